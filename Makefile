@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: setup test lint demo bench gpu-check
+
+setup: $(VENV)/.dev
+
+$(VENV)/.dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --group dev --editable .
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --group dev --group peers
+	touch $@
+
+test: setup
+	$(BIN)/python -m pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: setup
+	$(BIN)/posttrain distill --student HuggingFaceTB/SmolLM2-135M-Instruct \
+		--teacher large=HuggingFaceTB/SmolLM2-360M-Instruct --teacher base=HuggingFaceTB/SmolLM2-135M \
+		--prompts examples/prompts.jsonl --out runs/demo-$$(date +%Y%m%d-%H%M%S) --steps 10
+
+bench: $(VENV)/.peers
+	$(BIN)/python -m benchmarks --out results
+
+# Uses the packages that are already installed, and no network.
+gpu-check:
+	PYTHONPATH=src:kernels$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks --gpu-check --out $(or $(OUT),results)

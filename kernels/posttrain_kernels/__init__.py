@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. `posttrain` checks the inputs and is the interface to call."""

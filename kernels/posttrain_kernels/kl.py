@@ -1,0 +1,213 @@
+"""The row steps of the fused KL, one program per token. `posttrain.losses.kl_rows` states their contracts."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from posttrain_kernels.launch import launch
+from posttrain_kernels.logits import Logits, RowResults
+from posttrain_kernels.numerics import narrow
+from posttrain_kernels.softmax import (
+    advance_lanes,
+    empty_lanes,
+    load_logits,
+    logit_arguments,
+    merge_lanes,
+    tile_columns,
+)
+
+# Each thread loads four consecutive columns, DEPTH times: 32 KiB in flight per program.
+_SHAPE = {"DEPTH": 4, "LANES": 1024, "num_warps": 8, "enable_fp_fusion": False}
+
+# The gradient buffer's entries stay below twice this, and so inside fp16.
+_GRAD_RANGE = tl.constexpr(2.0**13)
+
+
+@triton.jit
+def _load_teacher(
+    row: tl.tensor,
+    bias: tl.tensor,
+    gain: float,
+    cap: float,
+    columns: tl.tensor,
+    vocab: int,
+    stride: int,
+    PROBABILITIES: tl.constexpr,
+) -> tl.tensor:
+    x = load_logits(row, bias, gain, cap, columns, vocab, stride)
+    if PROBABILITIES:
+        x = tl.log(tl.where(x < 1e-37, 1e-37, x))
+    return x
+
+
+@triton.jit
+def _rebase_gap(gap: tl.tensor, total: tl.tensor, drop: tl.tensor, other_drop: tl.tensor) -> tl.tensor:
+    """The sum of exp(a) * (a - b) after a and b have moved down to new peaks."""
+    return (gap + total * (drop - other_drop)) * tl.exp(drop)
+
+
+@triton.jit
+def _kl_kernel(
+    student: tl.tensor,
+    s_bias: tl.tensor,
+    s_gain: float,
+    s_cap: float,
+    teacher: tl.tensor,
+    t_bias: tl.tensor,
+    t_gain: float,
+    t_cap: float,
+    row_weight: tl.tensor,
+    grad: tl.tensor,
+    loss_out: tl.tensor,
+    entropy_out: tl.tensor,
+    grad_scale_out: tl.tensor,
+    vocab: int,
+    stride: int,
+    REVERSE: tl.constexpr,
+    MIXED: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    student += row * stride
+    teacher += row * stride
+    tile = tile_columns(DEPTH, LANES)
+
+    # Both sides are measured from their own peaks, so that near agreement `gap` sums small numbers.
+    s_peaks, s_totals, s_moments = empty_lanes(LANES)
+    t_peaks, t_totals, t_moments = empty_lanes(LANES)
+    gaps = tl.zeros([LANES], tl.float32)
+    for start in range(0, vocab, DEPTH * LANES):
+        s = load_logits(student, s_bias, s_gain, s_cap, start + tile, vocab, stride)
+        t = _load_teacher(teacher, t_bias, t_gain, t_cap, start + tile, vocab, stride, MIXED and not REVERSE)
+        new_s_peaks, new_s_totals, s_moments = advance_lanes(s_peaks, s_totals, s_moments, s)
+        new_t_peaks, new_t_totals, t_moments = advance_lanes(t_peaks, t_totals, t_moments, t)
+        s -= new_s_peaks[None, :]
+        t -= new_t_peaks[None, :]
+        if REVERSE:
+            gaps = _rebase_gap(gaps, s_totals, s_peaks - new_s_peaks, t_peaks - new_t_peaks)
+            gaps += tl.sum(tl.exp(s) * (s - t), 0)
+        else:
+            gaps = _rebase_gap(gaps, t_totals, t_peaks - new_t_peaks, s_peaks - new_s_peaks)
+            gaps += tl.sum(tl.exp(t) * (t - s), 0)
+        s_peaks, s_totals, t_peaks, t_totals = new_s_peaks, new_s_totals, new_t_peaks, new_t_totals
+
+    s_peak, s_total, s_entropy = merge_lanes(s_peaks, s_totals, s_moments)
+    t_peak, t_total, t_entropy = merge_lanes(t_peaks, t_totals, t_moments)
+    if REVERSE:
+        gap = tl.sum(_rebase_gap(gaps, s_totals, s_peaks - s_peak, t_peaks - t_peak), 0) / s_total
+        kl = gap + tl.log(t_total / s_total)
+        loss = gap - tl.log(s_total) - t_peak if MIXED else kl
+    else:
+        gap = tl.sum(_rebase_gap(gaps, t_totals, t_peaks - t_peak, s_peaks - s_peak), 0) / t_total
+        kl = gap + tl.log(s_total / t_total)
+        loss = kl + t_entropy if MIXED else kl
+    tl.store(loss_out + row, loss)
+    tl.store(entropy_out + row, s_entropy)
+
+    if grad is not None:
+        grad += row * stride
+        # No entry exceeds 2 * (KL + 1), or 1 for the forward KL. The buffer takes the weight's mantissa and the
+        # caller a power of two, which it can fold into 16-bit hidden states without rounding them.
+        weight = tl.load(row_weight + row)
+        bound = weight * (kl + 1.0) if REVERSE else weight
+        exponent = (tl.maximum(bound, 1e-30).to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+        grad_scale = exponent.to(tl.float32, bitcast=True) * (1.0 / _GRAD_RANGE)
+        tl.store(grad_scale_out + row, grad_scale)
+        gain = weight / grad_scale
+        s_norm = 1.0 / s_total
+        t_norm = 1.0 / t_total
+
+        # A token that holds most of the mass has a gradient that cancels. The entries sum to zero, so it is
+        # taken from the others instead.
+        others = tl.zeros([LANES], tl.float32)
+        top_column = tl.full([LANES], -1, tl.int32)
+        for start in range(0, vocab, DEPTH * LANES):
+            columns = start + tile
+            s = load_logits(student, s_bias, s_gain, s_cap, columns, vocab, stride)
+            t = _load_teacher(teacher, t_bias, t_gain, t_cap, columns, vocab, stride, MIXED and not REVERSE)
+            p = tl.exp(s - s_peak) * s_norm
+            g = p * (((s - s_peak) - (t - t_peak)) - gap) if REVERSE else p - tl.exp(t - t_peak) * t_norm
+            others += tl.sum(tl.where(p > 0.75, 0.0, g), 0)
+            top_column = tl.maximum(top_column, tl.max(tl.where(p > 0.75, columns, -1), 0))
+            if s_cap is not None:
+                squashed = tl.where(columns < vocab, s, 0.0) / s_cap
+                g *= 1.0 - squashed * squashed
+            # Four columns a thread, as in the loads: a wider store would shuffle the tile through shared memory.
+            columns = tl.max_contiguous(columns, [1, 4])
+            tl.store(grad + columns, narrow(g * gain, grad.dtype.element_ty), mask=columns < stride)
+
+        top = tl.max(top_column, 0)
+        top_grad = -tl.sum(others, 0) * gain
+        if s_cap is not None:
+            top_grad *= 1.0 - (s_peak / s_cap) * (s_peak / s_cap)
+        tl.debug_barrier()  # another thread wrote this entry in the loop
+        tl.store(grad + top, narrow(top_grad, grad.dtype.element_ty), mask=top >= 0)
+
+
+@triton.jit
+def _mix_kernel(
+    teacher: tl.tensor,
+    bias: tl.tensor,
+    gain: float,
+    cap: float,
+    mix: tl.tensor,
+    mix_rows: tl.tensor,
+    shares: tl.tensor,
+    offset_out: tl.tensor,
+    vocab: int,
+    stride: int,
+    REVERSE: tl.constexpr,
+    OVERWRITE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    teacher += row * stride
+    mix += (row if mix_rows is None else tl.load(mix_rows + row)) * stride
+    tile = tile_columns(DEPTH, LANES)
+
+    peaks, totals, moments = empty_lanes(LANES)
+    for start in range(0, vocab, DEPTH * LANES):
+        t = load_logits(teacher, bias, gain, cap, start + tile, vocab, stride)
+        peaks, totals, moments = advance_lanes(peaks, totals, moments, t)
+    peak, total, entropy = merge_lanes(peaks, totals, moments)
+    share = tl.load(shares + row)
+    tl.store(offset_out + row, share * (tl.log(total) if REVERSE else -entropy))
+
+    for start in range(0, vocab, DEPTH * LANES):
+        columns = start + tile
+        t = load_logits(teacher, bias, gain, cap, columns, vocab, stride) - peak
+        part = share * t if REVERSE else (share / total) * tl.exp(t)
+        if not OVERWRITE:
+            part += tl.load(mix + columns, mask=columns < stride, other=0.0)
+        tl.store(mix + columns, part, mask=columns < stride)
+
+
+def gradient_dtype(operand_dtype: torch.dtype) -> torch.dtype | None:
+    """The gradient has a buffer of its own, in the dtype that the next products take."""
+    return operand_dtype
+
+
+def kl_rows(
+    student: Logits, teacher: Logits, row_weight: Tensor, grad: Tensor | None, *, reverse: bool, mixed: bool
+) -> RowResults:
+    rows, vocab = student.products.shape
+    results = RowResults(*(row_weight.new_empty(rows) for _ in RowResults._fields))
+    buffers = *logit_arguments(student), *logit_arguments(teacher), row_weight, grad, *results
+    stride = student.products.stride(0)
+    launch(_kl_kernel, (rows,), row_weight.device, *buffers, vocab, stride, REVERSE=reverse, MIXED=mixed, **_SHAPE)
+    return results
+
+
+def mix_teacher(
+    teacher: Logits, mix: Tensor, mix_rows: Tensor | None, shares: Tensor, *, reverse: bool, overwrite: bool
+) -> Tensor:
+    rows, vocab = teacher.products.shape
+    offsets = shares.new_empty(rows)
+    buffers = *logit_arguments(teacher), mix, mix_rows, shares, offsets
+    launch(
+        _mix_kernel, (rows,), mix.device, *buffers, vocab, mix.stride(0), REVERSE=reverse, OVERWRITE=overwrite, **_SHAPE
+    )
+    return offsets

@@ -1,0 +1,12 @@
+"""The one place where kernels start."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    """Run `kernel` on the current stream of `device`; by itself, Triton would use the current device."""
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        kernel[grid](*args, **options)

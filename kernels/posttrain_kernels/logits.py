@@ -1,0 +1,29 @@
+"""What the loss kernels and their torch counterparts take. Imports no Triton."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Stands in for -inf: its exponential is exactly zero, and zero times it is not NaN.
+BANNED = -1e20
+
+# Rows of a logit buffer are this many elements apart, or a multiple, so that every load is a vector load.
+ROW_ALIGNMENT = 16
+
+
+class Logits(NamedTuple):
+    """Stands for `softcap(scale * (products + bias)) / temperature`, which is never written out."""
+
+    products: Tensor  # [n, V], fp32 or wider
+    bias: Tensor | None = None  # [V], the same dtype, no lower than BANNED
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+
+class RowResults(NamedTuple):
+    """One value for each row of a chunk. The logits' gradient is the gradient buffer times `grad_scale`."""
+
+    loss: Tensor
+    entropy: Tensor
+    grad_scale: Tensor

@@ -1,0 +1,75 @@
+"""Device functions for reading a row of logits and keeping its softmax statistics.
+
+A row is read in [DEPTH, LANES] tiles. Each lane keeps its own running peak and sums, so the loop needs no
+reduction across threads; `merge_lanes` does that once.
+"""
+
+import triton
+import triton.language as tl
+
+from posttrain_kernels import logits
+from posttrain_kernels.numerics import tanh
+
+BANNED = tl.constexpr(logits.BANNED)
+_BELOW_ALL = tl.constexpr(-1e30)
+
+
+@triton.jit
+def tile_columns(DEPTH: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+
+
+@triton.jit
+def load_logits(
+    row: tl.tensor,
+    bias: tl.tensor,
+    gain: float,
+    cap: float,
+    columns: tl.tensor,
+    vocab: int,
+    stride: int,
+) -> tl.tensor:
+    """`gain * (row + bias)`, then `cap * tanh` of that if there is a cap. Columns past `vocab` come out banned."""
+    # Masking by the aligned stride keeps the loads vectorised for any vocabulary size.
+    x = tl.load(row + columns, mask=columns < stride, other=0.0)
+    x = tl.where(columns < vocab, x, 0.0)
+    if bias is not None:
+        x += tl.load(bias + columns, mask=columns < vocab, other=0.0)
+    x *= gain
+    if cap is not None:
+        x = cap * tanh(x)
+    return tl.where(columns < vocab, x, BANNED)
+
+
+@triton.jit
+def empty_lanes(LANES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Per lane: the peak, the sum of exp(x - peak), and the sum of exp(x - peak) * (x - peak)."""
+    return tl.full([LANES], _BELOW_ALL, tl.float32), tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
+
+
+@triton.jit
+def advance_lanes(peak: tl.tensor, total: tl.tensor, moment: tl.tensor, x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Take in one tile. A NaN reaches `total` even though the maximum drops it."""
+    new_peak = tl.maximum(peak, tl.max(x, axis=0))
+    drop = peak - new_peak
+    decay = tl.exp(drop)
+    centred = x - new_peak[None, :]
+    mass = tl.exp(centred)
+    return new_peak, total * decay + tl.sum(mass, 0), (moment + total * drop) * decay + tl.sum(mass * centred, 0)
+
+
+@triton.jit
+def merge_lanes(peak: tl.tensor, total: tl.tensor, moment: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The row's peak, its sum of exp(x - peak), and its entropy."""
+    row_peak = tl.max(peak, 0)
+    drop = peak - row_peak
+    decay = tl.exp(drop)
+    row_total = tl.sum(total * decay, 0)
+    return row_peak, row_total, tl.log(row_total) - tl.sum((moment + total * drop) * decay, 0) / row_total
+
+
+def logit_arguments(source: logits.Logits) -> tuple[object, ...]:
+    """The buffer, bias, gain and cap that `load_logits` takes."""
+    if source.softcap is None:
+        return source.products, source.bias, source.scale / source.temperature, None
+    return source.products, source.bias, source.scale / source.softcap, source.softcap / source.temperature

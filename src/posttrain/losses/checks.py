@@ -1,0 +1,48 @@
+"""Checks that need only shapes, dtypes and devices, and so also run while torch.compile traces."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from posttrain.losses.head import Head
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_positive(name: str, value: float) -> None:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a finite number above zero, got {value!r}")
+
+
+def check_tensor(
+    name: str, tensor: Tensor, shape: tuple[int | str, ...], device: torch.device | None, *, floating: bool = True
+) -> None:
+    """A string in `shape` names an axis of any size."""
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    sizes = zip(tensor.shape, shape, strict=False)
+    if tensor.ndim != len(shape) or any(not isinstance(want, str) and size != want for size, want in sizes):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
+    if floating and tensor.dtype not in _FLOATS:
+        raise ValueError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but hidden is on {device}")
+
+
+def check_head(name: str, head: Head, hidden: Tensor, vocab_size: int | None) -> None:
+    if not isinstance(head, Head):
+        raise ValueError(f"{name} must be a Head, such as Head(model.lm_head.weight), got {type(head).__name__}")
+    check_tensor(f"{name}.weight", head.weight, ("V", "H"), hidden.device)
+    rows, width = head.weight.shape
+    if width != hidden.shape[1]:
+        raise ValueError(f"{name}.weight has width {width}, but its hidden states have width {hidden.shape[1]}")
+    if rows == 0:
+        raise ValueError(f"{name}.weight has no rows")
+    if vocab_size is not None and not 0 < vocab_size <= rows:
+        raise ValueError(f"vocab_size must be from 1 to the {rows} rows of {name}.weight, got {vocab_size}")
+    if head.bias is not None:
+        check_tensor(f"{name}.bias", head.bias, (rows,), hidden.device)
+    check_positive(f"{name}.scale", head.scale)
+    if head.softcap is not None:
+        check_positive(f"{name}.softcap", head.softcap)

@@ -1,0 +1,34 @@
+"""A model's output layer, and a teacher's view of a batch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """`logits = softcap(scale * (hidden @ weight.T + bias))`, where `softcap(x) = c * tanh(x / c)`.
+
+    `weight` is [V, H] and `bias` is [V]. A bias of -inf bans its token.
+    """
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """All [..., V] logits in plain torch, in the dtype of `hidden`. For a few tokens at a time."""
+        bias = None if self.bias is None else self.bias.to(hidden.dtype)
+        logits = torch.nn.functional.linear(hidden, self.weight.to(hidden.dtype), bias) * self.scale
+        return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One teacher: its last hidden states [N, H_t], its head, and its weight (a number, or [N] per token)."""
+
+    hidden: Tensor
+    head: Head
+    weight: float | Tensor = 1.0

@@ -1,0 +1,29 @@
+"""Calls that reach every branch of the loss kernels, for tests.kernels.compile_for_gpus."""
+
+from dataclasses import replace
+
+import torch
+
+from posttrain.losses import fused_kl
+from tests.losses.oracle import random_problem
+
+
+def launch_all():
+    for direction in ("reverse", "forward"):
+        random_problem(4, 16, 151936, dtype=torch.bfloat16, direction=direction).fused()
+
+        capped = random_problem(4, 16, 50257, dtype=torch.float16, bias=True, direction=direction)
+        capped.head = replace(capped.head, softcap=30.0)
+        capped.targets = [replace(each, head=replace(each.head, softcap=20.0)) for each in capped.targets]
+        capped.fused()
+
+        mixed = random_problem(4, 16, 32768, teachers=2, direction=direction)
+        first, second = mixed.targets
+        mixed.targets = [
+            first,
+            replace(second, head=replace(second.head, softcap=30.0), weight=torch.tensor([1, 0, 1, 1])),
+        ]
+        mixed.fused()
+
+    evaluated = random_problem(4, 16, 32768, dtype=torch.bfloat16)
+    fused_kl(evaluated.hidden, evaluated.head, evaluated.targets)

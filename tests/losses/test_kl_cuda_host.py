@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from posttrain.losses import Head, Target
+from posttrain.losses.kl_chunks import KLProblem, solve_in_chunks
+from tests.losses.oracle import random_problem
+
+GIB = 1 << 30
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.products, self.largest_allocations = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            left, right = [arg for arg in args if torch.is_tensor(arg)][-2:]
+            self.products.append((left.dtype, right.dtype, result.dtype, left.numel() * right.shape[1]))
+        elif func.overloadpacket is torch.ops.aten.empty:
+            self.largest_allocations = sorted([*self.largest_allocations, result.nbytes])[-3:]
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("teachers", [1, 3])
+def test_the_chunk_loop_never_reads_the_device(fake_cuda, dtype, teachers):
+    tokens, width, vocab = 8192, 4096, 151936
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=fake_cuda.device)
+
+    head, weights = Head(empty(vocab, width), empty(vocab)), empty(teachers + 1, tokens, dtype=torch.float32)
+    targets = [Target(empty(tokens, width), Head(empty(vocab + 128, width))) for _ in range(teachers)]
+    active = np.ones((teachers, tokens), bool)
+    active[1:] = np.random.default_rng(0).random((teachers - 1, tokens)) < 0.5
+    problem = KLProblem(empty(tokens, width), head, targets, weights[1:], weights[0], True, 1.0, vocab)
+    with Recorder() as seen:
+        *_, gradients = solve_in_chunks(problem, active, [True, True, True], workspace_bytes=2816 << 20)
+
+    assert {product[:3] for product in seen.products} == {(dtype, dtype, torch.float32)}
+    assert sum(product[3] for product in seen.products) == vocab * (width * (3 * tokens + active.sum()) + tokens)
+    assert sum(seen.largest_allocations) - head.weight.nbytes < 4 * GIB
+    assert gradients.weight.dtype == torch.float32
+    assert set(fake_cuda.launches) == ({"_kl_kernel"} if teachers == 1 else {"_kl_kernel", "_mix_kernel"})
+
+
+@pytest.mark.gpu
+def test_the_workspace_keeps_its_budget_on_a_gpu():
+    problem = random_problem(4096, 256, 50257, teachers=2, dtype=torch.bfloat16, device="cuda")
+    problem.fused()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    problem.fused(workspace_bytes=256 << 20)
+    fp32_sums = 2 * (problem.hidden.nbytes + problem.head.weight.nbytes)
+    assert torch.cuda.max_memory_allocated() - before - fp32_sums <= 256 << 20
