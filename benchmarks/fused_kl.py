@@ -82,7 +82,7 @@ def once_per_teacher(peer, hidden, weight, targets):
 
 
 def on_concatenated_heads(problem, peer):
-    """One wide teacher with the weighted sum of the logits: the right gradient for the reverse KL, but not its value."""
+    """One wide teacher with the weighted sum of the logits: the reverse KL's gradient, but not its value."""
     hidden = torch.cat([target.hidden * target.weight for target in problem.targets], dim=1)
     head = Head(torch.cat([target.head.weight for target in problem.targets], dim=1))
     return train_step(replace(problem, targets=[Target(hidden, head)]), partial(once_per_teacher, peer), compiles=True)

@@ -14,7 +14,7 @@ class HeadGradients:
     The true gradients are these times `factor`, which lets 16-bit products work on values of a safe size.
     """
 
-    def __init__(self, hidden: Tensor, weight: Tensor, vocab_size: int, needed: Sequence[bool], factor: Tensor):
+    def __init__(self, hidden: Tensor, weight: Tensor, vocab_size: int, needed: Sequence[bool], factor: Tensor) -> None:
         self.factor = factor
         self._needs_hidden, self._needs_weight, self._needs_bias = needed
         self._head = weight[:vocab_size]

@@ -75,7 +75,7 @@ def solve_in_chunks(
 class _ChunkScorer:
     """Fills a chunk's two logit buffers and runs the row steps on them."""
 
-    def __init__(self, problem: KLProblem, steps: ModuleType, shares: Tensor):
+    def __init__(self, problem: KLProblem, steps: ModuleType, shares: Tensor) -> None:
         self._problem, self._steps, self._shares = problem, steps, shares
         heads = [problem.head, *(target.head for target in problem.targets)]
         self._biases = {head: _finite_bias(head, problem.vocab_size, shares.dtype) for head in heads}
@@ -95,24 +95,20 @@ class _ChunkScorer:
         for index, rows in chunk.teachers:
             target = self._project_teacher(index, chunk.tokens[rows], teacher[rows])
             own, own_grad = logits._replace(products=student[rows]), None if grad is None else grad[rows]
-            parts.append(
-                (rows.start, self._steps.kl_rows(own, target, weight[rows], own_grad, reverse=reverse, mixed=False))
-            )
-        in_row_order = [results for _, results in sorted(parts, key=lambda part: part[0])]
-        return RowResults(*map(torch.cat, zip(*in_row_order, strict=True)))
+            parts.append(self._steps.kl_rows(own, target, weight[rows], own_grad, reverse=reverse, mixed=False))
+        return RowResults(*map(torch.cat, zip(*parts, strict=True)))
 
     def _mix_teachers(self, chunk: Chunk, scratch: Tensor, mix: Tensor) -> Tensor:
         """Fold the chunk's teachers into `mix`. Returns what each row's loss lacks when scored against that."""
         offsets = self._shares.new_zeros(len(mix))
         for position, (index, rows) in enumerate(chunk.teachers):
-            adjacent = isinstance(rows, slice)
-            tokens = chunk.tokens[rows] if adjacent else chunk.tokens.index_select(0, rows)
+            tokens = chunk.tokens[rows]
             overwrite = position == 0 and len(tokens) == len(mix)
             if position == 0 and not overwrite:
                 mix.zero_()
             logits = self._project_teacher(index, tokens, scratch[: len(tokens)])
             shares = self._shares[index].index_select(0, tokens)
-            into, into_rows = (mix[rows], None) if adjacent else (mix, rows)
+            into, into_rows = (mix[rows], None) if isinstance(rows, slice) else (mix, rows)
             offset = self._steps.mix_teacher(
                 logits, into, into_rows, shares, reverse=self._problem.reverse, overwrite=overwrite
             )

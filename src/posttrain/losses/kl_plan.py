@@ -15,7 +15,7 @@ class TeacherRows(NamedTuple):
 class Chunk(NamedTuple):
     tokens: Tensor  # [n], indices into the batch
     teachers: list[TeacherRows]
-    mixed: bool  # some token has several teachers; if not, every teacher's rows are a slice
+    mixed: bool  # some token has several teachers; if not, the teachers' rows are slices, one after another
 
 
 def find_active(teacher_weight: Tensor, token_weight: Tensor) -> np.ndarray:
@@ -33,7 +33,7 @@ def find_active(teacher_weight: Tensor, token_weight: Tensor) -> np.ndarray:
 def plan_chunks(active: np.ndarray, max_rows: int, device: torch.device) -> list[Chunk]:
     """Chunks of near-equal height over the tokens that have a teacher, sorted so that like tokens are adjacent."""
     counts = active.sum(axis=0)
-    order = np.lexsort((*np.packbits(active, axis=0), counts))
+    order = np.lexsort((*np.packbits(~active, axis=0)[::-1], counts))
     order = order[counts[order] > 0]
     if not len(order):
         return []

@@ -1,0 +1,1 @@
+"""All that knows Hugging Face transformers: loading, heads, tokenizers and forward passes."""

@@ -1,0 +1,160 @@
+"""A model without its weights, divided into parts that are loaded, attached and detached one by one."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from posttrain.models.checkpoint import Checkpoint
+from posttrain.models.errors import explained
+from posttrain.models.head import output_layer
+from posttrain.models.weight_rules import Rule, dense_rules
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Tensors that are needed together. Parts with equal keys hold equal tensors, in the same order."""
+
+    checkpoint: Checkpoint
+    rules: Sequence[Rule]
+    templates: Mapping[str, Tensor]  # by target, in the rules' order: meta tensors with the model's shapes and dtypes
+
+    @cached_property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(source for rule in self.rules for source in rule.sources))
+
+    @cached_property
+    def key(self) -> tuple[object, ...]:
+        return self.checkpoint.source, self.sources, len(self.templates)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(template.nbytes for template in self.templates.values())
+
+    def build(self, data: Tensor) -> list[Tensor]:
+        """The model's tensors, from the bytes of `sources` and on their device."""
+        stored = self.checkpoint.unpack(self.sources, data)
+        built = (tensor for rule in self.rules for tensor in rule.build([stored[name] for name in rule.sources]))
+        tensors = [each.to(like.dtype).contiguous() for each, like in zip(built, self.templates.values(), strict=True)]
+        is_view = [tensor.untyped_storage().data_ptr() == data.untyped_storage().data_ptr() for tensor in tensors]
+        # One view would keep all of the bytes alive, beside the copies of the rest.
+        return (
+            tensors
+            if all(is_view)
+            else [each.clone() if view else each for each, view in zip(tensors, is_view, strict=True)]
+        )
+
+
+class Skeleton:
+    """`embedding`, each of `layers` and `head` are needed only while their module runs; `frame` is all the rest.
+
+    A detached tensor is a NaN that takes no memory, so a model that reads one cannot give a wrong answer quietly.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device: torch.device) -> None:
+        self._device = device
+        with explained("a model", checkpoint.source):
+            stored = {
+                name: torch.empty(each.shape, dtype=each.dtype, device="meta")
+                for name, each in checkpoint.tensors.items()
+            }
+            self.model = _on_meta(config, dtype)
+            rules = _rules(self.model, getattr(config, "quantization_config", None), stored)
+            templates = self.model.state_dict()
+            _check(rules, templates, stored)
+        self._slots = {
+            name: (self.model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in templates
+        }
+
+        names = {module: name for name, module in self.model.named_modules()}
+        self.layer_modules = _layer_modules(self.model)
+        modules = [self.model.get_input_embeddings(), output_layer(self.model), *self.layer_modules]
+        groups: dict[str, list[Rule]] = {f"{names[module]}.": [] for module in modules} | {"": []}
+        for rule in rules:
+            groups[next(prefix for prefix in groups if all(name.startswith(prefix) for name in rule.targets))].append(
+                rule
+            )
+        self.embedding, self.head, *self.layers, self.frame = (
+            Part(checkpoint, group, {name: templates[name] for rule in group for name in rule.targets})
+            for group in groups.values()
+        )
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self.frame, self.embedding, *self.layers, self.head]
+
+    def attach(self, part: Part, tensors: Iterable[Tensor]) -> None:
+        for name, tensor in zip(part.templates, tensors, strict=True):
+            put(*self._slots[name], tensor)
+
+    def detach(self, part: Part) -> None:
+        self.attach(part, (placeholder(template, self._device) for template in part.templates.values()))
+
+    def finish(self) -> None:
+        """Move from the meta device to the real one. Call it once, after any change to the model's structure."""
+        for name, buffer in list(self.model.named_non_persistent_buffers(remove_duplicate=False)):
+            module, _, attribute = name.rpartition(".")
+            put(self.model.get_submodule(module), attribute, torch.empty_like(buffer, device=self._device))
+        self.model.initialize_weights()  # fills those buffers; on meta tensors it does nothing
+        for part in self.parts:
+            self.detach(part)
+
+
+def put(module: nn.Module, attribute: str, tensor: Tensor) -> None:
+    if attribute in module._parameters:
+        module._parameters[attribute] = nn.Parameter(tensor, requires_grad=False)
+    else:
+        module._buffers[attribute] = tensor
+
+
+def placeholder(like: Tensor, device: torch.device) -> Tensor:
+    return torch.full((), math.nan if like.is_floating_point() else 0, dtype=like.dtype, device=device).expand(
+        like.shape
+    )
+
+
+def _on_meta(config: Any, dtype: torch.dtype) -> Any:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    for pattern, kept in model._get_dtype_plan(dtype).items():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
+                tensor.data = tensor.data.to(kept)
+    return model.eval().requires_grad_(False)
+
+
+def _rules(model: Any, quantization: Any, stored: Mapping[str, Tensor]) -> list[Rule]:
+    if quantization is not None:
+        raise ValueError("quantized checkpoints are not supported")
+    rules = list(dense_rules(model, stored))
+    by_target = {rule.targets[0]: rule for rule in rules if len(rule.targets) == 1}
+    # A tied tensor is stored under either of its names.
+    for pair in model.all_tied_weights_keys.items():
+        for missing, present in (pair, pair[::-1]):
+            if missing not in by_target and present in by_target:
+                by_target[missing] = by_target[present]._replace(targets=(missing,))
+                rules.append(by_target[missing])
+    return rules
+
+
+def _check(rules: Sequence[Rule], templates: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
+    if missing := templates.keys() - {name for rule in rules for name in rule.targets}:
+        raise ValueError(f"the checkpoint lacks {min(missing)}")
+    for rule in rules:
+        for name, tensor in zip(rule.targets, rule.build([stored[source] for source in rule.sources]), strict=True):
+            if tensor.shape != templates[name].shape:
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)}, but the config says {list(templates[name].shape)}"
+                )
+
+
+def _layer_modules(model: Any) -> list[nn.Module]:
+    """The largest list of modules: the decoder's layers."""
+    lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    return list(dict.fromkeys(max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=[])))

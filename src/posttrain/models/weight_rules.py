@@ -1,0 +1,55 @@
+"""How a checkpoint's tensors become a model's, so that any part of a model can be loaded alone."""
+
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+
+class Rule(NamedTuple):
+    """`build` takes the tensors stored as `sources` and returns those that the model calls `targets`, in order."""
+
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
+    build: Callable[[list[Tensor]], list[Tensor]]
+
+
+def dense_rules(model: Any, stored: Mapping[str, Tensor]) -> Iterator[Rule]:
+    """The renamings and merges that `from_pretrained` would apply. `stored` holds meta tensors."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    expected = model.state_dict()
+    merges: dict[str, dict[str, str]] = {}
+    for key in sorted(stored, key=dot_natural_key):
+        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
+        if target not in expected and key in expected:
+            target, pattern = key, None
+        if target in expected and pattern is None:
+            yield Rule((key,), (target,), list)
+        elif target in expected and pattern is not None:
+            merges.setdefault(target, {})[key] = pattern
+
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    for target, patterns in merges.items():
+        convert = partial(_convert, model, by_pattern[next(iter(patterns.values()))], target, patterns)
+        targets = tuple(convert([stored[key] for key in patterns]))
+        yield Rule(tuple(patterns), targets, partial(_in_order, convert))
+
+
+def _convert(
+    model: Any, converter: Any, target: str, patterns: Mapping[str, str], tensors: list[Tensor]
+) -> dict[str, Tensor]:
+    converter = deepcopy(converter)
+    for (key, pattern), tensor in zip(patterns.items(), tensors, strict=True):
+        converter.add_tensor(target, key, pattern, tensor)
+    results = converter.convert(target, model=model, config=model.config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+def _in_order(convert: Callable[[list[Tensor]], dict[str, Tensor]], tensors: list[Tensor]) -> list[Tensor]:
+    return list(convert(tensors).values())

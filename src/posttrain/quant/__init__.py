@@ -1,0 +1,1 @@
+"""MXFP4 from training to deployment."""
