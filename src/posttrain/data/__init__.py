@@ -1,5 +1,6 @@
 """Carries samples from the sampler to the trainer."""
 
+from posttrain.data.packing import pack
 from posttrain.data.sample import Sample
 
-__all__ = ["Sample"]
+__all__ = ["Sample", "pack"]
