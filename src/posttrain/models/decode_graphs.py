@@ -1,0 +1,100 @@
+"""Decoding steps as CUDA graphs: one launch instead of hundreds."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from posttrain.models.decode_attention import RaggedBatch, index_arrays
+from posttrain.models.decode_model import Span
+from posttrain.models.decode_pages import PagePool
+
+# Up to this many rows a step waits for the weights, so padding costs less than another capture.
+_FREE_ROWS = 64
+
+_PADDING = Span(None, [0], 0, 1)
+
+
+@dataclass
+class _Graph:
+    columns: Tensor
+    table: Tensor
+    keep: Tensor
+    replay: Callable[[], Tensor] | None = None
+
+
+class Graphs:
+    """One graph for each power of two of rows, captured on first use. They last as long as the pool's memory."""
+
+    def __init__(self, pool: PagePool, run: Callable[[RaggedBatch, Tensor], Tensor]) -> None:
+        self._pool, self._run = pool, run
+        self.release()
+
+    def release(self) -> None:
+        self._graphs: dict[int, _Graph] = {}
+        self._capacity = self._pool.capacity
+
+    def replay(self, spans: Sequence[Span]) -> Tensor | None:
+        """Logits for spans of one token each, or None if the model cannot be captured."""
+        pool, count = self._pool, len(spans)
+        if self._capacity != pool.capacity:
+            self.release()
+        fitting = [size for size in self._graphs if count <= size <= max(2 * count - 1, _FREE_ROWS)]
+        size = min(fitting, default=1 << (count - 1).bit_length())
+        if size not in self._graphs:
+            zeros = partial(torch.zeros, dtype=torch.long, device=pool.device)
+            self._graphs[size] = _Graph(
+                zeros(4, size), zeros(size, pool.capacity), torch.arange(size, device=pool.device)
+            )
+        graph, padding = self._graphs[size], size - count
+        tables = [pool.tables[span.row] for span in spans] + [[pool.capacity]] * padding
+        columns, table = index_arrays([*spans, *[_PADDING] * padding], tables)
+        graph.columns.copy_(torch.from_numpy(columns))
+        graph.table[:, : table.shape[1]].copy_(torch.from_numpy(table))
+        if graph.replay is None:
+            step = partial(self._run, RaggedBatch(pool, graph.columns, graph.table, size), graph.keep)
+            graph.replay = capture(step, pool.device)
+        return None if graph.replay is None else graph.replay()[:count]
+
+
+def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor] | None:
+    """A function that repeats `step` as a graph, or None if `step` waits for the GPU. `step` must be idempotent."""
+    # Autocast's cache would hand the graph weights that are freed when the caller's block ends.
+    autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+    with torch.cuda.device(device), autocast:
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        try:
+            # The rehearsal compiles kernels, and finds a wait before it can spoil a capture.
+            with torch.cuda.stream(stream), _waiting_forbidden():
+                step()
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                logits = step()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            return None
+        finally:
+            torch.cuda.current_stream().wait_stream(stream)
+
+    def replay() -> Tensor:
+        with torch.cuda.device(device):
+            graph.replay()
+        return logits
+
+    return replay
+
+
+@contextmanager
+def _waiting_forbidden() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)

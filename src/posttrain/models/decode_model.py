@@ -1,0 +1,119 @@
+"""What a decoder is, and how it borrows a model that may be in training."""
+
+import inspect
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from posttrain.models.decode_linear import faster_forwards
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+
+class Span(NamedTuple):
+    """Run `tokens[start:stop]` of a row whose cache holds `tokens[:start]`."""
+
+    row: Hashable
+    tokens: list[int]
+    start: int
+    stop: int
+
+
+class Decoder(Protocol):
+    """Keeps a cache for each row and extends it. Call it inside `Borrowed.sampling`."""
+
+    name: str
+    crops: bool  # `fork` can take fewer tokens than its source holds
+    chunks: bool  # a cache can be extended by several tokens at once
+
+    def bytes_for(self, lengths: Sequence[int]) -> int:
+        """What the caches of rows with these lengths take."""
+
+    def reserve(self, lengths: Sequence[int], budget: int) -> None:
+        """A hint: rows may grow to these lengths, but no further than `budget` bytes in all."""
+
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        """[spans, V]: the logits after each span. They last until the next call."""
+
+    def fork(self, source: Hashable, row: Hashable, length: int) -> None:
+        """Give a new row the cache of the first `length` tokens of another."""
+
+    def export(self, row: Hashable, length: int) -> tuple[dict[str, Tensor], Any]:
+        """A row's cache, as tensors and as JSON data."""
+
+    def load(self, row: Hashable, length: int, tensors: dict[str, Tensor], layout: Any) -> None:
+        """Give a new row what `export` returned."""
+
+    def drop(self, row: Hashable) -> None:
+        """Forget a row, if it is known."""
+
+    def release(self) -> None:
+        """Forget all rows and free all memory."""
+
+
+class Borrowed:
+    """A model's modules as they are now. Make a new one after its weights or its structure change."""
+
+    def __init__(self, model: Any) -> None:
+        self._modules = [vars(module) for module in model.modules()]
+        self._forwards = [(vars(module), forward) for module, forward in faster_forwards(model)]
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """No dropout, no autograd and faster linear layers, until the block ends.
+
+        Not inference mode: a tensor that a module keeps from it could never take part in training.
+        """
+        training = [module for module in self._modules if module["training"]]
+        try:
+            for module in training:
+                module["training"] = False
+            for module, forward in self._forwards:
+                module.setdefault("forward", forward)
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module["training"] = True
+            for module, forward in self._forwards:
+                if module.get("forward") is forward:
+                    del module["forward"]
+
+
+class Caller:
+    """Calls a model with the argument names that its class and its version of transformers use."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.device = model, model.device
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._names = set(inspect.signature(inner.forward).parameters)
+        self._cache_name = next((name for name in _CACHE_ARGUMENTS if name in self._names), "past_key_values")
+
+    def __call__(self, token_ids: Tensor, keep: Tensor | None, cache: Any = None, **inputs: Tensor) -> Tensor:
+        """[B, kept, V] logits at the positions `keep`, or at the last one."""
+        options: dict[str, Any] = {"use_cache": cache is not None, "return_dict": True}
+        if cache is not None:
+            options[self._cache_name] = cache
+        if "output_router_logits" in self._names:
+            options["output_router_logits"] = False
+        if "logits_to_keep" in self._names:
+            options["logits_to_keep"] = 1 if keep is None else keep
+        logits = self.model(input_ids=token_ids, **inputs, **options).logits
+        if keep is None:
+            return logits[:, -1:]
+        return logits if "logits_to_keep" in self._names else logits[:, keep]
+
+
+def context_length(model: Any) -> int | None:
+    """The most tokens in one row, or None if the config states no limit."""
+    config = model.config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):
+        # Past this point LongRoPE changes the frequencies of every token in the batch, the cached ones excepted.
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            return each["original_max_position_embeddings"]
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return limit if limit and limit > 0 else None

@@ -1,0 +1,143 @@
+"""The fast decoder, for models in which tokens meet only inside transformers' attention interface."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from posttrain.backend import use_triton
+from posttrain.models.decode_attention import RaggedBatch, Scoring, lay_out
+from posttrain.models.decode_graphs import Graphs
+from posttrain.models.decode_model import Caller, Span
+from posttrain.models.decode_pages import PagePool, Shape, pages_for
+
+_IMPLEMENTATION = "posttrain_decode"
+_ATTEND: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
+_UNDERSTOOD = {"scaling", "sliding_window", "softcap", "s_aux", "position_ids", "cache_position"}
+
+
+def _attention(*arguments: Any, **options: Any) -> tuple[Tensor, None]:
+    return _ATTEND.get()(*arguments, **options), None
+
+
+# transformers builds no mask for an implementation that has no mask function.
+AttentionInterface.register(_IMPLEMENTATION, _attention)
+
+
+class PagedDecoder:
+    """Runs all spans as one sequence, without padding. Making one raises if the model is of another kind."""
+
+    name, crops, chunks = "paged", True, True
+
+    def __init__(self, model: Any, cuda_graphs: bool = False) -> None:
+        self._call = Caller(model)
+        self._config = model.config.get_text_config(decoder=True)
+        self._windows, shapes, dtype = self._survey()
+        self._pool = PagePool(shapes, dtype, self._call.device)
+        self._graphs = Graphs(self._pool, self._run)
+        self.cuda_graphs = cuda_graphs
+        self.probe_cache: Any = None
+
+    def bytes_for(self, lengths: Sequence[int]) -> int:
+        return self._pool.page_bytes * sum(map(pages_for, lengths))
+
+    def reserve(self, lengths: Sequence[int], budget: int) -> None:
+        pool = self._pool
+        wanted, most = sum(map(pages_for, lengths)), budget // pool.page_bytes
+        if wanted > pool.capacity:
+            # Growing holds the old pool and the new at once, so the last growth starts from a small one.
+            wanted = max(wanted, 2 * pool.capacity)
+            pool.expected = wanted if 4 * wanted <= most else most
+
+    def forward(self, spans: Sequence[Span]) -> Tensor:
+        for span in spans:
+            self._pool.extend(span.row, span.stop)
+        if self.cuda_graphs and use_triton(self._pool.device) and all(span.stop - span.start == 1 for span in spans):
+            logits = self._graphs.replay(spans)
+            if logits is not None:
+                return logits
+            self.cuda_graphs = False
+        return self._run(*lay_out(self._pool, spans))
+
+    def fork(self, source: Hashable, row: Hashable, length: int) -> None:
+        self._pool.fork(source, row, length)
+
+    def export(self, row: Hashable, length: int) -> tuple[dict[str, Tensor], Any]:
+        slots = self._pool.slots(row, length)
+        return {str(index): plane.index_select(0, slots) for index, plane in enumerate(self._pool.planes)}, None
+
+    def load(self, row: Hashable, length: int, tensors: dict[str, Tensor], layout: Any) -> None:
+        self._pool.extend(row, length)
+        slots = self._pool.slots(row, length)
+        for index, plane in enumerate(self._pool.planes):
+            plane.index_copy_(0, slots, tensors[str(index)].to(plane.device))
+
+    def drop(self, row: Hashable) -> None:
+        self._pool.drop(row)
+
+    def release(self) -> None:
+        self._graphs.release()
+        self._pool.release()
+
+    def _run(self, batch: RaggedBatch, keep: Tensor) -> Tensor:
+        layers = itertools.count()
+
+        def attend(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any) -> Tensor:
+            layer, scale = next(layers), options.get("scaling")
+            scale = query.shape[-1] ** -0.5 if scale is None else scale
+            scoring = Scoring(scale, self._windows[layer], options.get("softcap"), options.get("s_aux"))
+            query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
+            return batch.attend(layer, query, key, value, scoring).unsqueeze(0)
+
+        return self._with_attention(attend, batch.token_ids, batch.positions, keep, self.probe_cache)
+
+    def _with_attention(
+        self, attend: Callable[..., Tensor], token_ids: Tensor, positions: Tensor, keep: Tensor, cache: Any = None
+    ) -> Tensor:
+        # The public setter would also overwrite the choices of sub-configs.
+        own, token = self._config._attn_implementation_internal, _ATTEND.set(attend)
+        try:
+            self._config._attn_implementation_internal = _IMPLEMENTATION
+            return self._call(token_ids[None], keep, cache, position_ids=positions[None])[0]
+        finally:
+            self._config._attn_implementation_internal = own
+            _ATTEND.reset(token)
+
+    def _survey(self) -> tuple[list[int | None], list[Shape], torch.dtype]:
+        """Watch one token go through: each attention call's window, its key and value shapes, and their dtype."""
+        layers = [layer for layer in DynamicCache(config=self._config).layers if type(layer).__name__ != "DummyLayer"]
+        kinds = getattr(self._config, "layer_types", None) or ()
+        if not all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
+            raise NotImplementedError("its cache holds more than keys and values")
+        if set(kinds) - {"full_attention", "sliding_attention"} or getattr(self._config, "attention_chunk_size", None):
+            raise NotImplementedError("its attention is neither full nor a sliding window")
+        windows: list[int | None] = []
+        states: list[Tensor] = []
+
+        def watch(
+            module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+        ) -> Tensor:
+            unknown = [name for name in options.keys() - _UNDERSTOOD if isinstance(options[name], Tensor)]
+            if attention_mask is not None or unknown or key.device != self._call.device:
+                raise NotImplementedError("its attention takes a mask or a bias of its own, or spans devices")
+            index = getattr(module, "layer_idx", None)
+            index = len(windows) if index is None else index
+            # Layers that borrow another layer's keys have no cache layer to confirm their window.
+            stated = options.get("sliding_window")
+            window = getattr(layers[index], "sliding_window", None) if len(layers) >= len(kinds) and layers else stated
+            if "sliding_window" in options and stated != window:
+                raise NotImplementedError("its attention and its cache disagree about the window")
+            windows.append(window)
+            states.extend((key, value))
+            return value.new_zeros((1, 1, query.shape[1], value.shape[3]))
+
+        zero = torch.zeros(1, dtype=torch.long, device=self._call.device)
+        self._with_attention(watch, zero, zero, zero)
+        if len(windows) < max(len(layers), 1):
+            raise NotImplementedError("some of its layers bypass the attention interface")
+        return windows, [(state.shape[1], state.shape[3]) for state in states], states[1].dtype

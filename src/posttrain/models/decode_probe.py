@@ -1,0 +1,86 @@
+"""Picks the fastest decoder that gives a model's own logits."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from posttrain.models.decode_general import CachedDecoder, UncachedDecoder
+from posttrain.models.decode_model import Caller, Decoder, Span
+from posttrain.models.decode_paged import PagedDecoder
+
+_log = logging.getLogger(__name__)
+
+# Where two rows stop in each pass: unequal lengths, with a chunk beside a single token and then single tokens.
+_CHUNKED_STOPS = [(6, 3), (11, 4), (12, 5)]
+_SINGLE_STOPS = [(10, 3), (11, 4), (12, 5)]
+_TOKENS = 12
+
+
+class _MisleadingCache(DynamicCache):
+    """Keeps nothing and claims a long past. It changes the logits of a model that takes positions from its cache."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        return 100_000
+
+    get_query_offset = get_seq_length
+
+
+def choose_decoder(model: Any, cuda_graphs: bool) -> tuple[Decoder, int]:
+    """The decoder, and the number of logits. Takes about five short forward passes for most models."""
+    vocab_size = model.get_input_embeddings().weight.shape[0]
+    token_ids = (torch.arange(2 * _TOKENS).view(2, _TOKENS) * 37 + 11) % min(vocab_size, 1000)
+    expected = Caller(model)(token_ids.to(model.device), torch.arange(_TOKENS, device=model.device))
+    if expected.isnan().any():
+        raise ValueError(f"{type(model).__name__} gives logits that are not numbers")
+    coarse = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
+
+    def verified(decoder: Decoder) -> Decoder:
+        errors = []
+        for step, stops in enumerate(schedule := _CHUNKED_STOPS if decoder.chunks else _SINGLE_STOPS):
+            starts = schedule[step - 1] if step else (0, 0)
+            logits = decoder.forward([Span(row, token_ids[row].tolist(), starts[row], stops[row]) for row in (0, 1)])
+            errors.append(_distance(logits, expected[[0, 1], [stop - 1 for stop in stops]]))
+        decoder.release()
+        # In 16 bits, rounding alone can send a token to another expert. fp32 products on a GPU may be TF32.
+        error = float(torch.stack(errors).median(0).values.max() if coarse else torch.stack(errors).max())
+        if not error <= (0.1 if coarse else 5e-4 if expected.is_cpu else 1e-2):
+            raise NotImplementedError(f"the logits differ by {error:.2%}")
+        return decoder
+
+    def paged() -> Decoder:
+        decoder = PagedDecoder(model)
+        decoder.probe_cache = _MisleadingCache(config=model.config)
+        verified(decoder)
+        decoder.probe_cache, decoder.cuda_graphs = None, cuda_graphs and expected.is_cuda
+        return decoder
+
+    def cached(pads: bool, chunks: bool) -> Callable[[], Decoder]:
+        return lambda: verified(CachedDecoder(model, pads=pads, chunks=chunks))
+
+    for make in (paged, *(cached(pads, chunks) for pads in (True, False) for chunks in (True, False))):
+        try:
+            return make(), expected.shape[-1]
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model can object to a call that it was not written for in any way
+            _log.info("%s needs a more general decoder: %r", type(model).__name__, error)
+    _log.warning("%s has no cache that can be used, so each token takes a whole forward pass", type(model).__name__)
+    return UncachedDecoder(model), expected.shape[-1]
+
+
+def _distance(logits: Tensor, expected: Tensor) -> Tensor:
+    """For each row, relative to the spread of its logits. Tokens that both ban do not count."""
+    usable = (expected > torch.finfo(expected.dtype).min).float()
+    logits, expected = (each.float().where(usable > 0, 0) for each in (logits, expected))
+
+    def spread(values: Tensor) -> Tensor:
+        return ((values - values.sum(1, keepdim=True) / usable.sum(1, keepdim=True)) * usable).norm(dim=1)
+
+    return spread(logits - expected) / spread(expected).clamp(min=1e-20)

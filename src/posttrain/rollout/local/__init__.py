@@ -1,0 +1,5 @@
+"""Sampling from a transformers model in this process."""
+
+from posttrain.rollout.local.engine import LocalEngine
+
+__all__ = ["LocalEngine"]

@@ -1,0 +1,251 @@
+"""The engine: each step is one forward pass over whatever the scheduler picks."""
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from posttrain.memory import GIB, free_bytes
+from posttrain.models.decode_model import Borrowed, Decoder, Span, context_length
+from posttrain.models.decode_probe import choose_decoder
+from posttrain.rollout.engine import Tokens
+from posttrain.rollout.local import snapshots
+from posttrain.rollout.local.sampler import Sampler
+from posttrain.rollout.local.scheduler import Limits, Row, Scheduler
+from posttrain.rollout.local.weights import Tripwire, fingerprint
+from posttrain.rollout.request import Request
+
+# Rows in a pass, and prompt tokens in a pass.
+_CPU_DEFAULTS = 64, 512
+_GPU_DEFAULTS = 256, 4096
+
+
+@dataclass
+class Statistics:
+    """Totals since the engine was made."""
+
+    passes: int = 0
+    computed_tokens: int = 0  # run through the model, in prefill or in decoding
+    sampled_tokens: int = 0
+    shared_tokens: int = 0  # copied from another row's cache
+    restored_tokens: int = 0  # read from a suspended cache
+    evictions: int = 0
+
+
+class _Shift:
+    """All that is derived from the weights or holds memory. It ends when the engine is idle or the weights change."""
+
+    def __init__(self, model: Any, vocab_size: int, limits: Limits, setting: Hashable) -> None:
+        self.limits = limits
+        self.borrowed, self.tripwire = Borrowed(model), Tripwire(model)
+        self.sampler = Sampler(vocab_size, model.device)
+        self.identity = cache(lambda: f"{fingerprint(model)} {setting}")
+
+
+class LocalEngine:
+    """Continuous batching for a transformers causal model, which is left as it was between steps.
+
+    Ids from `vocab_size` up are never sampled. `memory_gb` bounds the caches (default: half of what is free when work
+    begins), `max_batch_size` the rows in a pass and `prefill_tokens` the prompt tokens in a pass. `max_context`
+    replaces the config's limit on a prompt and its completion. Nothing is read from the generation config.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        vocab_size: int | None = None,
+        *,
+        memory_gb: float | None = None,
+        max_batch_size: int | None = None,
+        prefill_tokens: int | None = None,
+        max_context: int | None = None,
+        cuda_graphs: bool = True,
+        policy_version: int = 0,
+    ) -> None:
+        counts = {"vocab_size": vocab_size, "max_batch_size": max_batch_size, "prefill_tokens": prefill_tokens}
+        for name, value in (counts | {"max_context": max_context}).items():
+            if value is not None and not (isinstance(value, int) and value > 0):
+                raise ValueError(f"{name} must be a positive integer, got {value!r}")
+        if memory_gb is not None and not 0 < memory_gb < math.inf:
+            raise ValueError(f"memory_gb must be positive and finite, got {memory_gb!r}")
+        if not hasattr(model, "get_input_embeddings") or model.config.is_encoder_decoder:
+            raise ValueError(f"expected a transformers causal language model, got {type(model).__name__}")
+        self.model, self.policy_version, self.statistics = model, policy_version, Statistics()
+        self.max_context = max_context or context_length(model)
+        self._vocab_size, self._memory_gb, self._cuda_graphs = vocab_size, memory_gb, cuda_graphs
+        self._max_batch_size, self._prefill_tokens = max_batch_size, prefill_tokens
+        self._scheduler = Scheduler()
+        self._shift: _Shift | None = None
+        self._saved: Path | None = None
+        self._probe()
+        self._budget = self._measure_budget()
+
+    @property
+    def decoder(self) -> str:
+        """How this model is run: "paged", "cached" or "uncached", from fastest to slowest."""
+        return self._decoder.name
+
+    @property
+    def pending(self) -> int:
+        """The number of requests that are queued or running."""
+        return len(self._scheduler)
+
+    def check(self, request: Request) -> None:
+        name, prompt = f"request {request.id!r}", request.prompt_ids
+        if not len(prompt):
+            raise ValueError(f"{name} has an empty prompt")
+        self._check_ids(name, prompt)
+        length = len(prompt) + request.max_new_tokens
+        sizes = f"{len(prompt)} prompt tokens and up to {request.max_new_tokens} new ones"
+        if self.max_context and length > self.max_context:
+            raise ValueError(f"{name} does not fit the model's context of {self.max_context} tokens: it has {sizes}")
+        if (needed := self._decoder.bytes_for([length])) > self._budget:
+            raise ValueError(
+                f"{name} needs {needed / GIB:.3g} GB of cache for {sizes}, but memory_gb is {self._budget / GIB:.3g}"
+            )
+
+    def submit(self, request: Request, generated: Sequence[int] = ()) -> None:
+        self.check(request)
+        if request.id in self._scheduler:
+            raise ValueError(f"request {request.id!r} is already under way")
+        self._check_ids(f"request {request.id!r}", generated)
+        if not (row := Row.start(request, generated)).finished:
+            self._scheduler.add(row)
+
+    def step(self) -> Tokens:
+        if not self._scheduler:
+            return Tokens([], [], [], self.policy_version)
+        try:
+            shift = self._current_shift() or self._begin_shift()
+            with shift.borrowed.sampling():
+                self._make_batch(shift)
+                rows, token_ids, logprobs = self._advance(shift)
+        except BaseException:
+            # A pass that broke off leaves caches half written. The tokens are all that is needed to go on.
+            self._end_shift()
+            raise
+        for row, token in zip(rows, token_ids, strict=True):
+            row.tokens.append(token)
+            if row.finished:
+                self.cancel(row.request.id)
+        self.statistics.sampled_tokens += len(rows)
+        return Tokens([row.request.id for row in rows], token_ids, logprobs, self.policy_version)
+
+    def cancel(self, request_id: str) -> None:
+        if row := self._scheduler.remove(request_id):
+            self._decoder.drop(row)
+            if not self._scheduler:
+                self._end_shift()
+
+    def weights_changed(self, version: int) -> None:
+        """Label later tokens with `version`. Requests under way go on from caches recomputed with the new weights."""
+        self.policy_version = version
+        self._end_shift()
+
+    def suspend(self, folder: Path) -> None:
+        try:
+            if shift := self._current_shift():
+                rows = [row for row in self._scheduler.running.values() if row.cached]
+                snapshots.save(Path(folder), rows, self._decoder, shift.identity)
+        finally:
+            self.close()
+
+    def restore(self, folder: Path) -> None:
+        """Files are read when their requests start to run, so they must stay until then."""
+        self._saved = Path(folder)
+
+    def close(self) -> None:
+        self._scheduler = Scheduler()
+        self._end_shift()
+
+    def _check_ids(self, name: str, token_ids: Sequence[int]) -> None:
+        if len(token_ids) and not 0 <= min(token_ids) <= max(token_ids) < self._input_size:
+            raise ValueError(f"{name} has a token id outside the model's range of 0 to {self._input_size - 1}")
+
+    def _setting(self) -> tuple[Any, ...]:
+        """What a decoder is made for: the device, the dtypes and the size of the vocabulary."""
+        device = self.model.device
+        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        return device, self.model.dtype, autocast, self.model.get_input_embeddings().weight.shape[0]
+
+    def _probe(self) -> None:
+        with Borrowed(self.model).sampling():
+            decoder, logits = choose_decoder(self.model, self._cuda_graphs)
+        if (self._vocab_size or 0) > logits:
+            raise ValueError(f"vocab_size is {self._vocab_size}, but the model gives {logits} logits")
+        self._decoder: Decoder = decoder
+        self._probed, self._output_size = self._setting(), self._vocab_size or logits
+        self._input_size = self._probed[-1]
+
+    def _measure_budget(self) -> int:
+        return int(self._memory_gb * GIB) if self._memory_gb else free_bytes(self.model.device) // 2
+
+    def _current_shift(self) -> _Shift | None:
+        if self._shift and self._shift.tripwire.tripped():
+            self._end_shift()
+        return self._shift
+
+    def _begin_shift(self) -> _Shift:
+        if self._setting() != self._probed:
+            self._probe()
+        decoder, self._budget = self._decoder, self._measure_budget()
+        rows, tokens = _CPU_DEFAULTS if self.model.device.type == "cpu" else _GPU_DEFAULTS
+        rows, tokens = self._max_batch_size or rows, self._prefill_tokens or tokens
+        limits = Limits(rows, tokens, self._budget, decoder.bytes_for, decoder.crops, decoder.chunks)
+        self._shift = _Shift(self.model, self._output_size, limits, (decoder.name, *self._probed[1:]))
+        return self._shift
+
+    def _end_shift(self) -> None:
+        for row in reversed(list(self._scheduler.running.values())):
+            self._scheduler.requeue(row)
+        self._decoder.release()
+        self._shift = None
+
+    def _make_batch(self, shift: _Shift) -> None:
+        scheduler, decoder, limits = self._scheduler, self._decoder, shift.limits
+        for row in scheduler.evict(limits):
+            decoder.drop(row)
+            self.statistics.evictions += 1
+        if not (admitted := scheduler.admit(limits)):
+            return
+        upcoming = itertools.islice(
+            itertools.chain(scheduler.running.values(), scheduler.waiting.values()), limits.rows
+        )
+        decoder.reserve([row.final_length for row in upcoming], limits.budget)
+        if self._saved:
+            for row in admitted:
+                row.cached = snapshots.load(self._saved, row, decoder, shift.identity)
+                self.statistics.restored_tokens += row.cached
+        scheduler.find_sources(admitted, limits)
+        self._fork()
+
+    def _fork(self) -> list[tuple[Row, Row]]:
+        forks = self._scheduler.take_forks()
+        for source, row in forks:
+            self._decoder.fork(source, row, row.cached)
+            self.statistics.shared_tokens += row.cached
+        return forks
+
+    def _advance(self, shift: _Shift) -> tuple[list[Row], list[int], list[float]]:
+        """One pass. Returns the rows that reached their last token, each with its next and that token's logprob."""
+        work = self._scheduler.plan(shift.limits)
+        logits = self._decoder.forward([Span(row, row.tokens, row.cached, stop) for row, stop in work])
+        self.statistics.passes += 1
+        places = {}
+        for place, (row, stop) in enumerate(work):
+            self.statistics.computed_tokens += stop - row.cached
+            row.cached = stop
+            if stop == len(row.tokens):
+                places[row] = place
+        places |= {row: places[source] for source, row in self._fork() if row.cached == len(row.tokens)}
+        if not (rows := list(places)):
+            return [], [], []
+        if (chosen := list(places.values())) != list(range(len(work))):
+            logits = logits[chosen]
+        requests, seeds = [row.request for row in rows], [row.seed for row in rows]
+        return rows, *shift.sampler(logits, requests, seeds, [len(row.tokens) for row in rows])

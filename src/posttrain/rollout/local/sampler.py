@@ -1,0 +1,98 @@
+"""Draws tokens with noise that depends on the seed and the position alone.
+
+A token wins a race in which each runs for an exponential time divided by its probability, which is Gumbel-max. The
+winner stays the same when logits move in their last bits, as they do in another batch or after a new prefill. The race
+has two rounds, among groups of tokens and then inside one, so a row needs about 2 * sqrt(V) random numbers.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from posttrain.products import allocate
+from posttrain.rollout.request import Request
+
+# SplitMix64, with its constants as signed integers.
+_STRIDE = 0x9E3779B97F4A7C15 - (1 << 64)
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)), (31, 1))
+
+_Integers = TypeVar("_Integers", np.ndarray, Tensor)
+
+_FIRST_CANDIDATES = 256
+_LARGEST_GAIN = 1e30
+
+
+class Sampler:
+    """For logits whose first `vocab_size` columns may be sampled. It keeps one buffer between calls."""
+
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
+        self._vocab_size, self._device = vocab_size, device
+        self._width = 1 << (vocab_size.bit_length() + 1) // 2
+        self._groups = -(-vocab_size // self._width)
+        self._lanes = torch.arange(1, self._groups + self._width + 1, device=device) * _STRIDE
+        self._masses = torch.empty(0, self._groups * self._width, dtype=torch.float32, device=device)
+
+    def __call__(
+        self, logits: Tensor, requests: Sequence[Request], seeds: Sequence[int], positions: Sequence[int]
+    ) -> tuple[list[int], list[float]]:
+        """A token and its log-probability for each row. A greedy row reports the model's own, at temperature 1."""
+        count, logits = len(logits), logits[:, : self._vocab_size]
+        if len(self._masses) < count:
+            self._masses = allocate((count, self._masses.shape[1]), torch.float32, self._device)
+            self._masses[:, self._vocab_size :] = 0
+        masses = self._masses[:count, : self._vocab_size]
+        gains = [min(math.log2(math.e) / (request.temperature or 1), _LARGEST_GAIN) for request in requests]
+        torch.sub(logits, logits.amax(1, keepdim=True).float(), out=masses)
+        masses.mul_(masses.new_tensor(gains).clamp_(min=1 / _LARGEST_GAIN)[:, None]).exp2_()
+        if cut := [row for row, each in enumerate(requests) if each.temperature and (each.top_k or each.top_p < 1)]:
+            masses[cut] = _truncate(masses[cut], [requests[row] for row in cut])
+
+        groups, rows = self._masses[:count].view(count, self._groups, -1), torch.arange(count, device=self._device)
+        times, totals = self._times(seeds, positions), groups.sum(2)
+        group = (totals / times[:, : self._groups]).argmax(1)
+        token_ids = group * self._width + (groups[rows, group] / times[:, self._groups :]).argmax(1)
+        if greedy := [row for row, request in enumerate(requests) if not request.temperature]:
+            token_ids[greedy] = logits[greedy].argmax(1)
+        logprobs = (self._masses[rows, token_ids] / totals.sum(1, dtype=torch.float64)).log().float().tolist()
+        for request, logprob in zip(requests, logprobs, strict=True):
+            if not math.isfinite(logprob):
+                raise ValueError(f"the model's logits for request {request.id!r} are NaN or infinite")
+        return token_ids.tolist(), logprobs
+
+    def _times(self, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """[rows, groups + width] exponential variates, in fp64 so that the rarest tokens keep their chance."""
+        keys = _mix(_mix(np.array(seeds, np.int64) + _STRIDE) + np.array(positions, np.int64) * _STRIDE)
+        bits = _mix(torch.from_numpy(keys).to(self._device)[:, None] + self._lanes)
+        return (bits >> 12).double().add_(2.0**51 + 0.5).mul_(2.0**-52).log_().neg_()
+
+
+def _mix(state: _Integers) -> _Integers:
+    for shift, factor in _ROUNDS:
+        state = (state ^ ((state >> shift) & ((1 << 64 - shift) - 1))) * factor
+    return state
+
+
+def _truncate(masses: Tensor, requests: Sequence[Request]) -> Tensor:
+    """Zero what top-k drops, and then what top-p drops of the rest. Tokens that tie with the last one kept stay."""
+    size = masses.shape[1]
+    limits = [request.top_k if request.top_k and request.top_k < size else 0 for request in requests]
+    candidates = min(max(*limits, _FIRST_CANDIDATES), size)
+    best = masses.topk(candidates).values
+    if any(limits):
+        last = torch.tensor(limits, device=masses.device)[:, None] - 1
+        floor = best.gather(1, last.clamp(min=0)) * (last >= 0)
+        masses.masked_fill_(masses < floor, 0)
+    if all(request.top_p == 1 for request in requests):
+        return masses
+    shares = torch.tensor([request.top_p for request in requests], dtype=torch.float64, device=masses.device)[:, None]
+    wanted = masses.sum(1, keepdim=True) * shares.where(shares < 1, 0)
+    # Sorting the whole vocabulary is slow and seldom needed.
+    while (short := best.cumsum(1, dtype=torch.float64) < wanted)[:, -1].any() and candidates < size:
+        candidates = min(8 * candidates, size)
+        best = masses.topk(candidates).values
+    floor = best.gather(1, short.sum(1, keepdim=True).clamp(max=candidates - 1)) * (shares < 1)
+    return masses.masked_fill_(masses < floor, 0)

@@ -1,0 +1,71 @@
+"""Tells whether a cache came from the weights that a model has now."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+_BLOCK_WORDS = 2048
+_WATCHED_BYTES = 32
+
+# Settings that differ between two loads of one model without changing what it computes.
+_INCIDENTAL = {"_name_or_path", "architectures", "transformers_version", "use_cache", "dtype"}
+
+
+def digest(description: str, tensors: Iterable[tuple[str, Tensor]]) -> str:
+    """A checksum of every byte. Tensors are reduced on their own device, to sums along both sides of a grid."""
+    total = hashlib.sha256(description.encode())
+    for name, tensor in tensors:
+        total.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        if data.storage_offset() % 8 or data.data_ptr() % 8:
+            data = data.clone()
+        whole = len(data) - len(data) % (8 * _BLOCK_WORDS)
+        parts = [data[whole:]]
+        if whole:
+            grid = data[:whole].view(torch.int64).view(-1, _BLOCK_WORDS)
+            parts += [grid.sum(0), grid.sum(1)]
+        for part in parts:
+            total.update(part.cpu().numpy().tobytes())
+    return total.hexdigest()
+
+
+def fingerprint(model: Any) -> str:
+    """Of the weights, the buffers, the settings, the module classes and the version of transformers."""
+    settings = {name: value for name, value in model.config.to_dict().items() if name not in _INCIDENTAL}
+    classes = [type(module).__name__ for module in model.modules()]
+    description = json.dumps([transformers.__version__, classes, settings], default=str)
+    return digest(description, [*model.named_parameters(), *model.named_buffers()])
+
+
+class Tripwire:
+    """Notices, cheaply enough for every step, an update that nobody announced.
+
+    Fused optimizers and writes through `.data` leave version counters alone, so a few values of each tensor are
+    compared too. A write of that kind to other values alone goes unnoticed.
+    """
+
+    def __init__(self, model: Any) -> None:
+        packed = [buffer for buffer in model.buffers() if buffer.dtype == torch.uint8]
+        device = model.device
+        self._tensors = [
+            tensor
+            for tensor in (*model.parameters(), *packed)
+            if type(tensor) in (Tensor, nn.Parameter) and tensor.device == device and tensor.is_contiguous()
+        ]
+        self._marks = self._read_marks()
+        self._windows = [tensor.detach().view(-1).view(torch.uint8)[:_WATCHED_BYTES] for tensor in self._tensors]
+        self._values = torch.cat(self._windows) if self._windows else None
+
+    def tripped(self) -> bool:
+        # Addresses come first: the memory behind a window may have been freed.
+        if self._read_marks() != self._marks:
+            return True
+        return self._values is not None and not torch.equal(torch.cat(self._windows), self._values)
+
+    def _read_marks(self) -> list[tuple[int, int]]:
+        return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in self._tensors]

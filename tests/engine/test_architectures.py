@@ -1,0 +1,93 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from posttrain.rollout.local import LocalEngine
+from posttrain.rollout.request import Request
+from tests import hub
+from tests.engine.driving import Transcript, assert_sampled_from, mixed_requests, prompt, run
+from tests.tiny_models import ARCHITECTURES, VOCAB_SIZE, tiny_model
+
+SLOWER = {"qwen3_5_text", "lfm2", "deepseek_v4"}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_batches_match_a_forward_pass_and_survive_suspension(architecture, hardware, tmp_path):
+    model, requests = tiny_model(architecture).to(hardware), mixed_requests()
+    engine = LocalEngine(model, prefill_tokens=48)
+    assert engine.decoder == ("cached" if architecture in SLOWER else "paged")
+    unbroken = run(engine, requests)
+    assert_sampled_from(model, requests, unbroken)
+
+    broken = Transcript().submit(engine, requests).step(engine, 6)
+    engine.suspend(tmp_path)
+    engine.restore(tmp_path)
+    broken.submit(engine, requests).finish(engine)
+    assert engine.statistics.restored_tokens > 70
+    assert broken.tokens == unbroken.tokens
+    assert_sampled_from(model, requests, broken)
+
+
+@pytest.mark.parametrize("architecture", sorted(SLOWER))
+def test_the_slower_decoder_batches_rows_of_equal_length(architecture):
+    model = tiny_model(architecture)
+    engine, batches = LocalEngine(model), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: batches.append(tuple(inputs[0].shape)))
+    run(engine, [Request(str(index), prompt(9, index), 3) for index in range(4)])
+    assert batches == [(4, 9), (4, 1), (4, 1)]
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "lfm2"])
+def test_linear_attention_decodes_unequal_rows_together(architecture):
+    model = tiny_model(architecture)
+    engine, batches = LocalEngine(model), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: batches.append(tuple(inputs[0].shape)))
+    run(engine, [Request(str(length), prompt(length), 3) for length in (2, 5, 9)])
+    assert batches[3:] == [(3, 1), (3, 1)]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "decoder"),
+    [
+        ("bloom", {"n_layer": 2, "n_head": 4}, "cached"),  # ALiBi, outside the attention interface
+        ("mamba", {"num_hidden_layers": 2, "state_size": 4}, "cached"),
+        ("openai-gpt", {"n_layer": 2, "n_head": 4}, "uncached"),
+    ],
+)
+def test_unusual_models(architecture, options, decoder):
+    config = AutoConfig.for_model(
+        architecture, vocab_size=VOCAB_SIZE, hidden_size=32, initializer_range=0.15, **options
+    )
+    model, requests = AutoModelForCausalLM.from_config(config).eval(), mixed_requests()
+    engine = LocalEngine(model, prefill_tokens=48)
+    assert engine.decoder == decoder
+    assert_sampled_from(model, requests, run(engine, requests))
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_found_out():
+    model, requests = tiny_model("llama"), mixed_requests()[:3]
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    engine = LocalEngine(model)
+    assert engine.decoder == "uncached"
+    assert_sampled_from(model, requests, run(engine, requests))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "lfm2"])
+def test_bfloat16(architecture, hardware):
+    model, requests = tiny_model(architecture, initializer_range=0.05).to(hardware, torch.bfloat16), mixed_requests()
+    engine = LocalEngine(model)
+    assert engine.decoder == ("cached" if architecture in SLOWER else "paged")
+    assert_sampled_from(model, requests, run(engine, requests), atol=0.1)
+
+
+@pytest.mark.download
+def test_greedy_tokens_of_a_real_model_are_those_of_generate(hardware):
+    model = AutoModelForCausalLM.from_pretrained(hub.download(hub.INSTRUCT), dtype=torch.float32).to(hardware)
+    prompts = [[504, 3575, 282, 4649, 314], [6403, 1980, 253, 655], [504, 2358]]
+    requests = [Request(str(index), ids, 5, temperature=0) for index, ids in enumerate(prompts)]
+    engine = LocalEngine(model)
+    transcript = run(engine, requests)
+    assert engine.decoder == "paged"
+    assert_sampled_from(model, requests, transcript)
+    expected = model.generate(torch.tensor(prompts[:1], device=hardware), max_new_tokens=5, do_sample=False)
+    assert transcript.tokens["0"] == expected[0, -5:].tolist()
