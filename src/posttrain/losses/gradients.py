@@ -1,6 +1,7 @@
 """Gradients of a head's inputs: summed chunk by chunk in the forward pass, and only scaled in the backward pass."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +42,24 @@ class HeadGradients:
     def finish(self) -> None:
         """Clear the rows that no chunk wrote."""
         self.weight[0 if self._untouched else len(self._head) :].zero_()
+
+
+class KnownGradients(torch.autograd.Function):
+    """Makes `loss` differentiable, given the gradients of hidden, weight and bias, and then their factor."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: Tensor, known: list[Tensor]
+    ) -> Tensor:
+        inputs = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        ctx.dtypes = [tensor.dtype if needed and tensor is not None else None for tensor, needed in inputs]
+        ctx.save_for_backward(*known)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        *gradients, factor = ctx.saved_tensors
+        return *scale_saved_gradients(gradients, ctx.dtypes, grad_loss * factor), None, None
 
 
 def scale_saved_gradients(

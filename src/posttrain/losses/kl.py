@@ -1,13 +1,14 @@
 """`fused_kl`: the checks and casts in front of the operator."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from posttrain.losses.checks import check_head, check_positive, check_tensor
+from posttrain.losses.gradients import KnownGradients
 from posttrain.losses.head import Head, Target
 from posttrain.losses.kl_op import fused_kl_op
 
@@ -46,26 +47,81 @@ def fused_kl(
         workspace_bytes: the most to allocate beside the gradients. By default 512 MiB on CPU, and on CUDA
             2.75 GiB or a sixteenth of the device, whichever is less.
     """
-    _check_inputs(hidden, head, targets, token_weight, vocab_size)
-    if direction not in ("reverse", "forward"):
-        raise ValueError(f"direction must be 'reverse' or 'forward', got {direction!r}")
-    check_positive("temperature", temperature)
-    if workspace_bytes is not None:
-        check_positive("workspace_bytes", workspace_bytes)
+    _check_student(hidden, head, token_weight, direction, temperature, vocab_size, workspace_bytes)
+    hidden, head = _as_operands(hidden, head)
+    options = token_weight, direction, temperature, vocab_size, workspace_bytes
+    return KLOutput(*_call_operator(hidden, head, targets, _needs_grad(hidden, head), *options)[:3])
 
-    hidden, weight = _as_operands(hidden, head.weight)
-    teachers = [_as_operands(target.hidden.detach(), target.head.weight.detach()) for target in targets]
-    tokens = hidden.shape[0]
-    dtype = torch.promote_types(hidden.dtype, torch.float32)
+
+def fused_kl_in_rounds(
+    hidden: Tensor,
+    head: Head,
+    rounds: Iterable[Sequence[Target]],
+    token_weight: Tensor | None = None,
+    direction: Literal["reverse", "forward"] = "reverse",
+    temperature: float = 1.0,
+    vocab_size: int | None = None,
+    *,
+    workspace_bytes: int | None = None,
+) -> KLOutput:
+    """`fused_kl` over the targets of all rounds, holding none of one round when it asks for the next.
+
+    A generator can so load heads that do not fit together. A token costs three more products in each further round
+    that scores it.
+    """
+    _check_student(hidden, head, token_weight, direction, temperature, vocab_size, workspace_bytes)
+    hidden, head = _as_operands(hidden, head)
+    needs_grad, options = _needs_grad(hidden, head), (token_weight, direction, temperature, vocab_size, workspace_bytes)
+    sums = None
+    for targets in rounds:
+        with torch.no_grad():
+            sums = _add_round(sums, _call_operator(hidden, head, targets, needs_grad, *options))
+        del targets
+    if sums is None:
+        raise ValueError("rounds must hold at least one list of targets")
+    loss, per_token, entropy, *gradients = sums
+    return KLOutput(KnownGradients.apply(hidden, head.weight, head.bias, loss, gradients), per_token, entropy)
+
+
+def _add_round(sums: tuple[Tensor, ...] | None, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if sums is None:
+        return outputs
+    (loss, per_token, entropy, *gradients, factor), (*new, new_factor) = sums, outputs
+    loss += new[0]
+    per_token += new[1]
+    torch.maximum(entropy, new[2], out=entropy)  # zero in a round that skips the token
+    for gradient, addend in zip(gradients, new[3:], strict=True):
+        gradient.addcmul_(addend, new_factor / factor)
+    return sums
+
+
+def _needs_grad(hidden: Tensor, head: Head) -> list[bool]:
+    inputs = hidden, head.weight, head.bias
+    return [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
+
+
+def _call_operator(
+    hidden: Tensor,
+    head: Head,
+    targets: Sequence[Target],
+    needs_grad: list[bool],
+    token_weight: Tensor | None,
+    direction: str,
+    temperature: float,
+    vocab_size: int | None,
+    workspace_bytes: int | None,
+) -> tuple[Tensor, ...]:
+    _check_targets(hidden, head, targets, vocab_size)
+    teachers = [_as_operands(target.hidden, target.head) for target in targets]
+    heads = [head, *(each for _, each in teachers)]
+    tokens, dtype = hidden.shape[0], torch.promote_types(hidden.dtype, torch.float32)
     ones = hidden.new_ones(tokens, dtype=dtype)
-    heads = [head, *(target.head for target in targets)]
-    trains = torch.is_grad_enabled()
-    loss, per_token, entropy, *_ = fused_kl_op(
+    return fused_kl_op(
         hidden,
-        weight,
+        head.weight,
         head.bias,
-        [teacher_hidden for teacher_hidden, _ in teachers],
-        [teacher_weight for _, teacher_weight in teachers],
+        [teacher_hidden.detach() for teacher_hidden, _ in teachers],
+        [each.weight.detach() for each in heads[1:]],
         [ones.new_empty(0) if each.bias is None else each.bias.detach() for each in heads[1:]],
         torch.stack([ones * target.weight for target in targets]).to(dtype).detach(),
         ones / tokens if token_weight is None else token_weight.detach().to(dtype),
@@ -73,29 +129,42 @@ def fused_kl(
         [float(each.softcap or 0.0) for each in heads],
         direction == "reverse",
         float(temperature),
-        weight.shape[0] if vocab_size is None else vocab_size,
+        head.weight.shape[0] if vocab_size is None else vocab_size,
         int(workspace_bytes or 0),
-        [trains and tensor is not None and tensor.requires_grad for tensor in (hidden, weight, head.bias)],
+        needs_grad,
     )
-    return KLOutput(loss, per_token, entropy)
 
 
-def _as_operands(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def _as_operands(hidden: Tensor, head: Head) -> tuple[Tensor, Head]:
     """Both in the dtype that `F.linear` would use under autocast, or else in the wider of their two."""
-    dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    dtype = torch.promote_types(hidden.dtype, head.weight.dtype)
     if dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)
-    return hidden.to(dtype), weight.to(dtype)
+    return hidden.to(dtype), Head(head.weight.to(dtype), head.bias, head.scale, head.softcap)
 
 
-def _check_inputs(
-    hidden: Tensor, head: Head, targets: Sequence[Target], token_weight: Tensor | None, vocab_size: int | None
+def _check_student(
+    hidden: Tensor,
+    head: Head,
+    token_weight: Tensor | None,
+    direction: str,
+    temperature: float,
+    vocab_size: int | None,
+    workspace_bytes: int | None,
 ) -> None:
     check_tensor("hidden", hidden, ("N", "H"), None)
     check_head("head", head, hidden, vocab_size)
-    tokens, device = hidden.shape[0], hidden.device
     if token_weight is not None:
-        check_tensor("token_weight", token_weight, (tokens,), device, floating=False)
+        check_tensor("token_weight", token_weight, (hidden.shape[0],), hidden.device, floating=False)
+    if direction not in ("reverse", "forward"):
+        raise ValueError(f"direction must be 'reverse' or 'forward', got {direction!r}")
+    check_positive("temperature", temperature)
+    if workspace_bytes is not None:
+        check_positive("workspace_bytes", workspace_bytes)
+
+
+def _check_targets(hidden: Tensor, head: Head, targets: Sequence[Target], vocab_size: int | None) -> None:
+    tokens, device = hidden.shape[0], hidden.device
     if not isinstance(targets, Sequence) or not targets or not all(isinstance(each, Target) for each in targets):
         raise ValueError("targets must be a list of at least one Target")
     for index, target in enumerate(targets):

@@ -51,7 +51,7 @@ def solve_in_chunks(
     row_weight = problem.token_weight * total_weight * (head.scale / problem.temperature)
     factor = row_weight.new_ones(())
     if grad_dtype == torch.float16 and chunks:
-        factor = row_weight.max().clamp(min=1e-30) / _FP16_TOP_WEIGHT
+        factor = row_weight.max().clamp(min=1e-20) / _FP16_TOP_WEIGHT
     infinite = _infinite_tokens(problem, teacher_weight)
     row_weight = (row_weight / factor).masked_fill_(infinite, math.nan)
 

@@ -20,7 +20,7 @@ from posttrain.models.errors import explained
 _ALIGNMENT = 64
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _LARGEST_READ = 64 << 20
-_DESCRIPTIONS = (".json", ".txt", ".model", ".jinja")
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -52,19 +52,18 @@ class StoredTensor(NamedTuple):
 class Checkpoint:
     """Opening one reads only headers, and proves that every file is there and whole.
 
-    `description` is where transformers finds the config and the tokenizer. For a PEFT adapter, `adapter_config` is
+    `local_files` is where transformers finds the config and the tokenizer. For a PEFT adapter, `adapter_config` is
     its config and the tensors are the adapter's.
     """
 
     def __init__(self, source: str | Path, storage_options: Mapping[str, Any] | None = None) -> None:
-        self.source = self.description = str(source)
+        self.source = self.local_files = str(source)
         self._fs, self._root = LocalFileSystem(), ""
         self.tensors: dict[str, StoredTensor] = {}
         self._versions: dict[str, str] = {}
         with explained("a model", source, Exception):  # every storage library has its own errors
             self._locate(storage_options or {})
-            adapter = self._find("adapter_config.json")
-            self.adapter_config = None if adapter is None else self._json(adapter)
+            self.adapter_config = self.read_json("adapter_config.json")
             for path in self._weight_files():
                 self._versions[path] = self._version(path)
                 self.tensors |= self._read_header(path)
@@ -72,6 +71,11 @@ class Checkpoint:
 
     def has(self, name: str) -> bool:
         return self._find(name) is not None
+
+    def read_json(self, name: str) -> Any:
+        """None where there is no such file."""
+        path = self._find(name)
+        return None if path is None else json.loads(self._fs.cat_file(path))
 
     def check_unchanged(self) -> None:
         for path, version in self._versions.items():
@@ -132,13 +136,13 @@ class Checkpoint:
         if "://" in self.source:
             self._fs, self._root = fsspec.core.url_to_fs(self.source, **storage_options)
             self._copies = tempfile.TemporaryDirectory(prefix="posttrain-")
-            self.description = self._copies.name
+            self.local_files = self._copies.name
             self._fs.invalidate_cache(self._root)
             for path in self._fs.ls(self._root, detail=False):
-                if path.endswith(_DESCRIPTIONS):
-                    Path(self.description, Path(path).name).write_bytes(self._fs.cat_file(path))
+                if path.endswith(_SMALL_FILES):
+                    Path(self.local_files, Path(path).name).write_bytes(self._fs.cat_file(path))
         elif (folder := Path(self.source).expanduser()).is_dir():
-            self._root = self.description = str(folder.resolve())
+            self._root = self.local_files = str(folder.resolve())
         elif folder.exists() or self.source.startswith((".", "/", "~")) or self.source.count("/") > 1:
             raise ValueError("there is no such folder")
 
@@ -152,10 +156,10 @@ class Checkpoint:
         stem = "model" if self.adapter_config is None else "adapter_model"
         if single := self._find(f"{stem}.safetensors"):
             return [single]
-        if not (index := self._find(f"{stem}.safetensors.index.json")):
+        if not (index := self.read_json(f"{stem}.safetensors.index.json")):
             raise ValueError(f"there is no {stem}.safetensors, and weights in pickles are never loaded")
         paths = []
-        for name in sorted(set(self._json(index)["weight_map"].values())):
+        for name in sorted(set(index["weight_map"].values())):
             if Path(name).name != name or not (path := self._find(name)):
                 raise ValueError(f"the index names {name}, which is missing")
             paths.append(path)
@@ -178,9 +182,6 @@ class Checkpoint:
                 if stop - start != tensors[key].nbytes:
                     raise ValueError(f"{name} is damaged: the size of {key} does not match its shape")
         return tensors
-
-    def _json(self, path: str) -> Any:
-        return json.loads(self._fs.cat_file(path))
 
     def _version(self, path: str) -> str:
         self._fs.invalidate_cache(path)

@@ -31,7 +31,7 @@ class Part:
 
     @cached_property
     def key(self) -> tuple[object, ...]:
-        return self.checkpoint.source, self.sources, len(self.templates)
+        return self.checkpoint.fingerprint, self.sources, len(self.templates)
 
     @cached_property
     def nbytes(self) -> int:
@@ -59,6 +59,7 @@ class Skeleton:
 
     def __init__(self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device: torch.device) -> None:
         self._device = device
+        self.overridden: set[tuple[nn.Module, str]] = set()  # tensors that an adapter supplies instead
         with explained("a model", checkpoint.source):
             stored = {
                 name: torch.empty(each.shape, dtype=each.dtype, device="meta")
@@ -91,7 +92,8 @@ class Skeleton:
 
     def attach(self, part: Part, tensors: Iterable[Tensor]) -> None:
         for name, tensor in zip(part.templates, tensors, strict=True):
-            put(*self._slots[name], tensor)
+            if self._slots[name] not in self.overridden:
+                put(*self._slots[name], tensor)
 
     def detach(self, part: Part) -> None:
         self.attach(part, (placeholder(template, self._device) for template in part.templates.values()))

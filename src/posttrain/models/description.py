@@ -1,0 +1,60 @@
+"""All that can be known about a model before its weights are read."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from posttrain.models.checkpoint import Checkpoint
+from posttrain.models.errors import explained
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+class Description:
+    """A model in a folder, on the hub or at an fsspec URL. For a LoRA adapter, `weights` are its base's."""
+
+    def __init__(self, source: str | Path, storage_options: Mapping[str, Any] | None = None) -> None:
+        self.source = str(source)
+        self.weights = Checkpoint(source, storage_options)
+        self.adapter: Checkpoint | None = None
+        if (adapter_config := self.weights.adapter_config) is not None:
+            with explained("the base of an adapter", source):
+                if not (base := adapter_config.get("base_model_name_or_path")):
+                    raise ValueError("adapter_config.json has no base_model_name_or_path")
+                self.adapter, self.weights = self.weights, Checkpoint(base, storage_options)
+        with explained("a model", source):
+            if not self.weights.has("config.json"):
+                raise ValueError("there is no config.json")
+            self.config: Any = AutoConfig.from_pretrained(self.weights.local_files, trust_remote_code=False)
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return [self.weights] if self.adapter is None else [self.adapter, self.weights]
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens that the model takes, where its config says."""
+        text = self.config.get_text_config()
+        length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+        rope = getattr(text, "rope_parameters", None) or {}
+        if length and rope.get("rope_type") == "yarn":
+            stretched = rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)
+            return max(length, int(stretched))
+        return length
+
+    def load_tokenizer(self) -> Any:
+        with explained("a tokenizer", self.source):
+            for checkpoint in self.checkpoints:
+                # Without its files, transformers would make up a tokenizer that holds only the special tokens.
+                if any(map(checkpoint.has, _TOKENIZER_FILES)):
+                    return AutoTokenizer.from_pretrained(checkpoint.local_files, trust_remote_code=False)
+            raise ValueError("there are no tokenizer files; save the tokenizer beside the model")
+
+    def end_ids(self, tokenizer: Any) -> set[int]:
+        """Every token that ends a reply, by the tokenizer, the config or the generation config."""
+        found = [tokenizer.eos_token_id, getattr(self.config.get_text_config(), "eos_token_id", None)]
+        with explained("a generation config", self.source):
+            found += [(each.read_json("generation_config.json") or {}).get("eos_token_id") for each in self.checkpoints]
+        return {each for ids in found for each in (ids if isinstance(ids, list) else [ids]) if each is not None}

@@ -1,0 +1,132 @@
+"""Teachers' last hidden states between scoring and training: in memory up to a budget, and on disk past it."""
+
+import hashlib
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import torch
+from torch import Tensor
+
+from posttrain.data import Sample
+from posttrain.teachers.counters import Counters
+
+_SEGMENT_BYTES = 1 << 30
+
+Key = tuple[str, bytes]  # a teacher's fingerprint and a sample's digest
+
+
+def sample_digest(sample: Sample) -> bytes:
+    digest = hashlib.sha256(sample.token_ids.to("cpu", torch.int32).contiguous().numpy().data)
+    digest.update(sample.loss_mask.cpu().contiguous().numpy().data)
+    return digest.digest()
+
+
+@dataclass
+class _Segment:
+    """A file without a name, so that not even a killed process leaves it behind."""
+
+    file: IO[bytes]
+    size: int = 0
+    entries: int = 0
+
+
+@dataclass
+class _Entry:
+    states: Tensor  # on the meta device if the values are in a segment
+    segment: _Segment | None
+    offset: int
+    uses: int
+
+
+class HiddenCache:
+    """An entry lives until it has been released once for each use. `get` may be called from another thread."""
+
+    def __init__(self, budget: float, folder: Path | str | None, counters: Counters) -> None:
+        self._budget, self._folder, self._counters = budget, folder or tempfile.gettempdir(), counters
+        self._entries: dict[Key, _Entry] = {}
+        self._segment: _Segment | None = None
+        try:
+            Path(self._folder).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+        except OSError as error:
+            raise ValueError(f"cannot keep hidden states in {self._folder}: {error.strerror}") from error
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._entries
+
+    def put(self, key: Key, states: Tensor) -> None:
+        """Store a copy. It has no uses until `retain` adds one."""
+        counters = self._counters
+        if counters.cache_memory_bytes + states.nbytes <= self._budget:
+            self._entries[key] = _Entry(states.to("cpu", copy=True), None, 0, 0)
+            counters.cache_memory_bytes += states.nbytes
+        else:
+            self._entries[key] = self._write(states.cpu().contiguous())
+            counters.cache_disk_bytes += states.nbytes
+        counters.peak_cache_bytes = max(
+            counters.peak_cache_bytes, counters.cache_memory_bytes + counters.cache_disk_bytes
+        )
+
+    def get(self, key: Key) -> Tensor:
+        entry = self._entries[key]
+        if entry.segment is None:
+            return entry.states
+        states = torch.empty_like(entry.states, device="cpu")
+        left, offset = _bytes(states), entry.offset
+        while left:
+            if not (count := os.preadv(entry.segment.file.fileno(), [left], offset)):
+                raise OSError(f"cached hidden states in {self._folder} were cut short")
+            left, offset = left[count:], offset + count
+        return states
+
+    def retain(self, key: Key) -> None:
+        self._entries[key].uses += 1
+
+    def release(self, key: Key) -> None:
+        self._entries[key].uses -= 1
+        if self._entries[key].uses <= 0:
+            self._remove(key)
+
+    def clear(self) -> None:
+        for key in list(self._entries):
+            self._remove(key)
+
+    def _write(self, states: Tensor) -> _Entry:
+        try:
+            if self._segment is None or self._segment.size >= _SEGMENT_BYTES:
+                self._segment = _Segment(tempfile.TemporaryFile(dir=self._folder, buffering=0))  # noqa: SIM115
+            segment = self._segment
+            left, offset = _bytes(states), segment.size
+            while left:
+                count = os.pwrite(segment.file.fileno(), left, offset)
+                left, offset = left[count:], offset + count
+        except OSError as error:
+            if self._segment is not None:
+                self._segment.file.truncate(self._segment.size)
+                self._close_if_empty(self._segment)
+            raise OSError(error.errno, f"cannot write hidden states to {self._folder}: {error.strerror}") from error
+        entry = _Entry(states.to("meta"), segment, segment.size, 0)
+        segment.size, segment.entries = offset, segment.entries + 1
+        return entry
+
+    def _remove(self, key: Key) -> None:
+        entry = self._entries.pop(key)
+        if entry.segment is None:
+            self._counters.cache_memory_bytes -= entry.states.nbytes
+        else:
+            self._counters.cache_disk_bytes -= entry.states.nbytes
+            entry.segment.entries -= 1
+            self._close_if_empty(entry.segment)
+
+    def _close_if_empty(self, segment: _Segment) -> None:
+        if not segment.entries:
+            segment.file.close()
+            if segment is self._segment:
+                self._segment = None
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.view(torch.uint8).flatten().numpy().data

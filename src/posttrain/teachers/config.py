@@ -1,0 +1,31 @@
+"""The teacher pool's budgets."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TeacherConfig:
+    memory_gb: float | None = None
+    """GiB of the device for teachers' weights. None: half of what is free."""
+    resident_heads: int | None = None
+    """The most heads on the device at once. None: as many as the memory budget holds."""
+    cache_gb: float | None = None
+    """GiB of host memory for hidden states; the rest go to disk. None: a quarter of what is free."""
+    cache_dir: Path | str | None = None
+    """Where they go. None: the system's temporary folder."""
+    batch_tokens: int = 4096
+    """Tokens in one forward pass of a teacher. A longer sample has a pass of its own."""
+    wave_tokens: int = 262_144
+    """Tokens that go through a streamed layer while it is loaded. Their activations wait on the device."""
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """For fsspec, such as an endpoint and keys."""
+
+    def __post_init__(self) -> None:
+        least = {"memory_gb": 0, "cache_gb": 0, "resident_heads": 1, "batch_tokens": 1, "wave_tokens": 1}
+        for name, limit in least.items():
+            if (value := getattr(self, name)) is not None and not limit <= value < math.inf:
+                raise ValueError(f"{name} must be finite and at least {limit}, got {value}")

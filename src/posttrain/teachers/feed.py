@@ -1,0 +1,126 @@
+"""Serves planned micro-batches their teachers' hidden states and heads, while the next ones load."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from posttrain.losses import Head, Target
+from posttrain.prefetch import Load, Prefetcher, to_device
+from posttrain.teachers.cache import HiddenCache, Key
+from posttrain.teachers.counters import Counters
+from posttrain.teachers.residency import Residency
+from posttrain.teachers.schedule import Round, plan_rounds
+from posttrain.teachers.teacher import Teacher
+from posttrain.teachers.weights import PartStream
+
+
+class Need(NamedTuple):
+    """What a sample asks of the teachers."""
+
+    digest: bytes
+    tokens: int  # trained ones
+    weights: dict[str, float]  # all above zero; none for a sample that trains nothing
+
+
+class Feed:
+    def __init__(
+        self,
+        batches: Sequence[list[Need]],
+        teachers: Mapping[str, Teacher],
+        residency: Residency,
+        cache: HiddenCache,
+        device: torch.device,
+        counters: Counters,
+        staged: bool,
+    ) -> None:
+        self._teachers, self._head_of, self._cache = teachers, residency.head_of, cache
+        self._device, self._counters = device, counters
+        names = dict.fromkeys(self._head_of.values())
+        resident = [name for name in names if not teachers[name].missing(teachers[name].head_parts)]
+        heads = [[frozenset(self._head_of[name] for name in need.weights) for need in batch] for batch in batches]
+        plans = plan_rounds(heads, residency.head_slots, frozenset(resident))
+        self._upcoming = deque(zip(batches, plans, strict=True))
+
+        loads = [name for rounds in plans for each in rounds for name in each.load]
+        parts = [(name, part) for name in loads for part in teachers[name].missing(teachers[name].head_parts)]
+        self._stream = PartStream(parts, device, residency.window, counters, depth=1 if staged else 2, staged=staged)
+        self._states = Prefetcher([Load(0, partial(self._lay_out, batch)) for batch in batches], device, 0, depth=1)
+        self._heads: dict[str, Head] = {name: teachers[name].head(self._stream) for name in resident}
+
+    def next_is(self, batch: list[Need]) -> bool:
+        return bool(self._upcoming) and self._upcoming[0][0] == batch
+
+    @property
+    def finished(self) -> bool:
+        return not self._upcoming
+
+    def rounds(self) -> Iterator[list[Target]]:
+        """The next micro-batch's targets, round by round. Its hidden states leave the cache at the end."""
+        batch, rounds = self._upcoming.popleft()
+        waited = self._states.waited_seconds
+        states = self._states.take()
+        self._counters.waited_seconds += self._states.waited_seconds - waited
+        for each in rounds:
+            for name in each.load:
+                self._heads[name] = self._teachers[name].head(self._stream)
+                self._counters.head_loads += 1
+            self._counters.most_heads_held = max(self._counters.most_heads_held, len(self._heads))
+            if each.pairs:
+                yield self._targets(batch, each, states)
+            for name in each.drop:
+                del self._heads[name]
+                for part in self._teachers[name].missing(self._teachers[name].head_parts):
+                    self._stream.release(part)
+        self._states.release(0)
+        for need in batch:
+            for name in need.weights:
+                self._cache.release(cache_key(self._teachers[name], need))
+
+    def close(self) -> None:
+        self._stream.close()
+        self._states.close()
+        self._heads.clear()
+
+    def _lay_out(self, batch: list[Need]) -> dict[str, Tensor]:
+        """[N, H] for each teacher. The loss reads only a teacher's own rows, so teachers share buffers if they can."""
+        starts = torch.tensor([0, *(need.tokens for need in batch)]).cumsum(0).tolist()
+        buffers: list[tuple[Tensor, set[int], list[str]]] = []
+        for name in dict.fromkeys(name for need in batch for name in need.weights):
+            teacher = self._teachers[name]
+            states = {
+                i: self._cache.get(cache_key(teacher, need)) for i, need in enumerate(batch) if name in need.weights
+            }
+            like = next(iter(states.values()))
+            free = (each for each in buffers if each[0].shape[1] == like.shape[1] and each[1].isdisjoint(states))
+            if (entry := next(free, None)) is None:
+                pinned = self._device.type == "cuda"
+                entry = torch.empty(starts[-1], like.shape[1], dtype=like.dtype, pin_memory=pinned), set(), []
+                buffers.append(entry)
+            buffer, taken, users = entry
+            for index, rows in states.items():
+                buffer[starts[index] : starts[index + 1]] = rows
+            taken.update(states)
+            users.append(name)
+        moved = [(to_device(buffer, self._device), users) for buffer, _, users in buffers]
+        return {name: buffer for buffer, users in moved for name in users}
+
+    def _targets(self, batch: list[Need], round: Round, states: Mapping[str, Tensor]) -> list[Target]:
+        weights: dict[str, list[float]] = {}
+        for index, head in round.pairs:
+            for name, weight in batch[index].weights.items():
+                if self._head_of[name] == head:
+                    weights.setdefault(name, [0.0] * len(batch))[index] = weight
+        tokens = torch.tensor([need.tokens for need in batch])
+        per_token = to_device(torch.tensor(list(weights.values())).repeat_interleave(tokens, dim=1), self._device)
+        return [
+            Target(states[name], self._heads[self._head_of[name]], row)
+            for name, row in zip(weights, per_token, strict=True)
+        ]
+
+
+def cache_key(teacher: Teacher, need: Need) -> Key:
+    return teacher.fingerprint, need.digest

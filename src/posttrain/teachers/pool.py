@@ -1,0 +1,271 @@
+"""`TeacherPool`: scores samples one teacher at a time, then serves the fused loss one micro-batch at a time."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from posttrain.data import Sample
+from posttrain.losses import Head, KLOutput, Target, fused_kl_in_rounds
+from posttrain.memory import GIB, free_bytes
+from posttrain.models.description import Description
+from posttrain.models.skeleton import Part
+from posttrain.models.vocabulary import share_vocabulary
+from posttrain.teachers.cache import HiddenCache, sample_digest
+from posttrain.teachers.config import TeacherConfig
+from posttrain.teachers.counters import Counters
+from posttrain.teachers.feed import Feed, Need, cache_key
+from posttrain.teachers.residency import divide_budget
+from posttrain.teachers.schedule import split_by_teacher, split_in_order
+from posttrain.teachers.teacher import Teacher
+from posttrain.teachers.weights import PartStream, blamed_on
+
+_PARTS_AHEAD = 4
+
+
+class TeacherPool:
+    """Opening a pool checks every teacher's files, vocabulary and head, so that none of them fails a later step.
+
+    Args:
+        sources: each teacher's folder, hub name or fsspec URL, by name.
+        device: by default the current CUDA device, or else the CPU.
+        dtype: the teachers' compute dtype; by default bfloat16 on CUDA and float32 on CPU.
+        tokenizer: the student's. Every teacher's is compared with it, and it tells where heads' padding begins.
+        vocab_size: where padding begins, without that comparison.
+        group: ranks that share the reading of weights. All of them must open the pool and call `score` together.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, str | Path | Description],
+        config: TeacherConfig | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        tokenizer: Any = None,
+        vocab_size: int | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        if not sources:
+            raise ValueError("sources must name at least one teacher")
+        self._config = config = config or TeacherConfig()
+        self._device = device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+        self._group = group
+        self._feed: Feed | None = None
+        self.counters = Counters()
+        cache_budget = free_bytes(torch.device("cpu")) / 4 if config.cache_gb is None else config.cache_gb * GIB
+        self._cache = HiddenCache(cache_budget, config.cache_dir, self.counters)
+
+        descriptions = {
+            name: source if isinstance(source, Description) else Description(source, config.storage_options)
+            for name, source in sorted(sources.items())
+        }
+        self.vocab_size = vocab_size if tokenizer is None else share_vocabulary(tokenizer, descriptions).size
+        self._teachers = {name: Teacher(each, dtype, device) for name, each in descriptions.items()}
+        self._check_vocabularies()
+        budget = free_bytes(device) / 2 if config.memory_gb is None else config.memory_gb * GIB
+        (budget,) = self._agree([int(budget)], dist.ReduceOp.MIN)
+        self._residency = divide_budget(self._teachers, budget, config.resident_heads)
+        self._load_and_probe()
+
+    @property
+    def resident_bytes(self) -> int:
+        """Of weights that stay on the device."""
+        return sum(part.nbytes for _, part in self._residency.resident)
+
+    def score(self, samples: Iterable[Sample]) -> None:
+        """Run each teacher on the samples that give it weight, and cache its hidden states for one `kl` call each.
+
+        A sample that names no teacher gives each of K teachers 1/K. Each teacher is loaded once per call, or once per
+        `wave_tokens` if it has more, so score as many samples together as you can.
+        """
+        self._end_feed()
+        needs = [(sample, self._need(sample)) for sample in samples]
+        waves = {name: self._waves(name, needs) for name in self._teachers}
+        counts = self._agree([len(each) for each in waves.values()], dist.ReduceOp.MAX)
+        order = [(name, wave) for name, count in zip(waves, counts, strict=True) for wave in range(count)]
+        for name, count in zip(waves, counts, strict=True):
+            if count and self._teachers[name].missing(
+                [*self._teachers[name].body_parts, *self._teachers[name].head_parts]
+            ):
+                self._check_unchanged(name)
+        parts = [(name, part) for name, _ in order for part in self._teachers[name].pass_parts()]
+        with self._stream(parts, self.counters) as stream:
+            for name, wave in order:
+                teacher = self._teachers[name]
+                batches = waves[name][wave] if wave < len(waves[name]) else []
+                teacher.run([partial(self._forward, teacher, batch) for batch in batches], stream)
+        self.counters.part_loads += len(parts)
+        for _, need in needs:
+            for name in need.weights:
+                self._cache.retain(cache_key(self._teachers[name], need))
+
+    def micro_batches(self, samples: Sequence[Sample], max_tokens: int) -> list[list[Sample]]:
+        """Scored samples, ordered by teacher and cut into lists for `kl`, which the pool now expects in this order."""
+        heads = [frozenset(self._residency.head_of[name] for name in self._weights(sample)) for sample in samples]
+        groups = split_by_teacher(heads, [len(sample) for sample in samples], max_tokens)
+        batches = [[samples[index] for index in group] for group in groups]
+        self.expect(batches)
+        return batches
+
+    def expect(self, micro_batches: Iterable[Sequence[Sample]]) -> None:
+        """Announce the next `kl` calls, so that heads are kept between them and load ahead of them."""
+        self._start_feed([[self._scored_need(sample) for sample in batch] for batch in micro_batches])
+
+    def kl(
+        self,
+        hidden: Tensor,
+        head: Head,
+        samples: Sequence[Sample],
+        token_weight: Tensor | None = None,
+        direction: Literal["reverse", "forward"] = "reverse",
+        temperature: float = 1.0,
+    ) -> KLOutput:
+        """`fused_kl` against these scored samples' teachers, whose cached hidden states it uses up.
+
+        `hidden` is [trained tokens, H]: the student's states that predict them, sample after sample.
+        """
+        needs = [self._scored_need(sample) for sample in samples]
+        if len(hidden) != (tokens := sum(need.tokens for need in needs)):
+            raise ValueError(f"hidden has {len(hidden)} rows, but the samples train {tokens} tokens")
+        feed = self._feed if self._feed is not None and self._feed.next_is(needs) else self._start_feed([needs])
+
+        def rounds() -> Iterator[list[Target]]:
+            yield from feed.rounds()
+            if not any(need.weights for need in needs):
+                yield [Target(hidden, head, 0.0)]
+
+        try:
+            output = fused_kl_in_rounds(hidden, head, rounds(), token_weight, direction, temperature, self.vocab_size)
+        except BaseException:
+            self._end_feed()
+            raise
+        if feed.finished:
+            self._end_feed()
+        return output
+
+    def hidden_states(self, teacher: str, sample: Sample) -> Tensor:
+        """[trained tokens, H] on the host, for a scored sample. They stay in the cache."""
+        need = self._scored_need(sample)
+        if teacher not in need.weights:
+            raise ValueError(f"sample {sample.id!r} gives teacher {teacher!r} no token with weight")
+        return self._cache.get(cache_key(self._teachers[teacher], need))
+
+    def head(self, teacher: str) -> Head:
+        """A teacher's head on the device, read without its body. It counts against no budget."""
+        parts = [(teacher, part) for part in self._teachers[teacher].missing(self._teachers[teacher].head_parts)]
+        with PartStream(parts, self._device, math.inf, self.counters, depth=1) as stream:
+            return self._teachers[teacher].head(stream)
+
+    def clear(self) -> None:
+        """Drop the hidden states that have not been used."""
+        self._end_feed()
+        self._cache.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def _check_vocabularies(self) -> None:
+        sizes = {name: teacher.vocab_size for name, teacher in self._teachers.items()}
+        for name, size in sizes.items():
+            if self.vocab_size is not None and size < self.vocab_size:
+                raise ValueError(f"teacher {name!r} has a head of {size} rows for a vocabulary of {self.vocab_size}")
+        if self.vocab_size is None and len(set(sizes.values())) > 1:
+            raise ValueError(f"the teachers' heads differ in size ({sizes}); pass tokenizer or vocab_size")
+
+    def _load_and_probe(self) -> None:
+        with self._stream(self._residency.resident, Counters(), budget=math.inf, depth=1) as stream:
+            resident: dict[object, list[Tensor]] = {part.key: stream.take() for _, part in self._residency.resident}
+        for teacher in self._teachers.values():
+            teacher.keep(resident)
+        parts = [
+            (name, part) for name, teacher in self._teachers.items() for part in teacher.pass_parts(with_head=True)
+        ]
+        with self._stream(parts, Counters()) as stream:
+            for name, teacher in self._teachers.items():
+                try:
+                    teacher.probe(stream)
+                except ValueError as error:
+                    raise ValueError(f"teacher {name!r}: {error}") from error
+
+    def _stream(
+        self,
+        parts: Sequence[tuple[str, Part]],
+        counters: Counters,
+        budget: float | None = None,
+        depth: int = _PARTS_AHEAD,
+    ) -> PartStream:
+        return PartStream(
+            parts, self._device, budget or self._residency.window, counters, depth=depth, group=self._group
+        )
+
+    def _agree(self, values: list[int], operation: Any) -> list[int]:
+        if self._group is None:
+            return values
+        tensor = torch.tensor(values, device=self._device)
+        dist.all_reduce(tensor, operation, group=self._group)
+        return tensor.tolist()
+
+    def _check_unchanged(self, name: str) -> None:
+        with blamed_on(name):
+            for checkpoint in self._teachers[name].description.checkpoints:
+                checkpoint.check_unchanged()
+
+    def _waves(self, name: str, needs: Sequence[tuple[Sample, Need]]) -> list[list[list[tuple[Sample, Need]]]]:
+        """The samples that this teacher has not seen, as waves of forward passes."""
+        teacher = self._teachers[name]
+        new = {need.digest: (sample, need) for sample, need in needs if name in need.weights}
+        work = [pair for pair in new.values() if cache_key(teacher, pair[1]) not in self._cache]
+        groups = teacher.backbone.split([sample for sample, _ in work], self._config.batch_tokens) if work else []
+        batches = [[work[index] for index in group] for group in groups]
+        sizes = (sum(len(sample) for sample, _ in batch) for batch in batches)
+        return [[batches[index] for index in wave] for wave in split_in_order(sizes, self._config.wave_tokens)]
+
+    def _forward(self, teacher: Teacher, batch: Sequence[tuple[Sample, Need]]) -> None:
+        hidden = teacher.backbone([sample for sample, _ in batch]).cpu()
+        for (_, need), states in zip(batch, hidden.split([need.tokens for _, need in batch]), strict=True):
+            if cache_key(teacher, need) not in self._cache:  # one checkpoint may go by two names
+                self._cache.put(cache_key(teacher, need), states)
+        self.counters.tokens_scored += len(hidden)
+
+    def _weights(self, sample: Sample) -> dict[str, float]:
+        weights = sample.teachers or dict.fromkeys(self._teachers, 1 / len(self._teachers))
+        for name, weight in weights.items():
+            if name not in self._teachers:
+                raise ValueError(f"sample {sample.id!r} names teacher {name!r}; the pool has {list(self._teachers)}")
+            if not 0 <= weight < math.inf:
+                raise ValueError(f"sample {sample.id!r} gives teacher {name!r} the weight {weight}")
+        return {name: float(weight) for name, weight in weights.items() if weight > 0}
+
+    def _need(self, sample: Sample) -> Need:
+        tokens = sample.trained_tokens
+        return Need(sample_digest(sample), tokens, self._weights(sample) if tokens else {})
+
+    def _scored_need(self, sample: Sample) -> Need:
+        need = self._need(sample)
+        for name in need.weights:
+            if cache_key(self._teachers[name], need) not in self._cache:
+                raise ValueError(
+                    f"teacher {name!r} has not scored the tokens of sample {sample.id!r}; call score first"
+                )
+        return need
+
+    def _start_feed(self, batches: list[list[Need]]) -> Feed:
+        self._end_feed()
+        staged = self._config.resident_heads is not None
+        self._feed = Feed(batches, self._teachers, self._residency, self._cache, self._device, self.counters, staged)
+        return self._feed
+
+    def _end_feed(self) -> None:
+        if self._feed is not None:
+            self._feed.close()
+            self._feed = None

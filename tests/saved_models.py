@@ -1,0 +1,43 @@
+"""Tiny models on disk, with a tokenizer, as users would have them."""
+
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tests.tiny_models import tiny_model
+
+TOKENS = [
+    "<unk>",
+    "<s>",
+    "<end>",
+    "<user>",
+    "<bot>",
+    *string.ascii_letters,
+    *string.digits,
+    *string.punctuation,
+    " ",
+    "\n",
+]
+TEMPLATE = (
+    "{% for message in messages %}{{ '<user>' if message.role == 'user' else message.role + ':' }}"
+    "{{ message.content }}<end>{% endfor %}<bot>{% if enable_thinking %}?{% endif %}"
+)
+
+
+def tiny_tokenizer(tokens=TOKENS, template=TEMPLATE, eos="<end>"):
+    """One token per character. It is smaller than the tiny models' heads, whose last rows are so padding."""
+    core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token="<unk>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.FixedLength(1), decoders.Fuse()
+    core.add_special_tokens(TOKENS[:5])
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=eos, pad_token=eos, chat_template=template)
+
+
+def save_tiny(folder, architecture="llama", seed=0, tokenizer=None, shard_size="1GB", **overrides):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = tiny_model(architecture, **overrides)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    (tokenizer or tiny_tokenizer()).save_pretrained(folder)
+    return folder

@@ -1,0 +1,98 @@
+import itertools
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from posttrain.training.prompts import deal, encode_prompts, read_prompts
+
+DEFAULTS = {"math": 0.5, "code": 0.5}
+ROWS = [
+    {"prompt": 'Say "héllo", twice;\nthen stop', "teacher": "math"},
+    {"prompt": "007"},
+    {"prompt": [{"role": "user", "content": "Hi"}], "teacher": {"code": 2}},
+]
+EXPECTED = [(ROWS[0]["prompt"], {"math": 1.0}), ("007", DEFAULTS), (ROWS[2]["prompt"], {"code": 2.0})]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'prompt|teacher\n"Say ""héllo"", twice;\nthen stop"|math\n007|\n"[{""role"": ""user"", ""content"": ""Hi""}]"|"{""code"": 2}"\n'
+
+
+def read(source):
+    return [(row.prompt, row.teachers) for row in read_prompts(source, DEFAULTS)]
+
+
+FILES = {
+    "plain.jsonl": JSONL,
+    "windows.JSONL": "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n"),
+    "lines.json": JSONL.rstrip(),
+    "array.json": json.dumps(ROWS, indent=2),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "comma.csv": CSV.replace("|", ","),
+    "excel.csv": "\ufeff" + CSV.replace("|", ";").replace("\n", "\r\n") + ";\r\n;\r\n",
+    "tabs.tsv": "\n" + CSV.replace("|", "\t"),
+    "case.csv": CSV.replace("prompt|teacher", "Prompt | TEACHER|").replace("|math", "| Math"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name].encode())
+    assert read(tmp_path / name) == EXPECTED
+
+
+def test_tables_that_give_every_row_every_key(tmp_path):
+    rows = [{"prompt": "a", "teacher": {"math": 1.0}}, {"prompt": "b", "teacher": {"code": 0.25}}, {"prompt": "c"}]
+    expected = [("a", {"math": 1.0}), ("b", {"code": 0.25}), ("c", DEFAULTS)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    assert read(tmp_path / "rows.parquet") == expected
+    assert read(pytest.importorskip("datasets").Dataset.from_list(rows)) == expected
+
+
+BAD = [
+    ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: not valid JSON"),
+    ("p.jsonl", '{"prompt": "a"}\n{"text": "b"}', "line 2: no prompt; the columns are ['text']"),
+    ("p.jsonl", '"just text"', "line 1: expected an object"),
+    ("p.jsonl", '{"prompt": 7}', "line 1: prompt must be text"),
+    ("p.jsonl", '{"prompt": " "}', "line 1: the prompt is blank"),
+    ("p.jsonl", '{"prompt": [{"role": "user"}]}', "line 1: prompt must be text"),
+    ("p.jsonl", '{"prompt": "a", "teacher": "art"}', "line 1: unknown teacher 'art'; the teachers are math, code"),
+    ("p.jsonl", '{"prompt": "a", "teacher": {"math": -1}}', "line 1: the weight of teacher 'math'"),
+    ("p.jsonl", '{"prompt": "a", "teacher": {"math": 0}}', "line 1: no teacher has a weight"),
+    ("p.jsonl", '{"prompt": "a", "teachers": {"math": 1}}', 'line 1: the column is called "teacher"'),
+    ("p.jsonl", "\n", "no prompts"),
+    ("p.json", '[{"prompt": "a"}, {"prompt": ""}]', "row 2: no prompt; it is empty"),
+    ("p.csv", "prompt\nfine\nHello, world\n", "line 3: more cells than the header"),
+    ("p.csv", 'prompt\nfine\n"never closed\nnext\n', "line 3: not valid CSV"),
+    ("p.csv", "question\nWhy?\n", "must be a header with a prompt column"),
+    ("p.csv", "prompt\ncaf\udce9\n", "line 2: not UTF-8"),
+    ("p.parquet", "not parquet", "Parquet"),
+    ("p.txt", "a", "expected a .jsonl"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD)
+def test_a_bad_file_gives_one_line_with_the_place(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content.encode(errors="surrogateescape"))
+    with pytest.raises(ValueError, match=re.escape(message)) as caught:
+        read(tmp_path / name)
+    assert name in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_prompt_must_fit_only_its_own_teachers():
+    rows = read_prompts([{"prompt": "abcdef", "teacher": "math"}, {"prompt": "abcdef"}], DEFAULTS)
+    limits = (lambda text: [1] * len(text)), 9, 4, 10, {"math": None, "code": 9}
+    assert len(encode_prompts(rows[:1], *limits)) == 1
+    with pytest.raises(ValueError, match=r"row 2: 6 prompt tokens and up to 4 new ones .* teacher 'code' \(9"):
+        encode_prompts(rows, *limits)
+
+
+def test_each_epoch_has_every_prompt_once_with_new_ids():
+    dealt = list(itertools.islice(deal(20, seed=3), 40))
+    first, second = [index for _, index in dealt[:20]], [index for _, index in dealt[20:]]
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert first != second
+    assert len({name for name, _ in dealt}) == 40
+    assert dealt == list(itertools.islice(deal(20, seed=3), 40))
