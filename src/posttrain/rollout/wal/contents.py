@@ -1,0 +1,224 @@
+"""What the records mean: their payloads, and the live requests that they add up to."""
+
+import json
+import math
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from posttrain.rollout.engine import Tokens
+from posttrain.rollout.request import FinishReason, Request, Rollout
+from posttrain.rollout.wal.framing import RECORD_OVERHEAD, Kind, Record
+
+_BEGIN = struct.Struct("<II")  # handle, prompt length
+_TOKENS = struct.Struct("<III")  # tokens, stopped requests, layout size
+_HANDLE = np.dtype("<u4")
+_TOKEN_ID = np.dtype("<i4")
+_FIXED_COLUMNS = (_TOKEN_ID, np.dtype("<f4"), np.dtype("<i8"))  # token id, log-probability, policy version
+# Sorting batches of a bounded size keeps recovery linear and within the processor's caches.
+_SORT_BATCH = 1 << 18
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns of a token record: the fixed ones, then one for each field."""
+
+    text: bytes
+    field_names: tuple[str, ...]
+    dtypes: tuple[np.dtype, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    widths: tuple[int, ...]  # bytes for each token
+
+
+@lru_cache(maxsize=64)
+def _layout(text: bytes) -> Layout:
+    fields = json.loads(text or b"[]")
+    dtypes = (*_FIXED_COLUMNS, *(np.dtype(dtype) for _, dtype, _ in fields))
+    shapes = (*[()] * len(_FIXED_COLUMNS), *(tuple(shape) for _, _, shape in fields))
+    widths = tuple(dtype.itemsize * math.prod(shape) for dtype, shape in zip(dtypes, shapes, strict=True))
+    return Layout(text, tuple(name for name, _, _ in fields), dtypes, shapes, widths)
+
+
+@dataclass
+class _Entry:
+    request: Request
+    nbytes: int  # what its records take in a compacted log
+    length: int = 0
+    stopped: bool = False
+    layout: Layout = field(default_factory=lambda: _layout(b""))
+    columns: list[bytearray] = field(default_factory=lambda: [bytearray() for _ in _FIXED_COLUMNS])
+
+
+class Contents:
+    """Changes only through `apply`, so that a writer and a later reader cannot disagree.
+
+    Records name a request by its handle, a small integer. Token columns pile up in the order of arrival, and are
+    sorted out to their requests in batches, or when one is read.
+    """
+
+    def __init__(self) -> None:
+        self.handles: dict[str, int] = {}
+        self._entries: dict[int, _Entry] = {}
+        self._next_handle = 0
+        self._nbytes = 0
+        self._start_pile(_layout(b""))
+
+    def request(self, request_id: str) -> Request:
+        return self._entries[self.handles[request_id]].request
+
+    def finish_reason(self, request_id: str) -> FinishReason | None:
+        self._sort_pile()
+        entry = self._entries[self.handles[request_id]]
+        return "stop" if entry.stopped else "length" if entry.length >= entry.request.max_new_tokens else None
+
+    def columns(self, request_id: str) -> list[np.ndarray]:
+        """Copies of the token ids, log-probabilities, policy versions and fields."""
+        self._sort_pile()
+        entry = self._entries[self.handles[request_id]]
+        return [
+            np.frombuffer(column.copy(), dtype).reshape(entry.length, *shape)
+            for column, dtype, shape in zip(entry.columns, entry.layout.dtypes, entry.layout.shapes, strict=True)
+        ]
+
+    def rollout(self, request_id: str) -> Rollout:
+        token_ids, logprobs, versions, *fields = self.columns(request_id)
+        entry = self._entries[self.handles[request_id]]
+        named = dict(zip(entry.layout.field_names, fields, strict=True))
+        reason = self.finish_reason(request_id)
+        return Rollout(entry.request, token_ids.tolist(), logprobs.tolist(), versions.tolist(), reason, named)
+
+    def compacted_size(self) -> int:
+        self._sort_pile()
+        return self._nbytes
+
+    def compacted(self) -> Iterator[Record]:
+        """The fewest records that add up to the same."""
+        self._sort_pile()
+        for handle, entry in self._entries.items():
+            yield _begin_record(handle, entry.request)
+            if entry.length or entry.stopped:
+                handles = np.full(entry.length, handle, _HANDLE)
+                yield _tokens_record(handles, [handle] * entry.stopped, entry.layout.text, entry.columns)
+
+    def begin_records(self, requests: Sequence[Request]) -> list[Record]:
+        return [_begin_record(handle, request) for handle, request in enumerate(requests, self._next_handle)]
+
+    def tokens_record(self, tokens: Tokens, stopped: Iterable[str]) -> Record:
+        count = len(tokens.request_ids)
+        try:
+            handles = np.fromiter(map(self.handles.__getitem__, tokens.request_ids), _HANDLE, count)
+            stopped_handles = [self.handles[request_id] for request_id in stopped]
+        except KeyError as error:
+            raise ValueError(f"request {error} is not in the log") from None
+        fields = {name: np.asarray(values) for name, values in sorted(tokens.fields.items())}
+        for name, values in fields.items():
+            if values.dtype.kind not in "biuf":
+                raise ValueError(f"field {name!r} must hold booleans, integers or floats, got {values.dtype}")
+        token_ids, logprobs = np.asarray(tokens.token_ids, _TOKEN_ID), np.asarray(tokens.logprobs, _FIXED_COLUMNS[1])
+        columns = [token_ids, logprobs, np.full(count, tokens.policy_version, _FIXED_COLUMNS[2]), *fields.values()]
+        if token_ids.ndim != 1 or logprobs.ndim != 1 or any(column.shape[:1] != (count,) for column in columns):
+            raise ValueError(f"each column needs {count} rows, got the shapes {[column.shape for column in columns]}")
+        described = [[name, values.dtype.str, values.shape[1:]] for name, values in fields.items()]
+        text = json.dumps(described).encode() if fields else b""
+        if text != self._layout.text:
+            self._switch_layout(_layout(text))
+        if self._other_layouts and (clashes := self._other_layouts.intersection(handles.tolist())):
+            entry = self._entries[min(clashes)]
+            raise ValueError(
+                f"request {entry.request.id!r} began with the fields {entry.layout.text.decode() or '[]'} "
+                f"and cannot go on with {text.decode() or '[]'}"
+            )
+        return _tokens_record(handles, stopped_handles, text, [column.tobytes() for column in columns])
+
+    def release_record(self, request_ids: Iterable[str]) -> Record:
+        return Kind.RELEASE, np.array([self.handles[request_id] for request_id in request_ids], _HANDLE).tobytes()
+
+    def apply(self, kind: int, payload: memoryview) -> None:
+        if kind == Kind.TOKENS:
+            self._add_tokens(payload)
+        elif kind == Kind.BEGIN:
+            handle, length = _BEGIN.unpack_from(payload)
+            prompt_ids = np.frombuffer(payload, _TOKEN_ID, length, _BEGIN.size)
+            settings = json.loads(bytes(payload[_BEGIN.size + prompt_ids.nbytes :]))
+            request = Request(prompt_ids=prompt_ids.tolist(), **settings)
+            entry = self._entries[handle] = _Entry(request, len(payload) + 2 * RECORD_OVERHEAD + _TOKENS.size)
+            self.handles[request.id] = handle
+            self._nbytes += entry.nbytes
+            self._next_handle = handle + 1
+        elif kind == Kind.RELEASE:
+            for handle in np.frombuffer(payload, _HANDLE).tolist():
+                entry = self._entries.pop(handle)
+                del self.handles[entry.request.id]
+                self._nbytes -= entry.nbytes
+        else:
+            raise ValueError(f"the log holds a record of the unknown kind {kind}")
+
+    def _add_tokens(self, payload: memoryview) -> None:
+        count, stopped, layout_size = _TOKENS.unpack_from(payload)
+        offset = _TOKENS.size + layout_size
+        if (text := bytes(payload[_TOKENS.size : offset])) != self._layout.text:
+            self._switch_layout(_layout(text))
+        for column, width in zip(self._pile, (_HANDLE.itemsize, *self._layout.widths), strict=True):
+            column += payload[offset : offset + count * width]
+            offset += count * width
+        for handle in struct.unpack_from(f"<{stopped}I", payload, offset):
+            self._entries[handle].stopped = True
+        if len(self._pile[0]) >= _SORT_BATCH * _HANDLE.itemsize:
+            self._sort_pile()
+
+    def _start_pile(self, layout: Layout) -> None:
+        self._layout = layout
+        self._pile = [bytearray() for _ in range(1 + len(layout.widths))]
+        self._other_layouts = {
+            handle for handle, entry in self._entries.items() if entry.length and entry.layout.text != layout.text
+        }
+
+    def _switch_layout(self, layout: Layout) -> None:
+        self._sort_pile()
+        self._start_pile(layout)
+
+    def _sort_pile(self) -> None:
+        if not self._pile[0]:
+            return
+        layout, pile, self._pile = self._layout, self._pile, [bytearray() for _ in self._pile]
+        handles = np.frombuffer(pile[0], _HANDLE)
+        keys = handles - handles.min()
+        order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")  # a radix sort up to 16 bits
+        handles = handles[order]
+        columns = [
+            np.frombuffer(column, np.uint8).reshape(len(order), width).take(order, axis=0).ravel().data
+            for column, width in zip(pile[1:], layout.widths, strict=True)
+        ]
+        starts = [0, *(np.flatnonzero(handles[1:] != handles[:-1]) + 1).tolist()]
+        row_size = _HANDLE.itemsize + sum(layout.widths)
+        for handle, start, end in zip(handles[starts].tolist(), starts, [*starts[1:], len(order)], strict=True):
+            if (entry := self._entries.get(handle)) is None:  # released since
+                continue
+            nbytes = (end - start) * row_size
+            if not entry.length:
+                entry.layout, entry.columns = layout, [bytearray() for _ in columns]
+                nbytes += len(layout.text)
+            for kept, column, width in zip(entry.columns, columns, layout.widths, strict=True):
+                kept += column[start * width : end * width]
+            entry.length += end - start
+            entry.nbytes += nbytes
+            self._nbytes += nbytes
+
+
+def _begin_record(handle: int, request: Request) -> Record:
+    settings = {name: value for name, value in vars(request).items() if name != "prompt_ids"}
+    # JSON's escapes would merge two lone surrogates into one character, and so two ids into one.
+    text = json.dumps(settings, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")
+    prompt = np.array(request.prompt_ids, _TOKEN_ID)
+    return Kind.BEGIN, _BEGIN.pack(handle, len(prompt)) + prompt.tobytes() + text
+
+
+def _tokens_record(
+    handles: np.ndarray, stopped: Sequence[int], layout: bytes, columns: Sequence[bytes | bytearray]
+) -> Record:
+    counts = _TOKENS.pack(len(handles), len(stopped), len(layout))
+    ends = struct.pack(f"<{len(stopped)}I", *stopped)
+    return Kind.TOKENS, b"".join((counts, layout, handles.tobytes(), *columns, ends))

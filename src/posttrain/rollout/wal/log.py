@@ -1,0 +1,158 @@
+"""The log as its writer and its readers see it."""
+
+import errno
+import math
+import os
+import shutil
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from posttrain.rollout.engine import Tokens
+from posttrain.rollout.request import Request, Rollout
+from posttrain.rollout.wal.contents import Contents
+from posttrain.rollout.wal.file import LOG_NAME, LogFile, lock_folder, sync_path
+from posttrain.rollout.wal.framing import FILE_HEADER, Record, WalDamaged, replay
+
+Folder = str | os.PathLike[str]
+
+# The file is rewritten once it exceeds twice the live data plus this, so rewriting costs O(1) for each byte logged.
+_COMPACTION_SLACK = 1 << 14
+
+
+class WriteAheadLog:
+    """Requests and their tokens, kept across crashes. Calls come from one thread at a time, except for `sync`.
+
+    Whatever a method has added when it returns survives the death of the process. It survives that of the machine
+    after `sync`, which a thread also calls every `sync_interval` seconds.
+    """
+
+    def __init__(self, folder: Folder, sync_interval: float = 1.0) -> None:
+        if not 0 < sync_interval < math.inf:
+            raise ValueError(f"sync_interval must be a positive number of seconds, got {sync_interval}")
+        self._file = LogFile(Path(folder).absolute(), sync_interval)
+        self._loaded: Contents | None = None
+        try:
+            self._load()
+        except BaseException:
+            self._file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._load().handles
+
+    def request_ids(self) -> list[str]:
+        """The live requests, oldest first."""
+        return list(self._load().handles)
+
+    def all_finished(self) -> bool:
+        contents = self._load()
+        return all(map(contents.finish_reason, reversed(contents.handles)))
+
+    def rollout(self, request_id: str) -> Rollout:
+        """What is logged of a request so far."""
+        if request_id not in self:
+            raise ValueError(f"request {request_id!r} is not in the log")
+        return self._load().rollout(request_id)
+
+    def begin(self, requests: Iterable[Request]) -> None:
+        """Add those that are new. If any differs from the logged request of its id, add none."""
+        contents = self._load()
+        new: dict[str, Request] = {}
+        for request in requests:
+            logged = request.id in contents.handles
+            known = contents.request(request.id) if logged else new.setdefault(request.id, request)
+            if known != request:
+                raise ValueError(
+                    f"request {request.id!r} is already in the log with another "
+                    f"{' and '.join(request.differences(known))}; use a new id, or release the old request"
+                )
+        if new:
+            self._commit(contents.begin_records(list(new.values())))
+
+    def append(self, tokens: Tokens, stopped: Iterable[str] = ()) -> None:
+        """Add one step's tokens, and say which requests they stop. Both are logged, or neither."""
+        self._commit([self._load().tokens_record(tokens, stopped)])
+
+    def release(self, request_ids: Iterable[str]) -> None:
+        """Forget requests and reclaim their space. Unknown ids are ignored, so that a release can be repeated."""
+        if isinstance(request_ids, str):
+            raise ValueError(f"release takes a list of ids, got the string {request_ids!r}")
+        contents = self._load()
+        known = {request_id for request_id in request_ids if request_id in contents.handles}
+        if not known:
+            return
+        if len(known) == len(contents.handles):
+            self._loaded = None
+            self._file.keep(len(FILE_HEADER))
+            self._loaded = Contents()
+            return
+        self._commit([contents.release_record(known)])
+        if self._file.size > 2 * contents.compacted_size() + _COMPACTION_SLACK:
+            try:
+                self._file.replace(contents.compacted())
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # the release holds, and the next one tries again
+                    raise
+
+    def sync(self) -> None:
+        self._file.sync()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def reload(self) -> None:
+        """Trust only the file from here on: for a caller that was interrupted somewhere inside a method."""
+        self._loaded = None
+
+    def _load(self) -> Contents:
+        if self._loaded is None:
+            self._file.sync()  # so that the syncing thread has no mark to add meanwhile
+            contents = Contents()
+            self._file.keep(replay(self._file.path.read_bytes(), self._file.path, contents.apply))
+            self._loaded = contents
+        return self._loaded
+
+    def _commit(self, records: Sequence[Record]) -> None:
+        # After an exception in here, KeyboardInterrupt included, memory may differ from the file and is read anew.
+        contents, self._loaded = self._load(), None
+        self._file.append(records)
+        for kind, payload in records:
+            contents.apply(kind, memoryview(payload))
+        self._loaded = contents
+
+
+def log_path(folder: Folder) -> Path:
+    path = Path(folder) / LOG_NAME
+    if not path.is_file():
+        raise ValueError(f"{folder} holds no rollout log: it has no {LOG_NAME}")
+    return path
+
+
+def read_wal(folder: Folder) -> dict[str, Rollout]:
+    """Every live request by its id. It changes nothing, and works while a writer has the log open."""
+    path, contents = log_path(folder), Contents()
+    replay(path.read_bytes(), path, contents.apply)
+    return {request_id: contents.rollout(request_id) for request_id in contents.handles}
+
+
+def salvage_wal(folder: Folder) -> Path | None:
+    """Cut a damaged log at the damage, and return the path of a copy of all of it. A sound log gives None."""
+    path = log_path(folder)
+    with lock_folder(path.parent):
+        try:
+            replay(path.read_bytes(), path, lambda *_: None)
+        except WalDamaged as damage:
+            copy = shutil.copyfile(path, path.with_suffix(f".damaged-{time.time_ns()}"))
+            sync_path(copy)
+            sync_path(path.parent)
+            os.truncate(path, damage.offset)
+            return copy
+    return None
