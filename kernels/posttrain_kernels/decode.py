@@ -129,7 +129,7 @@ def paged_attention(
         KEY_BLOCK=key_block,
         VALUE_BLOCK=value_block,
         TOKEN_BLOCK=16 if wide or widest > 256 else 64 if widest <= 128 else 32,
-        WIDEN=wide or query.is_cpu,  # the interpreter cannot multiply bf16
+        WIDEN=wide or triton.knobs.runtime.interpret,  # the interpreter cannot multiply bf16
         num_warps=4 if widest <= 128 else 8,
         num_stages=2,
     )

@@ -1,8 +1,8 @@
 """Decoding steps as CUDA graphs: one launch instead of hundreds."""
 
+import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -70,8 +70,9 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
         stream.wait_stream(torch.cuda.current_stream())
         try:
             # The rehearsal compiles kernels, and finds a wait before it can spoil a capture.
-            with torch.cuda.stream(stream), _waiting_forbidden():
-                step()
+            with torch.cuda.stream(stream):
+                if _waits(step):
+                    return None
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 logits = step()
         except torch.OutOfMemoryError:
@@ -89,12 +90,19 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     return replay
 
 
-@contextmanager
-def _waiting_forbidden() -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
+def _waits(step: Callable[[], Tensor]) -> bool:
+    """Run `step` and say whether it waited for the GPU. The mode is global, so "error" would break other threads."""
+    mode, waiting_threads = torch.cuda.get_sync_debug_mode(), set()
+
+    def note(message: Warning | str, *_: object, **__: object) -> None:
+        if "called a synchronizing CUDA operation" in str(message):
+            waiting_threads.add(threading.get_ident())
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return threading.get_ident() in waiting_threads

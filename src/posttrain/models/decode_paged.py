@@ -86,11 +86,14 @@ class PagedDecoder:
 
     def _run(self, batch: RaggedBatch, keep: Tensor) -> Tensor:
         layers = itertools.count()
+        # Where transformers lets SDPA run a model with capped scores, it drops the cap, and so does training.
+        caps = self._config._attn_implementation != "sdpa"
 
         def attend(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any) -> Tensor:
             layer, scale = next(layers), options.get("scaling")
             scale = query.shape[-1] ** -0.5 if scale is None else scale
-            scoring = Scoring(scale, self._windows[layer], options.get("softcap"), options.get("s_aux"))
+            softcap = options.get("softcap") if caps else None
+            scoring = Scoring(scale, self._windows[layer], softcap, options.get("s_aux"))
             query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
             return batch.attend(layer, query, key, value, scoring).unsqueeze(0)
 

@@ -50,18 +50,23 @@ class Tripwire:
     """
 
     def __init__(self, model: Any) -> None:
-        packed = [buffer for buffer in model.buffers() if buffer.dtype == torch.uint8]
         device = model.device
-        self._tensors = [
-            tensor
-            for tensor in (*model.parameters(), *packed)
+        self._places = [
+            (holder, name, tensor)
+            for module in model.modules()
+            for holder in (module._parameters, module._buffers)
+            for name, tensor in holder.items()
             if type(tensor) in (Tensor, nn.Parameter) and tensor.device == device and tensor.is_contiguous()
+            if holder is module._parameters or tensor.dtype == torch.uint8  # packed weights; other buffers may be state
         ]
+        self._tensors = [tensor for _, _, tensor in self._places]
         self._marks = self._read_marks()
         self._windows = [tensor.detach().view(-1).view(torch.uint8)[:_WATCHED_BYTES] for tensor in self._tensors]
         self._values = torch.cat(self._windows) if self._windows else None
 
     def tripped(self) -> bool:
+        if any(holder.get(name) is not tensor for holder, name, tensor in self._places):
+            return True
         # Addresses come first: the memory behind a window may have been freed.
         if self._read_marks() != self._marks:
             return True

@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from posttrain.models import decode_attention
+from posttrain.models.decode_attention import Scoring, lay_out
+from posttrain.models.decode_model import Span
+from posttrain.models.decode_pages import PagePool
+
+
+def plain_attention(query, keys, values, scoring):
+    query, keys, values = (each.double().cpu().transpose(0, 1) for each in (query, keys, values))
+    keys, values = (each.repeat_interleave(len(query) // len(each), 0) for each in (keys, values))
+    scores = query @ keys.mT * scoring.scale
+    if scoring.softcap:
+        scores = scoring.softcap * (scores / scoring.softcap).tanh()
+    visible = torch.ones(scores.shape[1:], dtype=torch.bool).tril().triu(1 - (scoring.window or 10**6))
+    masses = scores.exp() * visible
+    drained = 0 if scoring.sinks is None else scoring.sinks.double().cpu().exp()[:, None, None]
+    return (masses / (masses.sum(-1, keepdim=True) + drained) @ values).transpose(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "key_heads", "key_size", "value_size", "window", "softcap", "sinks"),
+    [
+        (torch.float32, 6, 2, 16, 16, None, None, False),
+        (torch.float32, 2, 2, 24, 10, 70, None, False),
+        (torch.float32, 4, 2, 16, 16, 5, 2.0, True),
+        (torch.float32, 18, 1, 8, 8, 1, None, True),
+        (torch.bfloat16, 4, 2, 32, 32, 70, None, False),
+        (torch.float16, 4, 2, 32, 32, 70, None, False),
+    ],
+)
+def test_ragged_attention(device, monkeypatch, dtype, heads, key_heads, key_size, value_size, window, softcap, sinks):
+    monkeypatch.setattr(decode_attention, "_SHORT_ROW", 4)
+    monkeypatch.setattr(decode_attention, "_QUERY_BLOCK", 50)
+    scoring = Scoring(0.3, window, softcap, torch.randn(heads, device=device) if sinks else None)
+    shapes = (heads, key_size), (key_heads, key_size), (key_heads, value_size)
+    states = {row: [torch.randn(140, *shape).to(device, dtype) for shape in shapes] for row in "abcd"}
+    expected = {row: plain_attention(*each, scoring) for row, each in states.items()}
+    pool, lengths = PagePool(shapes[1:], dtype, device), {}
+    # Rows cross page borders, sit out a pass, and leave holes.
+    for stops in [{"a": 63, "b": 100, "c": 3}, {"a": 64, "b": 135, "d": 1}, {"a": 65, "b": 136, "c": 4}, {"b": 137}]:
+        if len(stops) == 1:
+            pool.drop("a")
+        spans = [
+            Span(row, list(range(index * 140, 560)), lengths.get(row, 0), stops[row])
+            for index, row in enumerate("abcd")
+            if row in stops
+        ]
+        for span in spans:
+            pool.extend(span.row, span.stop)
+        batch, last = lay_out(pool, spans)
+        inputs = [torch.cat(each)[batch.token_ids] for each in zip(*states.values(), strict=True)]
+        output = batch.attend(0, *inputs, scoring).double().cpu()
+        wanted = torch.cat(list(expected.values()))[batch.token_ids.cpu()]
+        torch.testing.assert_close(output, wanted, atol=1e-5 if dtype == torch.float32 else 3e-2, rtol=0)
+        assert batch.token_ids[last].tolist() == [span.tokens[span.stop - 1] for span in spans]
+        lengths |= stops
