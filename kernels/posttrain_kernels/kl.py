@@ -58,10 +58,13 @@ def _kl_kernel(
     t_gain: float,
     t_cap: float,
     row_weight: tl.tensor,
+    row_tilt: tl.tensor,
     grad: tl.tensor,
     loss_out: tl.tensor,
     entropy_out: tl.tensor,
     grad_scale_out: tl.tensor,
+    s_lse_out: tl.tensor,
+    t_lse_out: tl.tensor,
     vocab: int,
     stride: int,
     REVERSE: tl.constexpr,
@@ -105,6 +108,8 @@ def _kl_kernel(
         loss = kl + t_entropy if MIXED else kl
     tl.store(loss_out + row, loss)
     tl.store(entropy_out + row, s_entropy)
+    tl.store(s_lse_out + row, s_peak + tl.log(s_total))
+    tl.store(t_lse_out + row, t_peak + tl.log(t_total))
 
     if grad is not None:
         grad += row * stride
@@ -112,6 +117,9 @@ def _kl_kernel(
         # caller a power of two, which it can fold into 16-bit hidden states without rounding them.
         weight = tl.load(row_weight + row)
         bound = weight * (kl + 1.0) if REVERSE else weight
+        if row_tilt is not None:
+            tilt = tl.load(row_tilt + row)
+            bound += tl.abs(tilt)
         exponent = (tl.maximum(bound, 1e-30).to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
         grad_scale = exponent.to(tl.float32, bitcast=True) * (1.0 / _GRAD_RANGE)
         tl.store(grad_scale_out + row, grad_scale)
@@ -131,15 +139,20 @@ def _kl_kernel(
             g = p * (((s - s_peak) - (t - t_peak)) - gap) if REVERSE else p - tl.exp(t - t_peak) * t_norm
             others += tl.sum(tl.where(p > 0.75, 0.0, g), 0)
             top_column = tl.maximum(top_column, tl.max(tl.where(p > 0.75, columns, -1), 0))
+            g *= gain
+            if row_tilt is not None:
+                g += p * (tilt / grad_scale)
             if s_cap is not None:
                 squashed = tl.where(columns < vocab, s, 0.0) / s_cap
                 g *= 1.0 - squashed * squashed
             # Four columns a thread, as in the loads: a wider store would shuffle the tile through shared memory.
             columns = tl.max_contiguous(columns, [1, 4])
-            tl.store(grad + columns, narrow(g * gain, grad.dtype.element_ty), mask=columns < stride)
+            tl.store(grad + columns, narrow(g, grad.dtype.element_ty), mask=columns < stride)
 
         top = tl.max(top_column, 0)
         top_grad = -tl.sum(others, 0) * gain
+        if row_tilt is not None:
+            top_grad += s_norm * (tilt / grad_scale)
         if s_cap is not None:
             top_grad *= 1.0 - (s_peak / s_cap) * (s_peak / s_cap)
         tl.debug_barrier()  # another thread wrote this entry in the loop
@@ -191,11 +204,18 @@ def gradient_dtype(operand_dtype: torch.dtype) -> torch.dtype | None:
 
 
 def kl_rows(
-    student: Logits, teacher: Logits, row_weight: Tensor, grad: Tensor | None, *, reverse: bool, mixed: bool
+    student: Logits,
+    teacher: Logits,
+    row_weight: Tensor,
+    grad: Tensor | None,
+    *,
+    reverse: bool,
+    mixed: bool,
+    tilt: Tensor | None = None,
 ) -> RowResults:
     rows, vocab = student.products.shape
     results = RowResults(*(row_weight.new_empty(rows) for _ in RowResults._fields))
-    buffers = *logit_arguments(student), *logit_arguments(teacher), row_weight, grad, *results
+    buffers = *logit_arguments(student), *logit_arguments(teacher), row_weight, tilt, grad, *results
     stride = student.products.stride(0)
     launch(_kl_kernel, (rows,), row_weight.device, *buffers, vocab, stride, REVERSE=reverse, MIXED=mixed, **_SHAPE)
     return results

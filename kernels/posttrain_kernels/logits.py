@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# Stands in for -inf: its exponential is exactly zero, and zero times it is not NaN.
-BANNED = -1e20
+# Stands in for -inf: its exponential is exactly zero, zero times it is not NaN, and scaling it never rounds.
+BANNED = -(2.0**66)
 
 # Rows of a logit buffer are this many elements apart, or a multiple, so that every load is a vector load.
 ROW_ALIGNMENT = 16
@@ -27,3 +27,5 @@ class RowResults(NamedTuple):
     loss: Tensor
     entropy: Tensor
     grad_scale: Tensor
+    student_lse: Tensor  # the log-sum-exp of the logits
+    teacher_lse: Tensor  # for a mix of probabilities, the log of their sum; undefined for a mix of logits

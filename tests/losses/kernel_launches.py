@@ -5,6 +5,8 @@ from dataclasses import replace
 import torch
 
 from posttrain.losses import fused_kl
+from posttrain_kernels import kl
+from posttrain_kernels.logits import Logits
 from tests.losses.oracle import random_problem
 
 
@@ -24,6 +26,9 @@ def launch_all():
             replace(second, head=replace(second.head, softcap=30.0), weight=torch.tensor([1, 0, 1, 1])),
         ]
         mixed.fused()
+
+    logits, rows = Logits(torch.empty(4, 32768)), torch.empty(4)
+    kl.kl_rows(logits, logits, rows, logits.products.bfloat16(), reverse=True, mixed=False, tilt=rows)
 
     evaluated = random_problem(4, 16, 32768, dtype=torch.bfloat16)
     fused_kl(evaluated.hidden, evaluated.head, evaluated.targets)

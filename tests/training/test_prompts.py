@@ -16,7 +16,12 @@ ROWS = [
 ]
 EXPECTED = [(ROWS[0]["prompt"], {"math": 1.0}), ("007", DEFAULTS), (ROWS[2]["prompt"], {"code": 2.0})]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-CSV = 'prompt|teacher\n"Say ""héllo"", twice;\nthen stop"|math\n007|\n"[{""role"": ""user"", ""content"": ""Hi""}]"|"{""code"": 2}"\n'
+CSV = """prompt|teacher
+"Say ""héllo"", twice;
+then stop"|math
+007|
+"[{""role"": ""user"", ""content"": ""Hi""}]"|"{""code"": 2}"
+"""
 
 
 def read(source):

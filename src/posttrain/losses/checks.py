@@ -21,6 +21,8 @@ def check_tensor(
     """A string in `shape` names an axis of any size."""
     if not isinstance(tensor, Tensor):
         raise ValueError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if hasattr(tensor, "device_mesh"):
+        raise ValueError(f"{name} is a DTensor; pass .full_tensor(), or a head's .to_local() with its group")
     sizes = zip(tensor.shape, shape, strict=False)
     if tensor.ndim != len(shape) or any(not isinstance(want, str) and size != want for size, want in sizes):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from posttrain.losses.checks import check_head, check_positive, check_tensor
 from posttrain.losses.gradients import KnownGradients
@@ -21,6 +22,15 @@ class KLOutput(NamedTuple):
     entropy: Tensor  # [N], detached: the student's, at the given temperature
 
 
+class _Options(NamedTuple):
+    token_weight: Tensor | None
+    direction: str
+    temperature: float
+    vocab_size: int | None
+    workspace_bytes: int | None
+    group: ProcessGroup | None
+
+
 def fused_kl(
     hidden: Tensor,
     head: Head,
@@ -31,6 +41,7 @@ def fused_kl(
     vocab_size: int | None = None,
     *,
     workspace_bytes: int | None = None,
+    group: ProcessGroup | None = None,
 ) -> KLOutput:
     """The exact KL between a student and any number of teachers, over the whole vocabulary, in nats.
 
@@ -46,11 +57,13 @@ def fused_kl(
         vocab_size: score only the first rows of every head, for heads that are padded.
         workspace_bytes: the most to allocate beside the gradients. By default 512 MiB on CPU, and on CUDA
             2.75 GiB or a sixteenth of the device, whichever is less.
+        group: ranks that each hold consecutive rows of every head, in rank order, and the same of everything else.
+            All get the whole result and the whole gradient of `hidden`. `vocab_size` counts across the shards.
     """
-    _check_student(hidden, head, token_weight, direction, temperature, vocab_size, workspace_bytes)
+    options = _Options(token_weight, direction, temperature, vocab_size, workspace_bytes, group)
+    _check_student(hidden, head, options)
     hidden, head = _as_operands(hidden, head)
-    options = token_weight, direction, temperature, vocab_size, workspace_bytes
-    return KLOutput(*_call_operator(hidden, head, targets, _needs_grad(hidden, head), *options)[:3])
+    return KLOutput(*_call_operator(hidden, head, targets, _needs_grad(hidden, head), options)[:3])
 
 
 def fused_kl_in_rounds(
@@ -63,19 +76,21 @@ def fused_kl_in_rounds(
     vocab_size: int | None = None,
     *,
     workspace_bytes: int | None = None,
+    group: ProcessGroup | None = None,
 ) -> KLOutput:
     """`fused_kl` over the targets of all rounds, holding none of one round when it asks for the next.
 
     A generator can so load heads that do not fit together. A token costs three more products in each further round
     that scores it.
     """
-    _check_student(hidden, head, token_weight, direction, temperature, vocab_size, workspace_bytes)
+    options = _Options(token_weight, direction, temperature, vocab_size, workspace_bytes, group)
+    _check_student(hidden, head, options)
     hidden, head = _as_operands(hidden, head)
-    needs_grad, options = _needs_grad(hidden, head), (token_weight, direction, temperature, vocab_size, workspace_bytes)
+    needs_grad = _needs_grad(hidden, head)
     sums = None
     for targets in rounds:
         with torch.no_grad():
-            sums = _add_round(sums, _call_operator(hidden, head, targets, needs_grad, *options))
+            sums = _add_round(sums, _call_operator(hidden, head, targets, needs_grad, options))
         del targets
     if sums is None:
         raise ValueError("rounds must hold at least one list of targets")
@@ -101,17 +116,10 @@ def _needs_grad(hidden: Tensor, head: Head) -> list[bool]:
 
 
 def _call_operator(
-    hidden: Tensor,
-    head: Head,
-    targets: Sequence[Target],
-    needs_grad: list[bool],
-    token_weight: Tensor | None,
-    direction: str,
-    temperature: float,
-    vocab_size: int | None,
-    workspace_bytes: int | None,
+    hidden: Tensor, head: Head, targets: Sequence[Target], needs_grad: list[bool], options: _Options
 ) -> tuple[Tensor, ...]:
-    _check_targets(hidden, head, targets, vocab_size)
+    token_weight, direction, temperature, vocab_size, workspace_bytes, group = options
+    _check_targets(hidden, head, targets, vocab_size if group is None else None)
     teachers = [_as_operands(target.hidden, target.head) for target in targets]
     heads = [head, *(each for _, each in teachers)]
     tokens, dtype = hidden.shape[0], torch.promote_types(hidden.dtype, torch.float32)
@@ -129,8 +137,9 @@ def _call_operator(
         [float(each.softcap or 0.0) for each in heads],
         direction == "reverse",
         float(temperature),
-        head.weight.shape[0] if vocab_size is None else vocab_size,
+        vocab_size or 0,
         int(workspace_bytes or 0),
+        "" if group is None else group.group_name,
         needs_grad,
     )
 
@@ -143,17 +152,10 @@ def _as_operands(hidden: Tensor, head: Head) -> tuple[Tensor, Head]:
     return hidden.to(dtype), Head(head.weight.to(dtype), head.bias, head.scale, head.softcap)
 
 
-def _check_student(
-    hidden: Tensor,
-    head: Head,
-    token_weight: Tensor | None,
-    direction: str,
-    temperature: float,
-    vocab_size: int | None,
-    workspace_bytes: int | None,
-) -> None:
+def _check_student(hidden: Tensor, head: Head, options: _Options) -> None:
+    token_weight, direction, temperature, vocab_size, workspace_bytes, group = options
     check_tensor("hidden", hidden, ("N", "H"), None)
-    check_head("head", head, hidden, vocab_size)
+    check_head("head", head, hidden, vocab_size if group is None else None)
     if token_weight is not None:
         check_tensor("token_weight", token_weight, (hidden.shape[0],), hidden.device, floating=False)
     if direction not in ("reverse", "forward"):

@@ -3,18 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from posttrain import products
-from posttrain.backend import use_triton
-from posttrain.losses import kl_rows
 from posttrain.losses.gradients import HeadGradients
 from posttrain.losses.head import Head, Target
 from posttrain.losses.kl_plan import Chunk, plan_chunks
+from posttrain.losses.kl_steps import RowSteps, ShardedSteps, choose_backend
+from posttrain.losses.shards import least_over_shards, sum_over_shards
 from posttrain.losses.workspace import chunk_height, logit_buffers
 from posttrain_kernels.logits import BANNED, Logits, RowResults
 
@@ -31,7 +31,8 @@ class KLProblem:
     token_weight: Tensor  # [N]
     reverse: bool
     temperature: float
-    vocab_size: int
+    vocab_size: int  # of this rank's shard, if there is a group
+    group: ProcessGroup | None = None
 
 
 def solve_in_chunks(
@@ -40,11 +41,13 @@ def solve_in_chunks(
     """Each token's weighted KL and entropy, and the loss's gradients. `active` [K, N] says where teachers count."""
     hidden, head, vocab_size = problem.hidden, problem.head, problem.vocab_size
     dtype, device = problem.token_weight.dtype, hidden.device
-    steps = _row_steps(device, dtype)
-    grad_dtype = steps.gradient_dtype(hidden.dtype) if any(needs_grad) else None
+    backend, group = choose_backend(device, dtype), problem.group
+    steps = RowSteps(backend, problem.reverse) if group is None else ShardedSteps(backend, problem.reverse, group)
+    grad_dtype = backend.gradient_dtype(hidden.dtype) if any(needs_grad) else None
     buffer_dtypes = [dtype, dtype] if grad_dtype is None else [dtype, dtype, grad_dtype]
     width = max(each.shape[1] for each in (hidden, *(target.hidden for target in problem.targets)))
-    chunks = plan_chunks(active, chunk_height(workspace_bytes, vocab_size, width, buffer_dtypes, device), device)
+    height = chunk_height(workspace_bytes, vocab_size, width, buffer_dtypes, device)
+    chunks = plan_chunks(active, least_over_shards(height, device, group), device)
 
     teacher_weight = problem.teacher_weight.where(problem.token_weight > 0, 0.0)
     total_weight = teacher_weight.sum(0)
@@ -69,13 +72,14 @@ def solve_in_chunks(
             if grad is not None:
                 gradients.add(chunk.tokens, rows, grad, results.grad_scale)
     gradients.finish()
+    sum_over_shards(gradients.hidden, group)
     return per_token.clamp_(min=0).mul_(total_weight).masked_fill_(infinite, math.inf), entropy, gradients
 
 
 class _ChunkScorer:
     """Fills a chunk's two logit buffers and runs the row steps on them."""
 
-    def __init__(self, problem: KLProblem, steps: ModuleType, shares: Tensor) -> None:
+    def __init__(self, problem: KLProblem, steps: RowSteps, shares: Tensor) -> None:
         self._problem, self._steps, self._shares = problem, steps, shares
         heads = [problem.head, *(target.head for target in problem.targets)]
         self._biases = {head: _finite_bias(head, problem.vocab_size, shares.dtype) for head in heads}
@@ -83,19 +87,17 @@ class _ChunkScorer:
     def score(
         self, chunk: Chunk, hidden: Tensor, weight: Tensor, student: Tensor, teacher: Tensor, grad: Tensor | None
     ) -> RowResults:
-        reverse = self._problem.reverse
         if chunk.mixed:
             offsets = self._mix_teachers(chunk, scratch=student, mix=teacher)
             logits = self._project(hidden, self._problem.head, student)
-            results = self._steps.kl_rows(logits, Logits(teacher), weight, grad, reverse=reverse, mixed=True)
-            return results._replace(loss=results.loss + offsets)
+            return self._steps.score(logits, Logits(teacher), offsets, weight, grad)
 
         logits = self._project(hidden, self._problem.head, student)
         parts = []
         for index, rows in chunk.teachers:
             target = self._project_teacher(index, chunk.tokens[rows], teacher[rows])
             own, own_grad = logits._replace(products=student[rows]), None if grad is None else grad[rows]
-            parts.append(self._steps.kl_rows(own, target, weight[rows], own_grad, reverse=reverse, mixed=False))
+            parts.append(self._steps.score(own, target, None, weight[rows], own_grad))
         return RowResults(*map(torch.cat, zip(*parts, strict=True)))
 
     def _mix_teachers(self, chunk: Chunk, scratch: Tensor, mix: Tensor) -> Tensor:
@@ -109,10 +111,7 @@ class _ChunkScorer:
             logits = self._project_teacher(index, tokens, scratch[: len(tokens)])
             shares = self._shares[index].index_select(0, tokens)
             into, into_rows = (mix[rows], None) if isinstance(rows, slice) else (mix, rows)
-            offset = self._steps.mix_teacher(
-                logits, into, into_rows, shares, reverse=self._problem.reverse, overwrite=overwrite
-            )
-            offsets[rows] += offset
+            offsets[rows] += self._steps.mix(logits, into, into_rows, shares, overwrite)
         return offsets
 
     def _project_teacher(self, index: int, tokens: Tensor, out: Tensor) -> Logits:
@@ -122,14 +121,6 @@ class _ChunkScorer:
     def _project(self, hidden: Tensor, head: Head, out: Tensor) -> Logits:
         products.project(hidden, head.weight[: self._problem.vocab_size], out)
         return Logits(out, self._biases[head], head.scale, head.softcap, self._problem.temperature)
-
-
-def _row_steps(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    if use_triton(device) and dtype == torch.float32:
-        from posttrain_kernels import kl
-
-        return kl
-    return kl_rows
 
 
 def _finite_bias(head: Head, vocab_size: int, dtype: torch.dtype) -> Tensor | None:
@@ -149,5 +140,6 @@ def _infinite_tokens(problem: KLProblem, teacher_weight: Tensor) -> Tensor:
         if target.head.bias is not None or problem.head.bias is not None:
             heads = (problem.head, target.head) if problem.reverse else (target.head, problem.head)
             first, second = map(banned, heads)
-            infinite |= (weight > 0) & ((second & ~first).any() | first.all())
+            clashes, allowed = sum_over_shards(torch.stack([(second & ~first).sum(), (~first).sum()]), problem.group)
+            infinite |= (weight > 0) & ((clashes > 0) | (allowed == 0))
     return infinite

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 
 from posttrain.losses.gradients import scale_saved_gradients
 from posttrain.losses.head import Head, Target
 from posttrain.losses.kl_chunks import KLProblem, solve_in_chunks
 from posttrain.losses.kl_plan import find_active
+from posttrain.losses.shards import rows_of_shard
 
 # loss, per_token, entropy; then the gradients for hidden, weight and bias, and the factor that they all lack
 _Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -30,14 +32,17 @@ def fused_kl_op(
     temperature: float,
     vocab_size: int,
     workspace_bytes: int,
+    group_name: str,
     needs_grad: list[bool],
 ) -> _Outputs:
-    """`scales` and `softcaps` begin with the student's. An empty bias, and 0 elsewhere, stand for None."""
+    """`scales` and `softcaps` begin with the student's. What is empty or 0 stands for None."""
     biases = [bias, *(each if len(each) else None for each in teacher_biases)]
     parts = zip([weight, *teacher_heads], biases, scales, softcaps, strict=True)
     head, *heads = (Head(matrix, offsets, scale, softcap or None) for matrix, offsets, scale, softcap in parts)
     targets = [Target(*each) for each in zip(teacher_hiddens, heads, teacher_weight, strict=True)]
-    problem = KLProblem(hidden, head, targets, teacher_weight, token_weight, reverse, temperature, vocab_size)
+    group = _resolve_process_group(GroupName(group_name)) if group_name else None
+    rows = vocab_size or len(weight) if group is None else rows_of_shard(weight, vocab_size, group)
+    problem = KLProblem(hidden, head, targets, teacher_weight, token_weight, reverse, temperature, rows, group)
     with torch.autocast(hidden.device.type, enabled=False):
         active = find_active(teacher_weight, token_weight)
         per_token, entropy, gradients = solve_in_chunks(problem, active, needs_grad, workspace_bytes or None)

@@ -22,21 +22,31 @@ def gradient_dtype(operand_dtype: torch.dtype) -> torch.dtype | None:
 
 
 def kl_rows(
-    student: Logits, teacher: Logits, row_weight: Tensor, grad: Tensor | None, *, reverse: bool, mixed: bool
+    student: Logits,
+    teacher: Logits,
+    row_weight: Tensor,
+    grad: Tensor | None,
+    *,
+    reverse: bool,
+    mixed: bool,
+    tilt: Tensor | None = None,
 ) -> RowResults:
     """Each row's KL and entropy, and in `grad` the gradient of `row_weight * KL` for `scale * products / temperature`.
 
     With `mixed`, the teacher is a buffer that `mix_teacher` filled, and the loss lacks the offsets that it returned.
+    With `tilt`, the gradient also has that many times the student's probabilities: a shard's tie to the others.
     """
-    sums = row_weight.new_ones((4, len(row_weight), 1))
+    sums = row_weight.new_ones((6, len(row_weight), 1))
+    weight = row_weight * _LN2 if reverse else row_weight
+    sums[4:] = 0
     # Below this a value is lost in every sum, and as a denormal it would slow the products that follow.
     negligible = torch.finfo(sums.dtype).tiny * 2**24
     for rows, (s, s_mass, t, t_mass) in _blocks(student.products, scratch_buffers=4):
-        s_total, t_total, s_moment, gap = sums[:, rows]
-        slope = _centre(student, rows, out=s, with_slope=grad is not None)
+        s_total, t_total, s_moment, gap, s_shift, t_shift = sums[:, rows]
+        slope = _centre(student, rows, s, s_shift, with_slope=grad is not None)
         _exponentiate(s, s_mass, s_total)
         if not mixed:
-            _centre(teacher, rows, out=t)
+            _centre(teacher, rows, t, t_shift)
             _exponentiate(t, t_mass, t_total)
 
         if reverse:
@@ -44,6 +54,7 @@ def kl_rows(
             _dot(s_mass, t, gap, scratch=t_mass)
         elif mixed:
             t_mass = teacher.products[rows]
+            torch.sum(t_mass, 1, keepdim=True, out=t_total)
             _dot(t_mass, s, gap, scratch=t)
             gap.neg_()
         else:
@@ -58,13 +69,16 @@ def kl_rows(
             torch.addcmul(s_mass, t_mass, s_total / t_total, value=-1, out=t)
         # The entries must sum to zero. Removing what rounding left restores the digits that a dominant token loses.
         t.addcmul_(s_mass, t.sum(1, keepdim=True).div_(s_total), value=-1)
+        if tilt is not None:
+            t.mul_(weight[rows, None]).addcmul_(s_mass, tilt[rows, None])
         torch.hardshrink(t if slope is None else t.mul_(slope), negligible, out=grad[rows])
 
-    s_total, t_total, s_moment, gap = sums.squeeze(2)
+    s_total, t_total, s_moment, gap, s_shift, t_shift = sums.squeeze(2)
     first, second = (s_total, t_total) if reverse else (t_total, s_total)
-    loss = gap / first * _LN2 + torch.log(second / first)
+    loss = gap / first * _LN2 + torch.log(s_total if mixed and not reverse else second / first)
     entropy = s_total.log() - s_moment / s_total * _LN2
-    return RowResults(loss, entropy, row_weight / s_total * (_LN2 if reverse else 1.0))
+    lses = (total.log() - shift * _LN2 for total, shift in ((s_total, s_shift), (t_total, t_shift)))
+    return RowResults(loss, entropy, (weight if tilt is None else 1.0) / s_total, *lses)
 
 
 def mix_teacher(
@@ -75,10 +89,10 @@ def mix_teacher(
     The reverse KL's gradient depends only on the weighted sum of the teachers' logits, and the forward KL's on that
     of their probabilities. What remains of a teacher is one number per row: its normaliser, or its entropy.
     """
-    sums = shares.new_empty((2, len(shares), 1))
+    sums = shares.new_empty((3, len(shares), 1))
     for rows, (t, mass) in _blocks(teacher.products, scratch_buffers=2):
-        total, moment = sums[:, rows]
-        _centre(teacher, rows, out=t)
+        total, moment, shift = sums[:, rows]
+        _centre(teacher, rows, t, shift)
         _exponentiate(t, mass, total)
         part, share = t, shares[rows].unsqueeze(1)
         if not reverse:
@@ -90,7 +104,7 @@ def mix_teacher(
             torch.mul(part, share, out=mix[rows])
         else:
             mix[rows].addcmul_(part, share)
-    total, moment = sums.squeeze(2)
+    total, moment, _ = sums.squeeze(2)
     return shares * (total.log() if reverse else moment / total * _LN2 - total.log())
 
 
@@ -106,8 +120,8 @@ def _blocks(buffer: Tensor, scratch_buffers: int) -> Iterator[tuple[slice, tuple
         yield slice(start, start + height), whole if start + height <= count else scratch[:, : count - start].unbind()
 
 
-def _centre(logits: Logits, rows: slice, out: Tensor, with_slope: bool = False) -> Tensor | None:
-    """Write the logits in bits, measured from each row's peak. Returns the softcap's slope, if asked for."""
+def _centre(logits: Logits, rows: slice, out: Tensor, shift: Tensor, with_slope: bool = False) -> Tensor | None:
+    """Write the logits in bits, and the shift that put each row's peak at 0. Returns the softcap's slope, if asked."""
     values, gain, slope = logits.products[rows], logits.scale, None
     if logits.bias is not None:
         values = torch.add(values, logits.bias, out=out)
@@ -116,7 +130,7 @@ def _centre(logits: Logits, rows: slice, out: Tensor, with_slope: bool = False) 
         gain = logits.softcap
         slope = values.square().neg_().add_(1) if with_slope else None
     gain /= logits.temperature * _LN2
-    torch.add(values.amax(1, keepdim=True).mul_(-gain), values, alpha=gain, out=out)
+    torch.add(torch.amax(values, 1, keepdim=True, out=shift).mul_(-gain), values, alpha=gain, out=out)
     return slope
 
 

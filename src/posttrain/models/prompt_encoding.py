@@ -28,7 +28,7 @@ class PromptEncoder:
         return ids if ids[: len(self._start)] == self._start else self._start + ids
 
     def _messages(self, messages: Messages) -> list[int]:
-        """Through the chat template. Only the template can produce a control token; its spelling in a message is text."""
+        """Through the chat template. Only it can produce a control token; the spelling in a message is text."""
         if not self._tokenizer.chat_template:
             raise ValueError("the prompt is a list of messages, but no model has a chat template")
         try:
