@@ -1,7 +1,8 @@
 """Quantizing to MXFP4 and back, in one pass over memory.
 
 Every tensor is contiguous and seen as [groups, width, inner], with a tile along the middle axis: the width is 32 for
-values, 16 for packed codes and 1 for scales. `inner` is 1 for tiles along the last axis, and Triton specialises on that.
+values, 16 for packed codes and 1 for scales. Kernels get None for an `inner` of 1, which is
+the case of tiles along the last axis.
 """
 
 import triton
@@ -10,17 +11,28 @@ from torch import Tensor
 
 from posttrain_kernels import mxfp4_format
 from posttrain_kernels.launch import launch
-from posttrain_kernels.mxfp4_numerics import TILE, decode_tiles, encode_tiles, pack_codes, unpack_codes, widen
-from posttrain_kernels.numerics import narrow
+from posttrain_kernels.mxfp4_numerics import (
+    TILE,
+    decode_tiles,
+    encode_tiles,
+    narrow_exact,
+    pack_codes,
+    round_tiles,
+    unpack_codes,
+    widen,
+)
 
 _TILES_PER_PROGRAM = 128
 _WARPS = 4
 
 
 @triton.jit
-def _offsets(tiles: tl.tensor, inner: int, WIDTH: tl.constexpr) -> tl.tensor:
-    first = tiles // inner * inner * WIDTH + tiles % inner
-    return first[:, None] + tl.arange(0, WIDTH).to(tl.int64)[None, :] * inner
+def _offsets(tiles: tl.tensor, inner: int | None, WIDTH: tl.constexpr) -> tl.tensor:
+    if inner is None:
+        return tiles[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    else:
+        first = tiles // inner * inner * WIDTH + tiles % inner
+        return first[:, None] + tl.arange(0, WIDTH).to(tl.int64)[None, :] * inner
 
 
 @triton.jit
@@ -29,8 +41,8 @@ def _quantize_kernel(
     codes_out: tl.tensor,
     scales_out: tl.tensor,
     values_out: tl.tensor,
-    count: int,
-    inner: int,
+    count: tl.int64,
+    inner: int | None,
     CARRY: tl.constexpr,
     LIMIT: tl.constexpr,
     TILES: tl.constexpr,
@@ -38,24 +50,25 @@ def _quantize_kernel(
     tiles = tl.program_id(0).to(tl.int64) * TILES + tl.arange(0, TILES)
     inside = tiles < count
     offsets = _offsets(tiles, inner, TILE)
-    codes, scales = encode_tiles(widen(tl.load(source + offsets, mask=inside[:, None], other=0.0)), CARRY, LIMIT)
+    x = widen(tl.load(source + offsets, mask=inside[:, None], other=0.0))
     if values_out is not None:
-        values = narrow(decode_tiles(codes, scales), values_out.dtype.element_ty)
+        values = narrow_exact(round_tiles(x, CARRY, LIMIT), values_out.dtype.element_ty)
         tl.store(values_out + offsets, values, mask=inside[:, None])
     else:
+        codes, scales = encode_tiles(x, CARRY, LIMIT)
         tl.store(codes_out + _offsets(tiles, inner, TILE // 2), pack_codes(codes), mask=inside[:, None])
         tl.store(scales_out + tiles, scales.to(tl.uint8), mask=inside)
 
 
 @triton.jit
 def _dequantize_kernel(
-    codes: tl.tensor, scales: tl.tensor, out: tl.tensor, count: int, inner: int, TILES: tl.constexpr
+    codes: tl.tensor, scales: tl.tensor, out: tl.tensor, count: tl.int64, inner: int | None, TILES: tl.constexpr
 ) -> None:
     tiles = tl.program_id(0).to(tl.int64) * TILES + tl.arange(0, TILES)
     inside = tiles < count
     packed = tl.load(codes + _offsets(tiles, inner, TILE // 2), mask=inside[:, None], other=0)
     values = decode_tiles(unpack_codes(packed), tl.load(scales + tiles, mask=inside, other=0))
-    tl.store(out + _offsets(tiles, inner, TILE), narrow(values, out.dtype.element_ty), mask=inside[:, None])
+    tl.store(out + _offsets(tiles, inner, TILE), narrow_exact(values, out.dtype.element_ty), mask=inside[:, None])
 
 
 def encode(x: Tensor, codes: Tensor, scales: Tensor, rule: str) -> None:
@@ -77,7 +90,13 @@ def _rounding(x: Tensor, rule: str) -> dict[str, float]:
 def _over_tiles(kernel: triton.JITFunction, first: Tensor, *rest: Tensor | None, **constants: float) -> None:
     groups, _, inner = first.shape
     count = groups * inner
-    grid = (triton.cdiv(count, _TILES_PER_PROGRAM),)
     launch(
-        kernel, grid, first.device, first, *rest, count, inner, TILES=_TILES_PER_PROGRAM, num_warps=_WARPS, **constants
+        kernel,
+        (triton.cdiv(count, _TILES_PER_PROGRAM),),
+        first.device,
+        *(first, *rest, count, inner if inner > 1 else None),
+        **constants,
+        TILES=_TILES_PER_PROGRAM,
+        num_warps=_WARPS,
+        enable_fp_fusion=True,
     )

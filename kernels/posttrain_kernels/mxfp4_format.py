@@ -17,6 +17,8 @@ LIMIT = {torch.float32: 1.5 * 2.0**127, torch.bfloat16: 1.5 * 2.0**127, torch.fl
 ROUNDER = 2.0**23
 
 FP8_BLOCK = 128
+# A block's scale is its largest tile scale / 2^FP8_LIFT, which puts that tile's 6 at 384, within E4M3's 448.
+FP8_LIFT = 6
 E4M3_NAN = 0x7F
 # Added to fp32 bits, this carries for a significand above 1.75, which is that of E4M3's largest value, 448.
 E4M3_CARRY = 0x1FFFFF

@@ -1,6 +1,6 @@
 """A linear layer that multiplies in FP8: master weight -> MXFP4 -> the same values in E4M3."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from posttrain import products
 from posttrain.backend import use_triton
-from posttrain.quant.fp8_tensor import FP8Tensor, Headroom, HeadroomReport, fp8_headroom, scale_rows
+from posttrain.quant.fp8_report import Headroom, HeadroomReport, fp8_headroom
+from posttrain.quant.fp8_tensor import FP8Tensor, block_counts, scale_rows
 from posttrain.quant.matmul import checked_inputs
 from posttrain.quant.mxfp4 import ScaleRule, check_quantizable, quantize
 from posttrain_kernels.mxfp4_format import E4M3_CARRY, FP8_BLOCK
@@ -36,39 +37,88 @@ def fp8_linear(inputs: Tensor, master_weight: Tensor, scale_rule: ScaleRule = "r
 
 def _round_inputs(inputs: Tensor) -> tuple[Tensor, Tensor]:
     """E4M3 [M, K] and the smallest scales [M, ceil(K / 128)] that clip nothing; NaN for a group that is not finite."""
-    width = inputs.shape[1]
-    groups = F.pad(inputs.float(), (0, -width % FP8_BLOCK)).unflatten(1, (-(-width // FP8_BLOCK), FP8_BLOCK))
+    rows, width = inputs.shape
+    (across,) = block_counts((width,))
+    if inputs.numel() and use_triton(inputs.device):
+        from posttrain_kernels import fp8
+
+        data = inputs.new_empty((rows, width), dtype=torch.uint8)
+        scales = inputs.new_empty((rows, across), dtype=torch.float32)
+        fp8.round_rows(inputs.contiguous(), data, scales)
+        return data.view(torch.float8_e4m3fn), scales
+    groups = F.pad(inputs.float().contiguous(), (0, -width % FP8_BLOCK)).view(rows, across, FP8_BLOCK)
     peak = groups.abs().amax(-1)
     exponent = ((peak.view(torch.int32) + (E4M3_CARRY - (8 << 23))) >> 23).clamp_min(1)
     scales = (exponent << 23).view(torch.float32).where(peak.isfinite(), torch.nan)
     return (groups / scales[..., None]).flatten(1)[:, :width].contiguous().to(torch.float8_e4m3fn), scales
 
 
+def _multiply(data: Tensor, scales: Tensor, weight: FP8Tensor, dtype: torch.dtype) -> Tensor:
+    shape = (len(data), len(weight.data))
+    if not data.numel() or not weight.data.numel():
+        return data.new_zeros(shape, dtype=dtype)
+    if use_triton(data.device):
+        from posttrain_kernels import fp8_matmul
+
+        if fp8_matmul.is_supported(data.device):
+            out = data.new_empty(shape, dtype=dtype)
+            fp8_matmul.multiply(data, scales, weight.data, weight.scales, out)
+            return out
+    # bf16 holds both operands exactly, so the emulation sums the same products.
+    exact = torch.bfloat16 if data.is_cuda else torch.float32
+    out = products.allocate(shape, torch.float32, data.device)
+    products.project(scale_rows(data, scales, exact), weight.dequantize(exact), out)
+    return out.to(dtype)
+
+
 @torch.library.custom_op("posttrain::fp8_linear", mutates_args=())
 def _fp8_linear_op(inputs: Tensor, master_weight: Tensor, rule: str) -> _Outputs:
-    weight = quantize(master_weight, -1, rule).to_fp8()  # type: ignore[arg-type]
-    weight_bytes = weight.data.view(torch.uint8)
+    weight = quantize(master_weight, -1, cast(ScaleRule, rule)).to_fp8()
     data, scales = _round_inputs(inputs)
     with torch.autocast(inputs.device.type, enabled=False):
-        out = products.linear(scale_rows(data, scales, torch.float32), weight.dequantize()).to(inputs.dtype)
-    return out, data.view(torch.uint8), scales, weight_bytes, weight.scales
+        out = _multiply(data, scales, weight, inputs.dtype)
+    return out, data.view(torch.uint8), scales, weight.data.view(torch.uint8), weight.scales
+
+
+@torch.library.custom_op("posttrain::fp8_linear_backward", mutates_args=())
+def _gradients_op(grad: Tensor, saved: list[Tensor], needs_grad: list[bool]) -> tuple[Tensor, Tensor]:
+    """In fp32, for the inputs and the weight; empty where not needed."""
+    data, scales, weight_data, weight_scales = saved
+    grad_inputs, grad_weight = _gradient_shapes(grad, saved, needs_grad)
+    if not grad.numel():
+        return grad_inputs.zero_(), grad_weight.zero_()
+    # fp16 lacks the range for the operands, and off CUDA 16-bit products are rounded.
+    grad = grad.to(torch.bfloat16 if grad.is_cuda and grad.dtype == torch.bfloat16 else torch.float32).contiguous()
+    with torch.autocast(grad.device.type, enabled=False):
+        if grad_inputs.numel():
+            weight = FP8Tensor(weight_data.view(torch.float8_e4m3fn), weight_scales)
+            grad_inputs = products.input_gradient(grad, weight.dequantize(grad.dtype), torch.float32)
+        if grad_weight.numel():
+            inputs = scale_rows(data.view(torch.float8_e4m3fn), scales, grad.dtype)
+            products.add_weight_gradient(grad_weight, grad, inputs, overwrite=True)
+    return grad_inputs, grad_weight
 
 
 @_fp8_linear_op.register_fake
 def _shapes(inputs: Tensor, master_weight: Tensor, rule: str) -> _Outputs:
-    tokens, (rows, width) = inputs.shape[0], master_weight.shape
-    down, across = ((size + FP8_BLOCK - 1) // FP8_BLOCK for size in (rows, width))
+    tokens, blocks = inputs.shape[0], block_counts(master_weight.shape)
     return (
-        inputs.new_empty((tokens, rows)),
-        inputs.new_empty((tokens, width), dtype=torch.uint8),
-        inputs.new_empty((tokens, across), dtype=torch.float32),
-        inputs.new_empty((rows, width), dtype=torch.uint8),
-        inputs.new_empty((down, across), dtype=torch.float32),
+        inputs.new_empty((tokens, master_weight.shape[0])),
+        inputs.new_empty(inputs.shape, dtype=torch.uint8),
+        inputs.new_empty((tokens, blocks[1]), dtype=torch.float32),
+        inputs.new_empty(master_weight.shape, dtype=torch.uint8),
+        inputs.new_empty(blocks, dtype=torch.float32),
     )
 
 
+@_gradients_op.register_fake
+def _gradient_shapes(grad: Tensor, saved: list[Tensor], needs_grad: list[bool]) -> tuple[Tensor, ...]:
+    wanted = zip(saved[::2], needs_grad, strict=True)
+    return tuple(grad.new_empty(data.shape if needed else (0,), dtype=torch.float32) for data, needed in wanted)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Outputs) -> None:
-    ctx.master_dtype = inputs[1].dtype
+    ctx.dtypes = [tensor.dtype for tensor in inputs[:2]]
     ctx.save_for_backward(*output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -77,19 +127,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Outputs) -> None:
 def _backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return None, None, None
-    data, scales, weight_data, weight_scales = ctx.saved_tensors
-    # bf16 holds both operands exactly. fp16 lacks the range.
-    dtype = torch.bfloat16 if grad.is_cuda and grad.dtype == torch.bfloat16 else torch.float32
-    wide, grad_inputs, grad_weight = grad.to(dtype), None, None
-    with torch.autocast(grad.device.type, enabled=False):
-        if ctx.needs_input_grad[0]:
-            weight = FP8Tensor(weight_data.view(torch.float8_e4m3fn), weight_scales)
-            grad_inputs = (wide @ weight.dequantize(dtype)).to(grad.dtype)
-        if ctx.needs_input_grad[1]:
-            inputs = scale_rows(data.view(torch.float8_e4m3fn), scales, dtype)
-            total = wide.T @ inputs if dtype == torch.float32 else torch.mm(wide.T, inputs, out_dtype=torch.float32)
-            grad_weight = total.to(ctx.master_dtype)
-    return grad_inputs, grad_weight, None
+    needs_grad = list(ctx.needs_input_grad[:2])
+    gradients = zip(_gradients_op(grad, list(ctx.saved_tensors), needs_grad), ctx.dtypes, needs_grad, strict=True)
+    return *(gradient.to(dtype) if needed else None for gradient, dtype, needed in gradients), None
 
 
 _fp8_linear_op.register_autograd(_backward, setup_context=_save)

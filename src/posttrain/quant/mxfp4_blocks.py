@@ -7,6 +7,7 @@ with infinity and NaN on top.
 
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,10 @@ BLOCK_VALUES = 1 << 16
 DECODE_BLOCK_VALUES = 1 << 17
 _ACCELERATOR_BLOCK_VALUES = 1 << 24
 
+_ONE_BITS = 0x3F800000
 _INFINITY_BITS = 0x7F800000
+# Twice the exponent field of 2^22, the rounding constant for sizes below 2.
+_CODE_BIAS = 2 * (127 + 22) % 256
 # Below these magnitudes (2^100, and 2^15 for fp16) nothing saturates and no rounding constant overflows.
 _ORDINARY_BITS = {torch.float32: 227 << 23, torch.bfloat16: 227 << 23, torch.float16: 142 << 23}
 _PAIR_DTYPES = {1: torch.int16, 2: torch.int32, 4: torch.int64, 8: torch.complex128}
@@ -31,19 +35,13 @@ def _constant(value: float, dtype: torch.dtype = torch.int32) -> Tensor:
 
 
 def encode(x: Tensor, codes: Tensor, scales: Tensor, rule: str) -> None:
-    work = None
-    for block, block_codes, block_scales in _blocks(BLOCK_VALUES, x, codes, scales):
-        work = _Workspace.fit(work, block)
-        work.load(block)
+    for work, block_codes, block_scales in _loaded(x, codes, scales):
         work.encode(block_codes, block_scales, rule)
 
 
 def round_to_grid(x: Tensor, out: Tensor, rule: str) -> None:
     """The values of `decode` after `encode`, without forming the codes."""
-    work = None
-    for block, block_out in _blocks(BLOCK_VALUES, x, out):
-        work = _Workspace.fit(work, block)
-        work.load(block)
+    for work, block_out in _loaded(x, out):
         if work.ordinary:
             work.round_to_grid(block_out, rule)
         else:
@@ -63,7 +61,7 @@ def look_up(pairs: Tensor, codes: Tensor, scales: Tensor, out: Tensor) -> None:
         if index is None or index.shape != block_codes.shape:
             index = torch.empty(block_codes.shape, dtype=torch.int32, device=out.device)
         flat = index.copy_(block_codes).add_(block_scales.int(), alpha=256).view(-1)
-        if out.shape[2] == 1:
+        if out.shape[2] == 1 and out.is_contiguous():
             torch.index_select(pairs, 0, flat, out=block_out.view(-1).view(pairs.dtype))
         else:
             found = pairs.index_select(0, flat).view(out.dtype).view(*index.shape, 2)
@@ -105,66 +103,73 @@ class _Workspace:
 
     def __init__(self, block: Tensor) -> None:
         self.dtype = block.dtype
-        self.size, self.first, self.second = block.new_empty((3, *block.shape), dtype=torch.float32)
-        self.size_bits, self.first_bits = self.size.view(torch.int32), self.first.view(torch.int32)
+        self.size, self.binade, self.widened = block.new_empty((3, *block.shape), dtype=torch.float32)
+        self.size_bits, self.binade_bits = self.size.view(torch.int32), self.binade.view(torch.int32)
         self.bytes = torch.empty_like(self.size, dtype=torch.uint8)
         self.peak_bits = block.new_empty((len(block), 1, block.shape[2]), dtype=torch.int32)
         self.peak = self.peak_bits.view(torch.float32)
 
-    @staticmethod
-    def fit(work: "_Workspace | None", block: Tensor) -> "_Workspace":
-        return work if work is not None and work.size.shape == block.shape else _Workspace(block)
-
     def load(self, block: Tensor) -> None:
-        self.signed = block if self.dtype == torch.float32 else self.second.copy_(block)
+        self.signed = block if self.dtype == torch.float32 else self.widened.copy_(block)
         torch.abs(self.signed, out=self.size)
         torch.amax(self.size_bits, 1, keepdim=True, out=self.peak_bits)
         self.ordinary = int(self.peak_bits.max()) < _ORDINARY_BITS[self.dtype]
 
     def round_to_grid(self, out: Tensor, rule: str) -> None:
-        size, binade, scale = self.size, self.first, self.peak
-        self.peak_bits.add_(_constant(CARRY[rule] - (2 << 23))).bitwise_and_(_constant(-1 << 23)).clamp_min_(1 << 22)
+        """For ordinary blocks. It never divides by the scales, since each broadcast over a tile is slow."""
+        self._scale_bits(rule).clamp_min_(1 << 22)
         if rule == "floor":
-            torch.minimum(size, scale * 6, out=size)
-        # The grid's step is half of the scale or of the value's own power of two, whichever is larger. Beside 2^23
-        # steps, fp32 has no finer digit left.
-        torch.bitwise_and(self.size_bits, _constant(_INFINITY_BITS), out=self.first_bits)
-        torch.maximum(self.first_bits, self.peak_bits, out=self.first_bits)
-        size.add_(binade, alpha=ROUNDER / 2).sub_(binade, alpha=ROUNDER / 2)
+            torch.minimum(self.size, self.peak * 6, out=self.size)
+        rounded = self._add_rounder(self.peak_bits).sub_(self.binade, alpha=ROUNDER / 2)
         if out.dtype == torch.float32:
-            torch.copysign(size, self.signed, out=out)
+            torch.copysign(rounded, self.signed, out=out)
         else:
-            out.copy_(size.copysign_(self.signed))
+            out.copy_(rounded.copysign_(self.signed))
 
     def encode(self, codes: Tensor, scales: Tensor, rule: str) -> None:
-        size, lines = self.size, self.first
         if not self.ordinary:
             broken = self.peak_bits >= _INFINITY_BITS
-            size.clamp_max_(LIMIT[self.dtype])
-        self.peak_bits.add_(_constant(CARRY[rule] - (2 << 23))).bitwise_right_shift_(_constant(23)).clamp_min_(0)
-        scales.copy_(self.peak_bits)
-        torch.sub(_constant(254 << 23), self.peak_bits, alpha=1 << 23, out=self.peak_bits)
-        size.mul_(self.peak)
-        # Each line starts from an even number, so that ties go to the even code. The sign bit is worth 8.
-        torch.bitwise_right_shift(self.signed.view(torch.int32), _constant(31), out=self.second.view(torch.int32))
-        # The code is a concave function of the size: the least of three lines, each rounded by its addition.
-        torch.add(_constant(ROUNDER, torch.float32), size, alpha=2, out=lines)
-        steep = torch.add(_constant(ROUNDER + 2, torch.float32), size)
-        torch.add(_constant(ROUNDER + 4, torch.float32), size, alpha=0.5, out=size)
-        torch.minimum(self.first_bits, steep.view(torch.int32), out=self.first_bits)
-        torch.minimum(self.first_bits, self.size_bits, out=self.first_bits)
+            self.size.clamp_max_(LIMIT[self.dtype])
+        scales.copy_(self._scale_bits(rule).clamp_min_(0) >> _constant(23))
+        torch.sub(_constant(254 << 23), self.peak_bits, out=self.peak_bits)
+        self.size.mul_(self.peak)
         if rule == "floor":
-            lines.clamp_max_(ROUNDER + 7)
-        self._pack(self.first_bits.sub_(self.second.view(torch.int32), alpha=8), codes)
+            self.size.clamp_max_(6)
+        # The sum's lowest bits count steps of the grid, and each doubling of the step is worth two codes.
+        self._add_rounder(_constant(_ONE_BITS))
+        self.size_bits += torch.bitwise_right_shift(self.size_bits, _constant(22), out=self.binade_bits)
+        minus_sign = torch.bitwise_right_shift(self.signed.view(torch.int32), _constant(31), out=self.binade_bits)
+        # Narrowing an integer keeps its lowest byte.
+        self.bytes.copy_(self.size_bits.sub_(minus_sign, alpha=8)).sub_(_constant(_CODE_BIAS, torch.uint8))
+        _pack(self.bytes, codes)
         if not self.ordinary:
             scales.masked_fill_(broken, NAN_SCALE)
             codes.masked_fill_(broken, 0)
 
-    def _pack(self, wide_codes: Tensor, out: Tensor) -> None:
-        """Narrowing an integer keeps its lowest byte."""
-        codes = self.bytes.copy_(wide_codes)
-        if codes.shape[2] > 1:
-            torch.add(codes[:, 0::2], codes[:, 1::2], alpha=16, out=out)
-        else:
-            pairs = codes.view(-1).view(torch.int16)
-            out.copy_(pairs.bitwise_or_(pairs >> _constant(4, torch.int16)).view(out.shape))
+    def _scale_bits(self, rule: str) -> Tensor:
+        """Turns the peaks into the bits of their scales, which are 0 or less for 2^-127."""
+        return self.peak_bits.add_(_constant(CARRY[rule] - (2 << 23))).bitwise_and_(_constant(-1 << 23))
+
+    def _add_rounder(self, scale_bits: Tensor) -> Tensor:
+        """Rounds by adding 2^23 steps of the grid: half of the scale or of the size's power of two, if that is more."""
+        torch.bitwise_and(self.size_bits, _constant(_INFINITY_BITS), out=self.binade_bits)
+        torch.maximum(self.binade_bits, scale_bits, out=self.binade_bits)
+        return self.size.add_(self.binade, alpha=ROUNDER / 2)
+
+
+def _loaded(x: Tensor, *others: Tensor) -> Iterator[tuple[Any, ...]]:
+    """A workspace that holds each block of `x` in turn, and the matching blocks of the others."""
+    work = None
+    for block, *rest in _blocks(BLOCK_VALUES, x, *others):
+        if work is None or work.size.shape != block.shape:
+            work = _Workspace(block)
+        work.load(block)
+        yield work, *rest
+
+
+def _pack(codes: Tensor, out: Tensor) -> None:
+    if codes.shape[2] > 1:
+        torch.add(codes[:, 0::2], codes[:, 1::2], alpha=16, out=out)
+    else:
+        pairs = codes.view(-1).view(torch.int16)
+        out.copy_(pairs.bitwise_or_(pairs >> _constant(4, torch.int16)).view(out.shape))
