@@ -1,0 +1,168 @@
+"""How an MXFP4 checkpoint's tensors become those of a model with packed modules. Experts are never made dense."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from posttrain.models.weight_rules import Rule, dense_rules
+from posttrain.quant.layouts import PACKED_FORMAT, PROJECTIONS, SUFFIXES
+from posttrain.quant.mxfp4 import MXFP4Tensor
+from posttrain.quant.packed import BUFFER_SUFFIXES, for_inference, make_packed
+from posttrain.quant.selection import input_dim, is_experts, weight_names
+from posttrain_kernels.mxfp4_format import FP8_BLOCK, TILE
+
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
+_GRANITE_GUARD = re.compile(r".*\.(input|output)_linear\.weight")
+
+
+class _Packed(NamedTuple):
+    """The keys of a weight's pieces, in the order of their rows. `count` is the number of experts stored one by one."""
+
+    codes: tuple[str, ...]
+    scales: tuple[str, ...]
+    count: int = 0
+
+
+def packed_rules(model: Any, quantization_config: Mapping[str, Any], stored: Mapping[str, Tensor]) -> list[Rule]:
+    """Rules for all of `stored`. The modules of `model` (on the meta device) that are stored in MXFP4 become packed."""
+    layout = _layout(quantization_config, stored)
+    packed = _packed_weights(layout, stored)
+    fp8_scales = _fp8_scales(stored) if layout == "deepseek-v4" else {}
+    taken = {key for each in packed.values() for key in (*each.codes, *each.scales)} | set(fp8_scales.values())
+    dense = {
+        key: tensor
+        for key, tensor in stored.items()
+        if key not in taken and (tensor.numel() or not _GRANITE_GUARD.fullmatch(key))
+    }
+
+    # transformers' renamings know only dense weights, so each packed one goes through them under its dense key.
+    rules, modules = [], dict[nn.Module, dict[str, MXFP4Tensor]]()
+    for rule in list(dense_rules(model, dense | dict.fromkeys(packed, torch.empty(0, device="meta")))):
+        module_name, _, attribute = rule.targets[0].rpartition(".")
+        module = model.get_submodule(module_name)
+        if rule.sources[0] in packed:
+            if rule.build is not list or not (is_experts(module) or type(module) is nn.Linear):
+                raise ValueError(f"{rule.sources[0]} is stored in MXFP4, but {type(module).__name__} cannot be packed")
+            modules.setdefault(module, {})[attribute] = _template(module, attribute, rule.targets[0])
+            rules.extend(_packed_rules(packed[rule.sources[0]], rule.targets[0], stored))
+        elif fp8_scales.keys().isdisjoint(rule.sources):
+            rules.append(rule)
+        elif is_experts(module):
+            raise ValueError(f"the experts are quantized, but not as MXFP4: {rule.sources[0]} is FP8")
+        else:
+            block = quantization_config.get("weight_block_size") or (FP8_BLOCK, FP8_BLOCK)
+            sources = (*rule.sources, *(fp8_scales[key] for key in rule.sources if key in fp8_scales))
+            rules.append(Rule(sources, rule.targets, partial(_from_fp8, rule, fp8_scales, tuple(block))))
+
+    if not modules and layout != "compressed-tensors":
+        raise ValueError("the config says MXFP4, but the checkpoint holds no packed weights")
+    for module, weights in modules.items():
+        if missing := set(weight_names(module)) - weights.keys():
+            raise ValueError(f"the checkpoint lacks a packed {min(missing)} for {type(module).__name__}")
+        make_packed(module, weights)
+    for_inference(model)
+    return rules
+
+
+def _layout(config: Mapping[str, Any], stored: Mapping[str, Tensor]) -> str:
+    method = config.get("quant_method")
+    if method == "mxfp4":
+        return "gpt-oss"
+    if method == "fp8" and any(tensor.dtype == torch.int8 for tensor in stored.values()):
+        return "deepseek-v4"
+    if method == "compressed-tensors":
+        groups = (config.get("config_groups") or {}).values()
+        formats = {(isinstance(group, Mapping) and group.get("format")) or config.get("format") for group in groups}
+        if config.get("transform_config"):
+            raise ValueError("compressed-tensors checkpoints with transforms are not supported")
+        if formats == {PACKED_FORMAT}:
+            return "compressed-tensors"
+        method = f"{method} ({', '.join(sorted(map(str, formats)))})"
+    raise ValueError(f"the checkpoint is quantized as {method}; of quantized checkpoints, only MXFP4 is supported")
+
+
+def _packed_weights(layout: str, stored: Mapping[str, Tensor]) -> dict[str, _Packed]:
+    """By the key that each would have if it were dense, with its experts fused."""
+    codes, scales = SUFFIXES[layout]
+    stems = [
+        key.removesuffix(codes)
+        for key, tensor in stored.items()
+        if key.endswith(codes) and (layout != "deepseek-v4" or tensor.dtype == torch.int8)
+    ]
+    found: dict[str, _Packed] = {}
+    experts: dict[str, set[tuple[int, str]]] = {}
+    for stem in stems:
+        if match := _ONE_EXPERT.fullmatch(stem):
+            experts.setdefault(match[1], set()).add((int(match[2]), match[3]))
+        else:
+            found[stem if layout == "gpt-oss" else f"{stem}.weight"] = _Packed((stem + codes,), (stem + scales,))
+    for module, matrices in experts.items():
+        count, names = len({expert for expert, _ in matrices}), {name for _, name in matrices}
+        spelling = PROJECTIONS["w2" in names]
+        for attribute in ("gate_up_proj" if len(names) > 2 else "up_proj", "down_proj"):
+            pieces = [f"{module}.{expert}.{name}" for expert in range(count) for name in spelling[attribute]]
+            keys = (tuple(piece + suffix for piece in pieces) for suffix in (codes, scales))
+            found[f"{module}.{attribute}"] = _Packed(next(keys), next(keys), count)
+    return found
+
+
+def _template(module: nn.Module, attribute: str, name: str) -> MXFP4Tensor:
+    *leading, width = getattr(module, attribute).movedim(input_dim(module), -1).shape
+    if width % TILE:
+        raise ValueError(f"{name} is stored in MXFP4, but the config gives it {width} inputs, not a multiple of {TILE}")
+    codes, scales = (torch.empty(*leading, width // each, dtype=torch.uint8, device="meta") for each in (2, TILE))
+    return MXFP4Tensor(codes, scales)
+
+
+def _packed_rules(weight: _Packed, target: str, stored: Mapping[str, Tensor]) -> Iterator[Rule]:
+    for keys, suffix in zip((weight.codes, weight.scales), BUFFER_SUFFIXES, strict=True):
+        for key in keys:
+            if key not in stored:
+                raise ValueError(f"the checkpoint lacks {key}")
+            if stored[key].dtype not in (torch.uint8, torch.int8, torch.float8_e8m0fnu):
+                raise ValueError(f"{key} must hold bytes, but it is {stored[key].dtype}")
+            if stored[key].shape != stored[keys[0]].shape:
+                raise ValueError(f"{key} and {keys[0]} differ in shape")
+        yield Rule(keys, (target + suffix,), partial(_as_bytes, weight.count))
+
+
+def _as_bytes(count: int, pieces: list[Tensor]) -> list[Tensor]:
+    pieces = [piece.view(torch.uint8) for piece in pieces]
+    if count:
+        return [torch.cat(pieces).unflatten(0, (count, -1))]
+    return [pieces[0].flatten(2) if pieces[0].ndim == 4 else pieces[0]]  # gpt-oss gives each tile an axis
+
+
+def _fp8_scales(stored: Mapping[str, Tensor]) -> dict[str, str]:
+    """The key of each FP8 weight's scales."""
+    scales = {}
+    for key, tensor in stored.items():
+        if tensor.dtype == torch.float8_e4m3fn:
+            scales[key] = key.removesuffix(".weight") + SUFFIXES["deepseek-v4"][1]
+            if scales[key] not in stored:
+                raise ValueError(f"the checkpoint lacks {scales[key]}")
+    return scales
+
+
+def _from_fp8(rule: Rule, scale_keys: Mapping[str, str], block: tuple[int, ...], tensors: list[Tensor]) -> list[Tensor]:
+    """`tensors` are the rule's sources, then the scales of those that are FP8."""
+    scales = iter(tensors[len(rule.sources) :])
+    pairs = zip(rule.sources, tensors, strict=False)
+    return rule.build(
+        [_times_scales(key, each, next(scales), block) if key in scale_keys else each for key, each in pairs]
+    )
+
+
+def _times_scales(key: str, weight: Tensor, scales: Tensor, block: tuple[int, ...]) -> Tensor:
+    if weight.ndim != 2 or list(scales.shape) != [
+        -(-size // side) for size, side in zip(weight.shape, block, strict=True)
+    ]:
+        raise ValueError(f"{key} does not have one scale for each block of {list(block)}")
+    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    for axis, side in enumerate(block):
+        scales = scales.repeat_interleave(side, axis).narrow(axis, 0, weight.shape[axis])
+    return weight.float().mul_(scales)
