@@ -1,0 +1,166 @@
+"""Brings one rank's share of a plan to its device, ahead of its use."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from posttrain.data.batch import PackedBatch
+from posttrain.data.packing import check_count
+from posttrain.data.plan import MiniBatch, Plan
+from posttrain.data.shard import Kind
+from posttrain.data.store import Store
+from posttrain.memory import GIB
+from posttrain.prefetch import Load, Prefetcher
+
+_STATE_VERSION = 1
+# One load brings a mini-batch, or a run of its micro-batches of up to this size: enough to spread the fixed costs.
+_LOAD_BYTES = 2 << 20
+_DEEPEST = 16
+_MEMORY = 0.8  # how much of its past a measured time keeps at each load
+
+
+class _Loaded(NamedTuple):
+    tensors: dict[str, Tensor]
+    metadata: pa.Table
+    sizes: list[int]  # samples in each micro-batch
+    nbytes: int
+    seconds: float
+
+
+class LoadedBatch:
+    """One rank's micro-batches of one optimizer step. Iterate it once: each is released as the next ones come."""
+
+    def __init__(self, plan: MiniBatch, micro_batches: Iterator[PackedBatch]) -> None:
+        self.plan, self.index, self.trained_tokens = plan, plan.index, plan.trained_tokens
+        self._micro_batches: Iterator[PackedBatch] | None = micro_batches
+
+    def __len__(self) -> int:
+        return len(self.plan.rows[0])
+
+    def __iter__(self) -> Iterator[PackedBatch]:
+        micro_batches, self._micro_batches = self._micro_batches, None
+        if micro_batches is None:
+            raise ValueError(f"mini-batch {self.index} has been released; keep list(batch) to use it again or later")
+        return micro_batches
+
+
+class Loader:
+    """Iterates a plan's mini-batches. What is loaded and not yet consumed stays within `budget_bytes`.
+
+    `fields` names the per-token fields to load, by default all. `depth` is how many loads it keeps ahead just now.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        plan: Plan,
+        rank: int | None = None,
+        *,
+        device: torch.device | str = "cpu",
+        fields: Sequence[str] | None = None,
+        budget_bytes: int = GIB,
+    ) -> None:
+        if rank is None and plan.world_size > 1:
+            raise ValueError(f"the plan is for {plan.world_size} ranks, so the loader needs a rank")
+        if (rank or 0) not in range(plan.world_size):
+            raise ValueError(f"rank {rank!r} is not one of the plan's {plan.world_size}")
+        check_count("budget_bytes", budget_bytes)
+        self._store, self._plan, self._rank, self._fields = store, plan, rank or 0, fields
+        self._device, self._budget = torch.device(device), budget_bytes
+        if self._device.type == "cuda" and self._device.index is None:  # the loading thread has its own current device
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        self._resume_at = self._consumed = 0
+        self._slowest_load = self._usual_compute = 0.0
+        self.depth, self.waited_seconds = 1, 0.0
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __iter__(self) -> Iterator[LoadedBatch]:
+        """From the start, or once from where `load_state_dict` says."""
+        start, self._consumed, self._resume_at = self._resume_at, self._resume_at, 0
+        kinds = self._store.kinds(self._plan.samples(start) if start else self._plan.metadata, self._fields)
+        with closing(Prefetcher(self._loads(start, kinds), self._device, self._budget, self.depth)) as prefetcher:
+            for index in range(start, len(self._plan)):
+                micro_batches = self._unpack(self._plan[index], prefetcher)
+                batch = LoadedBatch(self._plan[index], micro_batches)
+                try:
+                    yield batch
+                finally:
+                    batch._micro_batches = None
+                for _ in micro_batches:  # any that the caller skipped
+                    pass
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same on every rank. A mini-batch counts as consumed once its last micro-batch has been handed out."""
+        return {"version": _STATE_VERSION, "plan": self._plan.fingerprint, "consumed": self._consumed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != _STATE_VERSION:
+            raise ValueError(f"the state has version {state.get('version')!r}, and this release reads {_STATE_VERSION}")
+        if state.get("plan") != self._plan.fingerprint or state.get("consumed") not in range(len(self._plan) + 1):
+            raise ValueError("the state is from another plan: the samples, the seed or the batch size have changed")
+        self._resume_at = self._consumed = state["consumed"]
+
+    def _loads(self, start: int, kinds: Mapping[str, Kind]) -> Iterator[Load[_Loaded]]:
+        width, limit = sum(kind.width for kind in kinds.values()), min(_LOAD_BYTES, self._budget // 4)
+        lengths = self._plan.metadata["length"].to_numpy()
+        for index in range(start, len(self._plan)):
+            rows = self._plan[index].rows[self._rank]
+            samples, sizes = np.concatenate(rows), [len(row) for row in rows]
+            bounds = np.cumsum([0, *sizes])
+            places, first = np.append(0, lengths[samples].cumsum())[bounds] * width, 0
+            while first < len(rows):
+                end = max(first + 1, int(places.searchsorted(places[first] + limit, side="right")) - 1)
+                nbytes, metadata = int(places[end] - places[first]), self._plan.metadata
+                metadata = metadata.take(samples[bounds[first] : bounds[end]])
+                yield Load(nbytes, partial(self._load, metadata, kinds, sizes[first:end], nbytes))
+                first = end
+
+    def _load(self, metadata: pa.Table, kinds: Mapping[str, Kind], sizes: list[int], nbytes: int) -> _Loaded:
+        start, is_cuda = time.perf_counter(), self._device.type == "cuda"
+        tensors = self._store.gather(metadata, kinds, pinned=is_cuda)
+        tensors = {name: tensor.to(self._device, non_blocking=is_cuda) for name, tensor in tensors.items()}
+        return _Loaded(tensors, metadata, sizes, nbytes, time.perf_counter() - start)
+
+    def _unpack(self, batch: MiniBatch, prefetcher: Prefetcher[_Loaded]) -> Iterator[PackedBatch]:
+        left = len(batch.rows[self._rank])
+        while left:
+            asked = time.perf_counter()
+            loaded = prefetcher.take()
+            arrived = time.perf_counter()
+            self.waited_seconds += arrived - asked
+            for micro_batch in _micro_batches(loaded, batch.trained_tokens):
+                left -= 1
+                self._consumed = batch.index + (left == 0)
+                yield micro_batch
+            prefetcher.depth = self._adapt(loaded.seconds, time.perf_counter() - arrived)
+            nbytes = loaded.nbytes
+            del loaded, micro_batch
+            prefetcher.release(nbytes)
+
+    def _adapt(self, load_seconds: float, compute_seconds: float) -> int:
+        """Keep enough ahead that computing on it outlasts the slowest of the recent loads."""
+        self._slowest_load = max(load_seconds, _MEMORY * self._slowest_load)
+        self._usual_compute = _MEMORY * (self._usual_compute or compute_seconds) + (1 - _MEMORY) * compute_seconds
+        self.depth = min(_DEEPEST, max(1, math.ceil(self._slowest_load / self._usual_compute)))
+        return self.depth
+
+
+def _micro_batches(loaded: _Loaded, batch_trained_tokens: int) -> Iterator[PackedBatch]:
+    lengths, trained = (loaded.metadata[name].to_numpy().tolist() for name in ("length", "trained_tokens"))
+    spans = list(pairwise(np.cumsum([0, *loaded.sizes]).tolist()))
+    tokens = [sum(lengths[low:high]) for low, high in spans]
+    pieces = zip(*(tensor.split(tokens) for tensor in loaded.tensors.values()), strict=True)
+    for (low, high), piece in zip(spans, pieces, strict=True):
+        tensors, metadata = dict(zip(loaded.tensors, piece, strict=True)), loaded.metadata.slice(low, high - low)
+        yield PackedBatch(tensors, metadata, lengths[low:high], sum(trained[low:high]), batch_trained_tokens)

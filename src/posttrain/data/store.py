@@ -1,0 +1,162 @@
+"""A folder of immutable shards. Its metadata is one small table, and rows of that table say what to read."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from posttrain.data import shard
+from posttrain.data.packing import members
+from posttrain.data.sample import Sample
+from posttrain.data.shard import Kind, Layout
+from posttrain.data.writer import Writer
+
+_SCHEMA = pa.schema([*shard.LIGHT_COLUMNS, ("shard", pa.string()), ("start", pa.int64())])
+
+
+class Store:
+    """Holds no state but its path, so every process makes its own.
+
+    `rows`, below, is any selection of rows from `metadata()`: filtered, sorted, sliced or planned.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        if self.folder.exists() and not self.folder.is_dir():
+            raise ValueError(f"{self.folder} is a file, and a store is a folder")
+
+    def writer(self, shard_bytes: int = 64 << 20, durable: bool = True) -> Writer:
+        return Writer(self.folder, shard_bytes, durable)
+
+    def write(self, samples: Iterable[Sample], durable: bool = True) -> None:
+        with self.writer(durable=durable) as writer:
+            for sample in samples:
+                writer.append(sample)
+
+    def metadata(self, columns: Sequence[str] = ()) -> pa.Table:
+        """A row for each published sample. `columns` names keys of the samples' own metadata to add as columns."""
+        if not self.folder.is_dir():
+            raise ValueError(f"there is no store at {self.folder}")
+        batches = []
+        for path in sorted(self.folder.glob(f"[!.]*{shard.SUFFIX}")):
+            with suppress(FileNotFoundError):  # another process has just dropped it
+                batches.append(shard.read_light(path))
+        table = pa.Table.from_batches(batches, _SCHEMA).combine_chunks()
+        own = [json.loads(text or "{}") for text in table["metadata"].to_pylist()] if columns else []
+        for name in columns:
+            if name in table.column_names:
+                raise ValueError(f"the table already has a column named {name!r}")
+            if own and not any(name in each for each in own):
+                raise ValueError(f"no sample has {name!r} in its metadata")
+            try:
+                table = table.append_column(name, pa.array([each.get(name) for each in own]))
+            except (pa.ArrowException, OverflowError) as error:
+                raise ValueError(f"the values of {name!r} do not make one column: {error}") from error
+        return table
+
+    def read(self, rows: pa.Table) -> list[Sample]:
+        """Samples that view the mapped files: one copy for the whole machine, read only where it is touched.
+
+        The mapping ends when the samples are dropped. Writing to a tensor changes this process's copy alone.
+        """
+        return shard.to_samples(rows, self._map(rows))
+
+    def kinds(self, rows: pa.Table, fields: Sequence[str] | None = None) -> dict[str, Kind]:
+        """The heavy columns of these samples, which must agree: ids, mask, and `fields` (by default all of them)."""
+        layouts = {name: self._layout(name) for name in rows["shard"].unique().to_pylist()}
+        if fields is None:
+            names = list(dict.fromkeys(name for layout in layouts.values() for name in layout.kinds))
+        else:
+            names = [shard.FIELD_PREFIX + name for name in fields]
+        kinds = {"token_ids": Kind(torch.int32, ()), "loss_mask": Kind(torch.bool, ())}
+        for shard_name, layout in layouts.items():
+            for name in names:
+                kind = layout.kinds.get(name)
+                if kind is None or kind != kinds.setdefault(name, kind):
+                    id = rows["id"][rows["shard"].index(shard_name).as_py()].as_py()
+                    problem = "missing" if kind is None else f"{kind}, not {kinds[name]},"
+                    raise ValueError(
+                        f"field {name.removeprefix(shard.FIELD_PREFIX)!r} is {problem} in sample {id!r}; "
+                        "load only fields that all samples have alike"
+                    )
+        return kinds
+
+    def gather(self, rows: pa.Table, kinds: Mapping[str, Kind], pinned: bool = False) -> dict[str, Tensor]:
+        """Each heavy column, sample after sample: [tokens, ...]. A lone sample is mapped unless it must be pinned."""
+        if len(rows) == 1 and not pinned:
+            (mapped,) = self._map(rows)
+            return {name: mapped[name] for name in kinds}
+        starts, lengths = rows["start"].to_numpy(), rows["length"].to_numpy()
+        places, tokens = lengths.cumsum() - lengths, int(lengths.sum())
+        data = {
+            name: torch.empty(tokens * kind.width, dtype=torch.uint8, pin_memory=pinned) for name, kind in kinds.items()
+        }
+        columns = [(name, kind.width, data[name].numpy().data) for name, kind in kinds.items()]
+        shards = rows["shard"].combine_chunks().dictionary_encode()
+        # Reads go straight from the page cache to their place. Through a mapping, each short sample would cost a
+        # page fault and keep its neighbours resident, and a cold disk would hold the interpreter's lock.
+        for shard_name, chosen in zip(shards.dictionary.to_pylist(), members(shards.indices.to_numpy()), strict=True):
+            spans = list(zip(starts[chosen].tolist(), places[chosen].tolist(), lengths[chosen].tolist(), strict=True))
+            with self._existing(shard_name) as path, path.open("rb", buffering=0) as file:
+                offsets, descriptor = shard.read_layout(path).offsets, file.fileno()
+                for name, width, target in columns:
+                    for start, place, length in spans:
+                        piece, offset = target[place * width : (place + length) * width], offsets[name] + start * width
+                        while (count := os.preadv(descriptor, (piece,), offset)) < len(piece):
+                            if not count:
+                                raise ValueError(f"{path} is damaged: it has been cut short")
+                            piece, offset = piece[count:], offset + count
+        return {name: kind.view(data[name], tokens) for name, kind in kinds.items()}
+
+    def drop(self, rows: pa.Table) -> int:
+        """Delete every shard whose samples are all in `rows`, and count them. Samples already read stay valid."""
+        seen = defaultdict(set)
+        for name, start in zip(rows["shard"].to_pylist(), rows["start"].to_pylist(), strict=True):
+            seen[self._path(name)].add(start)
+        dropped = 0
+        for path, starts in seen.items():
+            with suppress(FileNotFoundError):  # another rank came first
+                if len(starts) == shard.read_layout(path).samples:
+                    path.unlink()
+                    dropped += 1
+        return dropped
+
+    def _map(self, rows: pa.Table) -> list[dict[str, Tensor]]:
+        files, samples = {}, []
+        for name, start, length in zip(*(rows[each].to_pylist() for each in ("shard", "start", "length")), strict=True):
+            if name not in files:
+                with self._existing(name) as path:
+                    layout = shard.read_layout(path)
+                    if path.stat().st_size != layout.size:
+                        raise ValueError(f"{path} is damaged: its size has changed")
+                    files[name] = layout, torch.from_file(str(path), shared=False, size=layout.size, dtype=torch.uint8)
+            layout, file = files[name]
+            samples.append(
+                {
+                    column: kind.view(
+                        file.narrow(0, layout.offsets[column] + start * kind.width, length * kind.width), length
+                    )
+                    for column, kind in layout.kinds.items()
+                }
+            )
+        return samples
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}{shard.SUFFIX}"
+
+    def _layout(self, name: str) -> Layout:
+        with self._existing(name) as path:
+            return shard.read_layout(path)
+
+    @contextmanager
+    def _existing(self, name: str) -> Iterator[Path]:
+        try:
+            yield self._path(name)
+        except FileNotFoundError as error:
+            raise ValueError(f"{self._path(name)} has been dropped, or these rows are from another store") from error

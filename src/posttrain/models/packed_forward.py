@@ -1,0 +1,159 @@
+"""Runs a transformers model on a packed row, and finds out whether it can be.
+
+The model gets an attention implementation that is its own `sdpa` or `eager` in every call but ours. In ours, the
+place of the mask is taken by the row's boundaries. They travel down with each layer's arguments, so they are still
+there when a checkpointed layer runs again in the backward pass.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from posttrain.data.packing import positions
+from posttrain.models.head import last_hidden_states, output_layer
+from posttrain.models.packed_attention import Segments, Variant, packed_attention
+from posttrain.prefetch import to_device
+
+_NAMES = {"sdpa": "posttrain_sdpa", "eager": "posttrain_eager"}
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+# Keywords of an attention call that `Variant` holds, or that do not change its result.
+_UNDERSTOOD = {"scaling", "dropout", "softcap", "s_aux", "sliding_window", "position_ids", "use_cache", "is_causal"}
+_PROBE_TOKENS = 16
+
+
+class _PackedMask:
+    def __init__(self, segments: Segments, window: int | None) -> None:
+        self.segments, self.window = segments, window
+
+
+@dataclass
+class _Probe:
+    """The probe's masks are real ones, so that a model which does more with them than pass them on still runs."""
+
+    segments: Segments
+    masks: list[tuple[Tensor, _PackedMask]] = field(default_factory=list)
+    understood: list[bool] = field(default_factory=list)  # for each attention call
+
+
+_ROW: ContextVar[Segments | _Probe | None] = ContextVar("packed_row", default=None)
+
+
+def packed_hidden_states(model: Any, token_ids: Tensor, lengths: Sequence[int]) -> Tensor:
+    """[T, H], for a model that `probe_packing` has passed."""
+    return _forward(model, token_ids, lengths, Segments(lengths, token_ids.device))
+
+
+def probe_packing(model: Any, device: torch.device) -> bool:
+    """Whether samples can share a row, from exactly one forward pass. If they cannot, the model is left as it was.
+
+    The row is [B, A, B], and the two B must agree. A's embeddings are NaN, so a leak shows however faint it is and
+    however coarse the dtype. The comparison is for what bypasses them: a use of the ids, or of the place in the row.
+    """
+    config, vocab_size = model.config.get_text_config(), output_layer(model).weight.shape[0]
+    other, same = (torch.arange(2 * _PROBE_TOKENS, device=device) * 37 + 11).remainder(vocab_size).chunk(2)
+    token_ids, lengths, own = torch.cat([same, other, same]), [_PROBE_TOKENS] * 3, config._attn_implementation
+    if not _may_pack(model, config):
+        with _inference(model):  # callers that stream the layers count on the pass
+            last_hidden_states(model, same[None], use_cache=False)
+        return False
+
+    def poison(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
+        if _ROW.get() is not probe:  # another pass, interleaved with this one
+            return embeddings
+        return embeddings.index_fill(1, torch.arange(_PROBE_TOKENS, 2 * _PROBE_TOKENS, device=device), torch.nan)
+
+    probe, packs = _Probe(Segments(lengths, device)), False
+    try:
+        with _inference(model), model.get_input_embeddings().register_forward_hook(poison):
+            first, _, second = _forward(model, token_ids, lengths, probe).chunk(3)
+        coarse = first.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type)
+        error = (first - second).float().norm(dim=-1) / first.float().norm(dim=-1)
+        packs = bool(error.max() <= (2e-2 if coarse else 1e-4))
+        if config._attn_implementation in _NAMES.values():
+            packs = packs and bool(probe.understood) and all(probe.understood)
+    finally:
+        if not packs:
+            config._attn_implementation_internal = own
+    return packs
+
+
+def _may_pack(model: Any, config: Any) -> bool:
+    """Recurrent, compressed and chunked layers can reach further than a short probe, or refuse a packed row."""
+    has_other_layers = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
+    return model._supports_attention_backend and not has_other_layers
+
+
+def _forward(model: Any, token_ids: Tensor, lengths: Sequence[int], row: Segments | _Probe) -> Tensor:
+    # Flash and flex attention find the boundaries from the positions themselves, and are left alone.
+    config = model.config.get_text_config()
+    if config._attn_implementation in _NAMES:
+        config._attn_implementation_internal = _NAMES[config._attn_implementation]
+    position_ids = to_device(torch.from_numpy(positions(lengths)), token_ids.device)
+    token = _ROW.set(row)
+    try:
+        return last_hidden_states(model, token_ids[None], position_ids=position_ids[None], use_cache=False)[0]
+    finally:
+        _ROW.reset(token)
+
+
+@contextmanager
+def _inference(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _mask(own: str, **options: Any) -> Any:
+    # A compiled graph cannot read a context variable. Under compilation, transformers' dense mask does the work.
+    row, window = None if torch.compiler.is_compiling() else _ROW.get(), options.get("local_size")
+    if isinstance(row, Segments):
+        return _PackedMask(row, window)
+    mask = AttentionMaskInterface()[own](**options)
+    if row is not None and isinstance(mask, Tensor) and not options.get("use_vmap"):  # vmap serves custom patterns
+        is_sliding = window == getattr(options["config"], "sliding_window", None)
+        if (window is None or is_sliding) and "allow_is_bidirectional_skip" not in options:
+            row.masks.append((mask, _PackedMask(row.segments, window)))
+    return mask
+
+
+def _attention(
+    own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    if not torch.compiler.is_compiling() and isinstance(probe := _ROW.get(), _Probe):
+        packed = next((packed for mask, packed in probe.masks if mask is attention_mask), None)
+        unknown = [name for name, option in options.items() if option is not None and option is not False]
+        in_line = query.shape[2] == key.shape[2] == sum(probe.segments.lengths)
+        probe.understood.append(packed is not None and in_line and set(unknown) <= _UNDERSTOOD)
+        attention_mask = packed if probe.understood[-1] else attention_mask
+    if not isinstance(attention_mask, _PackedMask):
+        return _own_attention(own, module)(module, query, key, value, attention_mask, **options)
+    softcap, sinks, dropout = options.get("softcap"), options.get("s_aux"), options.get("dropout", 0.0)
+    variant = Variant(options.get("scaling"), attention_mask.window, softcap, sinks, dropout)
+    return packed_attention(query, key, value, attention_mask.segments, variant), None
+
+
+def _own_attention(own: str, module: nn.Module) -> Callable[..., Any]:
+    if own != "eager":
+        return AttentionInterface()[own]
+    # Each architecture keeps its eager attention beside its attention class.
+    files = (sys.modules[kind.__module__] for kind in type(module).__mro__)
+    return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))
+
+
+for _own, _name in _NAMES.items():
+    AttentionInterface.register(_name, partial(_attention, _own))
+    AttentionMaskInterface.register(_name, partial(_mask, _own))

@@ -1,0 +1,120 @@
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from posttrain.data import Plan
+
+TEACHERS = pa.map_(pa.string(), pa.float64())
+
+
+def table(lengths, teachers=None, **columns):
+    if teachers is not None:
+        columns["teachers"] = pa.array([[(name, 1.0) for name in names] for names in teachers], TEACHERS)
+    return pa.table({"id": [f"s{index}" for index in range(len(lengths))], "length": lengths, **columns})
+
+
+def layout(plan):
+    return [
+        [[rows["id"].to_pylist() for rows in batch.micro_batches(rank)] for rank in range(plan.world_size)]
+        for batch in plan
+    ]
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 70), st.sampled_from(["", "a", "ab", "b"]), st.sampled_from([None, *"uvwxyz"])),
+        min_size=1,
+        max_size=80,
+    ),
+    st.none() | st.integers(1, 30),
+    st.integers(1, 9),
+)
+def test_every_plan_keeps_its_promises(samples, batch_size, world_size):
+    lengths, teachers, groups = zip(*samples, strict=True)
+    metadata = table(lengths, teachers, group=pa.array(groups, pa.string()), trained_tokens=[n // 2 for n in lengths])
+    plan = Plan(metadata, 64, batch_size=batch_size, world_size=world_size, allow_overlong=True)
+    seen, homes = [], {}
+    for batch in plan:
+        assert len(batch.rows) == world_size
+        assert len({len(rows) for rows in batch.rows}) == 1
+        assert all(any(map(len, step)) for step in zip(*batch.rows, strict=True))
+        for rows in batch.rows:
+            assert all(len(row) == 1 or sum(lengths[index] for index in row) <= 64 for row in rows)
+            order = [teachers[index] for row in rows for index in row]
+            assert order == sorted(order)
+            assert all(map(len, rows)) or max(map(len, rows)) <= 1
+        chosen = [index for rows in batch.rows for row in rows for index in row]
+        assert batch.trained_tokens == sum(lengths[index] // 2 for index in chosen)
+        assert batch.tokens == sum(lengths[index] for index in chosen)
+        assert len(chosen) <= (batch_size or 80) or len({groups[index] or index for index in chosen}) == 1
+        assert all(homes.setdefault(groups[index], batch.index) == batch.index for index in chosen if groups[index])
+        seen += chosen
+    assert sorted(seen) == list(range(len(samples)))
+
+
+def test_a_plan_follows_the_seed_and_not_the_order_in_which_writers_finished():
+    random = np.random.default_rng(0)
+    metadata = table(random.integers(1, 50, 200), random.choice(list("ab"), 200), group=random.integers(0, 70, 200))
+    options = {"batch_size": 32, "world_size": 3}
+    expected = layout(Plan(metadata, 100, **options))
+    assert layout(Plan(metadata.take(random.permutation(200)), 100, **options)) == expected
+    assert layout(Plan(metadata, 100, seed=1, **options)) != expected
+
+
+def test_the_shuffle_is_global_and_can_be_turned_off():
+    metadata = table([5] * 1000, group=["g"] * 1000)
+    first = Plan(metadata, 500, batch_size=100, keep_groups=False)[0].rows[0][0]
+    assert len(set(first // 100)) == 10
+    plan = Plan(metadata, 500, batch_size=100, keep_groups=False, seed=None)
+    assert plan.samples(1, 3).equals(metadata.slice(100, 200))
+
+
+@pytest.mark.parametrize("count", [64, 1000, 50_000])
+def test_ranks_are_balanced_by_a_cost_that_counts_attention(count):
+    random = np.random.default_rng(0)
+    lengths = random.lognormal(8, 0.7, count).clip(1, 32768).astype(int)
+    (batch,) = Plan(table(lengths, random.choice(list("abc"), count)), 32768, world_size=8, attention_span=4096)
+    costs = [sum(4096 * n + n * n for n in lengths[np.concatenate(rows)]) for rows in batch.rows]
+    assert max(costs) < 1.02 * np.mean(costs)
+    assert 8 * len(batch.rows[0]) <= 1.005 * lengths.sum() / 32768 + 16
+
+
+def test_one_huge_sample_of_the_last_teacher_is_still_balanced():
+    (batch,) = Plan(table([10] * 300 + [2900], "a" * 300 + "b"), 4096, world_size=2, attention_span=1 << 30)
+    assert batch.costs == [2950, 2950]
+
+
+def test_teacher_sets_share_rows_where_they_meet():
+    (batch,) = Plan(table([10] * 26, "zyxwvutsrqponmlkjihgfedcba"), 100)
+    assert [len(row) for row in batch.rows[0]] == [10, 10, 6]
+
+
+def test_ranks_meet_each_teacher_at_the_same_time():
+    teachers = np.random.default_rng(0).permutation(list("ab" * 40))
+    (batch,) = Plan(table([10] * 80, teachers), 50, world_size=4)
+    for rows in batch.rows:
+        assert [(name, len(list(run))) for name, run in groupby(teachers[np.concatenate(rows)])] == [
+            ("a", 10),
+            ("b", 10),
+        ]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "options", "message"),
+    [
+        (table([3, 11]), {}, "'s1' has 11 tokens"),
+        (table([3, 0]), {}, "at least 1"),
+        (table([3, None]), {}, "'length'"),
+        (pa.table({"id": ["a", "b", "a"], "length": [1, 2, 3]}), {}, "the id 'a'"),
+        (table([3]), {"batch_size": 0}, "batch_size"),
+        (table([3]), {"world_size": 0}, "world_size"),
+        (table([3]), {"seed": -1}, "seed"),
+    ],
+)
+def test_bad_input_is_refused(metadata, options, message):
+    with pytest.raises(ValueError, match=message):
+        Plan(metadata, 10, **options)
