@@ -7,18 +7,19 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from posttrain.models.checkpoint import Checkpoint
+from posttrain.models.description import Description
 from posttrain.models.errors import explained
-from posttrain.models.loading import load_config
 from posttrain.models.skeleton import Skeleton
 
 
 def load_mxfp4(
-    source: str | Path | Checkpoint, dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu"
+    source: str | Path | Description, dtype: torch.dtype = torch.bfloat16, device: torch.device | str = "cpu"
 ) -> Any:
     """A frozen causal language model from a folder, the hub or an fsspec URL. Unquantized weights take `dtype`."""
-    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
-    config, device = load_config(checkpoint), torch.device(device)
+    description = source if isinstance(source, Description) else Description(source)
+    checkpoint, config, device = description.weights, description.config, torch.device(device)
+    if description.adapter is not None:
+        raise ValueError(f"{description.source} is an adapter; merge it into its base and export that")
     if getattr(config, "quantization_config", None) is None:
         raise ValueError(f"{checkpoint.source} is not an MXFP4 checkpoint; load it as usual and call pack_model")
     skeleton = Skeleton(checkpoint, config, dtype, device)
@@ -31,7 +32,7 @@ def load_mxfp4(
                 built[part.key] = part.build(checkpoint.read(part.sources)[0].to(device))
             skeleton.attach(part, built[part.key])
         if checkpoint.has("generation_config.json"):
-            model.generation_config = GenerationConfig.from_pretrained(checkpoint.description)
+            model.generation_config = GenerationConfig.from_pretrained(checkpoint.local_files)
     _tie(model, skeleton)
     return model
 
