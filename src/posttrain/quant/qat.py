@@ -1,6 +1,7 @@
 """Quantization-aware training: modules compute with weights rounded to MXFP4, and the masters get the gradient."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from posttrain.quant.experts import run_experts
 from posttrain.quant.fp8 import fp8_linear
 from posttrain.quant.mxfp4 import ScaleRule, check_quantizable, fake_quantize
+from posttrain.quant.rerounding import reround_in_backward, should_reround
 from posttrain.quant.selection import Choice, input_dim, join, named_modules, select, weight_names
 
 # "dequantized" leaves the product to the module, in its own dtype. "fp8" multiplies in E4M3.
@@ -72,20 +74,24 @@ def qat_setting(module: nn.Module) -> QATSetting | None:
 
 
 def _forward(module: Any, earlier: Callable[..., Tensor] | None, *args: Any, **kwargs: Any) -> Tensor:
-    setting, rounded = module._qat, {}
-    if setting is not None and setting.compute == "fp8":
+    setting, inner = module._qat, earlier or partial(type(module).forward, module)
+    if setting is None:
+        return inner(*args, **kwargs)
+    if setting.compute == "fp8":
         return (_fp8_linear if isinstance(module, nn.Linear) else _fp8_experts)(module, *args, **kwargs)
-    if setting is not None:
-        # Never cached: fused optimizers change a weight without advancing its version.
-        for name in setting.weights:
-            rounded[name] = fake_quantize(module._parameters[name], setting.dim, setting.scale_rule)
+    # Never cached: fused optimizers change a weight without advancing its version.
+    rounders = [
+        partial(fake_quantize, module._parameters[name], setting.dim, setting.scale_rule) for name in setting.weights
+    ]
+    rounded = [rounder() for rounder in rounders]
     # Attribute lookup tries __dict__ before _parameters, so every experts back end sees the rounded weights.
-    for name, weight in rounded.items():
+    for name, weight in zip(setting.weights, rounded, strict=True):
         module.__dict__[name] = weight
     try:
-        return type(module).forward(module, *args, **kwargs) if earlier is None else earlier(*args, **kwargs)
+        with reround_in_backward(zip(rounded, rounders, strict=True)) if should_reround(module) else nullcontext():
+            return inner(*args, **kwargs)
     finally:
-        for name in rounded:
+        for name in setting.weights:
             del module.__dict__[name]
 
 
