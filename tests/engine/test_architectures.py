@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from posttrain.quant import enable_qat, packed_copy, refresh_packed
 from posttrain.rollout.local import LocalEngine
 from posttrain.rollout.request import Request
 from tests import hub
@@ -9,6 +10,8 @@ from tests.engine.driving import Transcript, assert_sampled_from, mixed_requests
 from tests.tiny_models import ARCHITECTURES, VOCAB_SIZE, tiny_model
 
 SLOWER = {"qwen3_5_text", "lfm2", "deepseek_v4"}
+BAMBA = {"num_hidden_layers": 2, "attn_layer_indices": [1], "intermediate_size": 32, "num_key_value_heads": 2}
+BAMBA |= {"num_attention_heads": 4, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 16}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -51,6 +54,7 @@ def test_linear_attention_decodes_unequal_rows_together(architecture):
     [
         ("bloom", {"n_layer": 2, "n_head": 4}, "cached"),  # ALiBi, outside the attention interface
         ("mamba", {"num_hidden_layers": 2, "state_size": 4}, "cached"),
+        ("bamba", BAMBA, "cached"),  # counts positions from 0 unless it is given them
         ("openai-gpt", {"n_layer": 2, "n_head": 4}, "uncached"),
     ],
 )
@@ -78,6 +82,22 @@ def test_bfloat16(architecture, hardware):
     engine = LocalEngine(model)
     assert engine.decoder == ("cached" if architecture in SLOWER else "paged")
     assert_sampled_from(model, requests, run(engine, requests), atol=0.1)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss", "deepseek_v4"])
+def test_packed_fp4_experts_sample_the_policy_that_is_trained(architecture, hardware):
+    model, requests = tiny_model(architecture).to(hardware), mixed_requests()[:4]
+    enable_qat(model)
+    packed = packed_copy(model)
+    engine = LocalEngine(packed)
+    assert engine.decoder == ("cached" if architecture in SLOWER else "paged")
+    transcript = Transcript().submit(engine, requests).step(engine)
+    for parameter in model.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    refresh_packed(packed, model)
+    assert_sampled_from(
+        model, requests, transcript.finish(engine), start=1, atol=1e-4 if hardware.type == "cpu" else 1e-2
+    )
 
 
 @pytest.mark.download

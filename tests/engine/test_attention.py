@@ -31,6 +31,7 @@ def plain_attention(query, keys, values, scoring):
     ],
 )
 def test_ragged_attention(device, monkeypatch, dtype, heads, key_heads, key_size, value_size, window, softcap, sinks):
+    monkeypatch.setattr(decode_attention, "_COPY_BELOW", 0.7)
     monkeypatch.setattr(decode_attention, "_SHORT_ROW", 4)
     monkeypatch.setattr(decode_attention, "_QUERY_BLOCK", 50)
     scoring = Scoring(0.3, window, softcap, torch.randn(heads, device=device) if sinks else None)

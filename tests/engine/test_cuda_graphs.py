@@ -27,11 +27,11 @@ def test_a_step_bound_to_fixed_buffers_serves_later_steps(device, monkeypatch, c
     """The step is repeated as it was first made, so like a graph it sees only what is written to its buffers."""
     captures = record_captures(monkeypatch, lambda step, _: step if capturable else None)
     model = tiny_model("llama", num_hidden_layers=1, num_key_value_heads=1)
-    engine = LocalEngine(model)
+    engine = LocalEngine(model, max_batch_size=3)
     engine._decoder.cuda_graphs = True
-    requests = [Request(str(length), prompt(length), 2 + length) for length in (1, 2, 3)]
+    requests = [Request(str(length), prompt(length), 2 + length) for length in (1, 2, 3, 4)]
     assert_sampled_from(model, requests, run(engine, requests))
-    assert len(captures) == 1
+    assert len(captures) == 1  # for eight tokens, which later steps fill with rows, a new prompt and padding
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gemma3_text"])

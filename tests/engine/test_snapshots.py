@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from posttrain.rollout import Preempted, RolloutClient
 from posttrain.rollout.local import LocalEngine, snapshots
 from posttrain.rollout.local.weights import digest
 from posttrain.rollout.request import Request
@@ -41,6 +42,19 @@ def test_another_copy_of_the_model_goes_on_without_a_prefill(architecture, tmp_p
     engine = LocalEngine(copy.deepcopy(model))
     assert resume(engine, tmp_path / "caches", transcript) == 72
     assert engine.statistics.computed_tokens == 3
+
+
+def test_a_preempted_client_hands_its_caches_to_the_next(tmp_path):
+    model, requests = tiny_model("llama"), [Request(name, prompt(70), 6) for name in "ab"]
+    with RolloutClient(LocalEngine(model), tmp_path / "unbroken") as client:
+        expected = [rollout.token_ids for rollout in client.generate(requests)]
+    with RolloutClient(LocalEngine(model), tmp_path / "broken") as client, pytest.raises(Preempted):
+        for event in client.stream(requests):
+            if event.position == 2:
+                client.preempt()
+    with RolloutClient(engine := LocalEngine(model), tmp_path / "broken") as client:
+        assert [rollout.token_ids for rollout in client.generate(requests)] == expected
+    assert engine.statistics.computed_tokens == engine.statistics.sampled_tokens == 6
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])

@@ -17,6 +17,9 @@ _HIDDEN = -1e30
 # On a GPU, spans that end before this position join the decoding rows' launch instead of getting their own.
 _SHORT_ROW = 512
 
+# Where less than this share of all pages is in sight, as with a sliding window, copying them beats masking the rest.
+_COPY_BELOW = 0.3
+
 # Queries at a time, where the scores are written out.
 _QUERY_BLOCK = 256
 
@@ -43,8 +46,7 @@ class RaggedBatch:
         self._apart = [(span, pool.slots(span.row, span.stop)) for span in apart]
         self._kernel = use_triton(pool.device)
         self._biases: dict[Hashable, Tensor] = {}
-        if joint and not self._kernel:
-            self._index_pages()
+        self._readings: dict[int | None, _PageReading] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Store the new keys and values and return [tokens, heads, size]. All three inputs are laid out so too."""
@@ -61,23 +63,11 @@ class RaggedBatch:
             own = slice(offset, offset := offset + span.stop - span.start)
             if span.start:
                 seen = slots[max(span.start + 1 - scoring.window, 0) :] if scoring.window else slots
-                parts.append(self._attend_span(query[own], *(x.index_select(0, seen) for x in (keys, values)), scoring))
+                own_keys, own_values = keys.index_select(0, seen), values.index_select(0, seen)
             else:
-                parts.append(self._attend_span(query[own], key[own], value[own], scoring))
+                own_keys, own_values = key[own], value[own]
+            parts.append(self._attend_span(query[own], own_keys, own_values, scoring))
         return torch.cat(parts)
-
-    def _index_pages(self) -> None:
-        """For each live page, the token that reads it and how far behind that token each of its entries lies."""
-        table, device = self._table[: self._joint], self._table.device
-        starts = torch.arange(table.shape[1], device=device) * PAGE
-        behind = self.positions[: self._joint, None] - starts
-        held = behind >= 0
-        pages, readers = table[held], held.nonzero()[:, 0]
-        self._readers = table.new_zeros(self._pool.used).index_copy_(0, pages, readers)
-        first_behind = table.new_full((self._pool.used,), -1).index_copy_(0, pages, behind[held])
-        self._behind = (first_behind[:, None] - torch.arange(PAGE, device=device))[:, None, None]
-        self._pages = table.where(held, table[:, :1]).flatten()
-        self._padding = torch.where(held, 0.0, _HIDDEN)[:, :, None]
 
     def _attend_jointly(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         if self._kernel:
@@ -85,20 +75,10 @@ class RaggedBatch:
 
             place = self._table, self._rows, self.positions, PAGE
             return paged_attention(query, keys, values, *place, **vars(scoring))
-        # Each page is one entry of a batch, so nothing is gathered or padded. Log-sum-exps then weigh a row's pages.
-        if scoring.window not in self._biases:
-            self._biases[scoring.window] = _bias(self._behind, scoring.window)
-        (rows, heads, size), used = query.shape, self._pool.used
-        queries = query.index_select(0, self._readers).view(used, keys.shape[1], -1, size)
-        outputs, totals = _attend(
-            queries, _paged(keys, used), _paged(values, used), self._biases[scoring.window], scoring
-        )
-        totals = totals.index_select(0, self._pages).view(rows, -1, heads).add_(self._padding)
-        weights = totals.softmax(1)
-        if scoring.sinks is not None:
-            weights *= torch.sigmoid(totals.logsumexp(1, keepdim=True) - scoring.sinks)
-        outputs = outputs.index_select(0, self._pages).view(*weights.shape, -1)
-        return (outputs * weights.unsqueeze(3)).sum(1).to(query.dtype)
+        if scoring.window not in self._readings:
+            table, positions = self._table[: self._joint], self.positions[: self._joint]
+            self._readings[scoring.window] = _PageReading(table, positions, scoring.window, self._pool.used)
+        return self._readings[scoring.window].attend(query, keys, values, scoring)
 
     def _attend_span(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """The queries are the last of the keys' tokens. Key heads act as the batch, so that none is repeated."""
@@ -129,12 +109,58 @@ class RaggedBatch:
         return torch.cat(blocks).to(query.dtype)
 
 
+class _PageReading:
+    """Attention for one token of each row, in torch, for all layers with one window.
+
+    Each page is one entry of a batch, so rows are neither copied nor padded. Log-sum-exps then weigh a row's pages.
+    """
+
+    def __init__(self, table: Tensor, positions: Tensor, window: int | None, used: int) -> None:
+        behind = positions[:, None] - torch.arange(table.shape[1], device=table.device) * PAGE
+        needed = (behind >= 0) & (behind < window + PAGE - 1) if window else behind >= 0
+        entries, self._copied = table[needed], None
+        if len(entries) < _COPY_BELOW * used:
+            self._copied, entries, used = entries, torch.arange(len(entries), device=table.device), len(entries)
+        self._readers = table.new_zeros(used).index_copy_(0, entries, needed.nonzero()[:, 0])
+        first_behind = table.new_full((used,), -1).index_copy_(0, entries, behind[needed])
+        self._bias = _bias(first_behind[:, None] - torch.arange(PAGE, device=table.device), window)[:, None, None]
+        # A row with fewer pages than others repeats its last, without weight. Another row's could hold NaN.
+        counts = needed.sum(1, keepdim=True)
+        ranks = torch.arange(int(counts.max()), device=table.device)
+        self._by_row = entries[counts.cumsum(0) - counts + ranks.minimum(counts - 1)].flatten()
+        self._padding = torch.where(ranks < counts, 0.0, _HIDDEN)[:, :, None]
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        rows, heads, size = query.shape
+        queries = query.index_select(0, self._readers).view(len(self._readers), keys.shape[1], -1, size)
+        outputs, totals = _attend(queries, self._pages(keys), self._pages(values), self._bias, scoring)
+        totals = totals.index_select(0, self._by_row).view(rows, -1, heads).add_(self._padding)
+        weights = totals.softmax(1)
+        if scoring.sinks is not None:
+            weights *= torch.sigmoid(totals.logsumexp(1, keepdim=True) - scoring.sinks)
+        outputs = outputs.index_select(0, self._by_row).view(*weights.shape, -1)
+        return (outputs * weights.unsqueeze(3)).sum(1).to(query.dtype)
+
+    def _pages(self, plane: Tensor) -> Tensor:
+        """[entries, heads, PAGE, size]"""
+        _, heads, size = plane.shape
+        if self._copied is not None:
+            plane = plane.view(-1, PAGE, heads, size).index_select(0, self._copied)
+        shape = self._readers.shape[0], heads, PAGE, size
+        return plane.as_strided(shape, (PAGE * heads * size, size, heads * size, 1))
+
+
+def joins_launch(span: Span) -> bool:
+    """Whether the kernel serves this span."""
+    return span.stop - span.start == 1 or span.stop <= _SHORT_ROW
+
+
 def lay_out(pool: PagePool, spans: Sequence[Span]) -> tuple[RaggedBatch, Tensor]:
     """The batch for spans whose pages exist, and the place of each span's last token in it."""
     kernel = use_triton(pool.device)
     if not kernel:
         pool.compact()
-    alone = [span.stop - span.start > 1 and not (kernel and span.stop <= _SHORT_ROW) for span in spans]
+    alone = [not joins_launch(span) if kernel else span.stop - span.start > 1 for span in spans]
     order = np.argsort(alone, kind="stable")
     ordered = [spans[index] for index in order]
     columns, table = index_arrays(ordered, [pool.tables[span.row] for span in ordered])
@@ -155,12 +181,6 @@ def index_arrays(spans: Sequence[Span], tables: Sequence[list[int]]) -> tuple[np
     positions = np.array([position for span in spans for position in range(span.start, span.stop)])
     rows = np.repeat(np.arange(len(spans)), [span.stop - span.start for span in spans])
     return np.array([token_ids, positions, table[rows, positions // PAGE] * PAGE + positions % PAGE, rows]), table
-
-
-def _paged(plane: Tensor, pages: int) -> Tensor:
-    """The first pages of a plane as [pages, heads, PAGE, size], in one call."""
-    _, heads, size = plane.shape
-    return plane.as_strided((pages, heads, PAGE, size), (PAGE * heads * size, size, heads * size, 1))
 
 
 def _bias(behind: Tensor, window: int | None) -> Tensor:

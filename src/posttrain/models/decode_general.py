@@ -63,7 +63,10 @@ class CachedDecoder:
 
     def export(self, row: Hashable, length: int) -> tuple[dict[str, Tensor], Any]:
         tensors: dict[str, Tensor] = {}
-        return tensors, cache_state.encode(self._state(row), tensors)
+        layout = cache_state.encode(self._state(row), tensors)
+        if any(tensor.ndim and tensor.device != self._call.device for tensor in tensors.values()):
+            raise ValueError("the cache spans several devices")
+        return tensors, layout
 
     def load(self, row: Hashable, length: int, tensors: dict[str, Tensor], layout: Any) -> None:
         self._adopt(row, length, cache_state.decode(layout, tensors, self._call.device))
@@ -89,12 +92,13 @@ class CachedDecoder:
             cohort = _Cohort(cache_state.new_cache(self._config, state), {})
             self._cohorts.update(dict.fromkeys(rows, cohort))
         cohort.lengths = {span.row: span.stop for span in spans}
-        device, inputs = self._call.device, {}
-        if cohort.padded:
-            positions = torch.tensor(starts, device=device)[:, None]
-            mask = torch.arange(longest + 1, device=device) >= longest - positions
-            inputs = {"position_ids": positions, "attention_mask": mask.long()}
+        device = self._call.device
         token_ids = torch.tensor([span.tokens[span.start : span.stop] for span in spans], device=device)
+        positions = torch.tensor([range(span.start, span.stop) for span in spans], device=device)
+        # Left to themselves, some models count from 0 whatever their cache holds.
+        inputs = {"position_ids": positions} if self._call.takes("position_ids") else {}
+        if cohort.padded:
+            inputs["attention_mask"] = (torch.arange(longest + 1, device=device) >= longest - positions).long()
         return self._call(token_ids, None, cohort.cache, **inputs)[:, 0]
 
 

@@ -1,5 +1,6 @@
 """Decoding steps as CUDA graphs: one launch instead of hundreds."""
 
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,12 +10,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from posttrain.models.decode_attention import RaggedBatch, index_arrays
+from posttrain.models.decode_attention import RaggedBatch, index_arrays, joins_launch
 from posttrain.models.decode_model import Span
 from posttrain.models.decode_pages import PagePool
 
-# Up to this many rows a step waits for the weights, so padding costs less than another capture.
-_FREE_ROWS = 64
+# Up to this many tokens a step waits for the weights, so padding costs less than another capture.
+_FREE_TOKENS = 64
+
+# New rows join a graph's step up to this many tokens in all. With a long queue, nearly every step has one.
+_MIXED_TOKENS = 512
 
 _PADDING = Span(None, [0], 0, 1)
 
@@ -27,8 +31,14 @@ class _Graph:
     replay: Callable[[], Tensor] | None = None
 
 
+def worth_a_graph(spans: Sequence[Span]) -> bool:
+    """A step in which no row decodes is not repeated often enough."""
+    sizes = [span.stop - span.start for span in spans]
+    return 1 in sizes and sum(sizes) <= max(_MIXED_TOKENS, len(spans)) and all(map(joins_launch, spans))
+
+
 class Graphs:
-    """One graph for each power of two of rows, captured on first use. They last as long as the pool's memory."""
+    """One graph for each power of two of tokens, captured on first use. They last as long as the pool's memory."""
 
     def __init__(self, pool: PagePool, run: Callable[[RaggedBatch, Tensor], Tensor]) -> None:
         self._pool, self._run = pool, run
@@ -39,26 +49,26 @@ class Graphs:
         self._capacity = self._pool.capacity
 
     def replay(self, spans: Sequence[Span]) -> Tensor | None:
-        """Logits for spans of one token each, or None if the model cannot be captured."""
-        pool, count = self._pool, len(spans)
+        """The logits after each span, or None if the model cannot be captured."""
+        pool, ends = self._pool, list(itertools.accumulate(span.stop - span.start for span in spans))
         if self._capacity != pool.capacity:
             self.release()
-        fitting = [size for size in self._graphs if count <= size <= max(2 * count - 1, _FREE_ROWS)]
+        count = ends[-1]
+        fitting = [size for size in self._graphs if count <= size <= max(2 * count - 1, _FREE_TOKENS)]
         size = min(fitting, default=1 << (count - 1).bit_length())
         if size not in self._graphs:
             zeros = partial(torch.zeros, dtype=torch.long, device=pool.device)
-            self._graphs[size] = _Graph(
-                zeros(4, size), zeros(size, pool.capacity), torch.arange(size, device=pool.device)
-            )
+            self._graphs[size] = _Graph(zeros(4, size), zeros(size, pool.capacity), zeros(size))
         graph, padding = self._graphs[size], size - count
         tables = [pool.tables[span.row] for span in spans] + [[pool.capacity]] * padding
         columns, table = index_arrays([*spans, *[_PADDING] * padding], tables)
+        graph.keep[: len(spans)].copy_(torch.tensor(ends) - 1)
         graph.columns.copy_(torch.from_numpy(columns))
-        graph.table[:, : table.shape[1]].copy_(torch.from_numpy(table))
+        graph.table[: len(table), : table.shape[1]].copy_(torch.from_numpy(table))
         if graph.replay is None:
             step = partial(self._run, RaggedBatch(pool, graph.columns, graph.table, size), graph.keep)
             graph.replay = capture(step, pool.device)
-        return None if graph.replay is None else graph.replay()[:count]
+        return None if graph.replay is None else graph.replay()[: len(spans)]
 
 
 def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor] | None:

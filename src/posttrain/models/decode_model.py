@@ -92,19 +92,22 @@ class Caller:
         self._names = set(inspect.signature(inner.forward).parameters)
         self._cache_name = next((name for name in _CACHE_ARGUMENTS if name in self._names), "past_key_values")
 
+    def takes(self, name: str) -> bool:
+        return name in self._names
+
     def __call__(self, token_ids: Tensor, keep: Tensor | None, cache: Any = None, **inputs: Tensor) -> Tensor:
         """[B, kept, V] logits at the positions `keep`, or at the last one."""
         options: dict[str, Any] = {"use_cache": cache is not None, "return_dict": True}
         if cache is not None:
             options[self._cache_name] = cache
-        if "output_router_logits" in self._names:
+        if self.takes("output_router_logits"):
             options["output_router_logits"] = False
-        if "logits_to_keep" in self._names:
+        if self.takes("logits_to_keep"):
             options["logits_to_keep"] = 1 if keep is None else keep
         logits = self.model(input_ids=token_ids, **inputs, **options).logits
         if keep is None:
             return logits[:, -1:]
-        return logits if "logits_to_keep" in self._names else logits[:, keep]
+        return logits if self.takes("logits_to_keep") else logits[:, keep]
 
 
 def context_length(model: Any) -> int | None:

@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from posttrain.backend import use_triton
 from posttrain.models.decode_attention import RaggedBatch, Scoring, lay_out
-from posttrain.models.decode_graphs import Graphs
+from posttrain.models.decode_graphs import Graphs, worth_a_graph
 from posttrain.models.decode_model import Caller, Span
 from posttrain.models.decode_pages import PagePool, Shape, pages_for
 
@@ -57,7 +57,7 @@ class PagedDecoder:
     def forward(self, spans: Sequence[Span]) -> Tensor:
         for span in spans:
             self._pool.extend(span.row, span.stop)
-        if self.cuda_graphs and use_triton(self._pool.device) and all(span.stop - span.start == 1 for span in spans):
+        if self.cuda_graphs and use_triton(self._pool.device) and worth_a_graph(spans):
             logits = self._graphs.replay(spans)
             if logits is not None:
                 return logits

@@ -47,6 +47,9 @@ def choose_decoder(model: Any, cuda_graphs: bool) -> tuple[Decoder, int]:
             starts = schedule[step - 1] if step else (0, 0)
             logits = decoder.forward([Span(row, token_ids[row].tolist(), starts[row], stops[row]) for row in (0, 1)])
             errors.append(_distance(logits, expected[[0, 1], [stop - 1 for stop in stops]]))
+        if isinstance(decoder, CachedDecoder):  # a row that leaves its batch takes another way through the model
+            logits = decoder.forward([Span(1, token_ids[1].tolist(), stops[1], stops[1] + 1)])
+            errors.append(_distance(logits, expected[1:, stops[1]]).expand(2))
         decoder.release()
         # In 16 bits, rounding alone can send a token to another expert. fp32 products on a GPU may be TF32.
         error = float(torch.stack(errors).median(0).values.max() if coarse else torch.stack(errors).max())

@@ -97,8 +97,6 @@ class LocalEngine:
 
     def check(self, request: Request) -> None:
         name, prompt = f"request {request.id!r}", request.prompt_ids
-        if not len(prompt):
-            raise ValueError(f"{name} has an empty prompt")
         self._check_ids(name, prompt)
         length = len(prompt) + request.max_new_tokens
         sizes = f"{len(prompt)} prompt tokens and up to {request.max_new_tokens} new ones"

@@ -47,7 +47,7 @@ class Sampler:
         masses = self._masses[:count, : self._vocab_size]
         gains = [min(math.log2(math.e) / (request.temperature or 1), _LARGEST_GAIN) for request in requests]
         torch.sub(logits, logits.amax(1, keepdim=True).float(), out=masses)
-        masses.mul_(masses.new_tensor(gains).clamp_(min=1 / _LARGEST_GAIN)[:, None]).exp2_()
+        masses.mul_(self._send(np.array(gains, np.float32)).clamp_(min=1 / _LARGEST_GAIN)).exp2_()
         if cut := [row for row, each in enumerate(requests) if each.temperature and (each.top_k or each.top_p < 1)]:
             masses[cut] = _truncate(masses[cut], [requests[row] for row in cut])
 
@@ -63,10 +63,14 @@ class Sampler:
                 raise ValueError(f"the model's logits for request {request.id!r} are NaN or infinite")
         return token_ids.tolist(), logprobs
 
+    def _send(self, values: np.ndarray) -> Tensor:
+        """As a column on the device, without waiting for the forward pass that is still running there."""
+        return torch.from_numpy(values[:, None]).to(self._device, non_blocking=True)
+
     def _times(self, seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
         """[rows, groups + width] exponential variates, in fp64 so that the rarest tokens keep their chance."""
         keys = _mix(_mix(np.array(seeds, np.int64) + _STRIDE) + np.array(positions, np.int64) * _STRIDE)
-        bits = _mix(torch.from_numpy(keys).to(self._device)[:, None] + self._lanes)
+        bits = _mix(self._send(keys) + self._lanes)
         return (bits >> 12).double().add_(2.0**51 + 0.5).mul_(2.0**-52).log_().neg_()
 
 

@@ -1,7 +1,6 @@
 """Decides which rows run, which share a prefill and which give way. It touches no tensor."""
 
 import bisect
-import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,9 +27,9 @@ class Row:
 
     @classmethod
     def start(cls, request: Request, generated: Sequence[int]) -> "Row":
-        tokens = [int(token) for token in itertools.chain(request.prompt_ids, generated)]
+        tokens = [*request.prompt_ids, *map(int, generated)]
         final_length = len(request.prompt_ids) + request.max_new_tokens
-        return cls(request, tokens, int(request.effective_seed), frozenset(map(int, request.stop_ids)), final_length)
+        return cls(request, tokens, request.effective_seed, frozenset(request.stop_ids), final_length)
 
     @property
     def finished(self) -> bool:
