@@ -201,3 +201,12 @@ def test_a_real_model_packs_in_bf16_and_matches_in_fp32():
     model.float()
     with torch.no_grad():
         torch.testing.assert_close(backbone(samples), alone(model, samples), rtol=1e-3, atol=1e-3)
+
+
+def test_a_lora_model_packs():
+    peft = pytest.importorskip("peft")
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model("llama"), adapter)
+    plain, backbone = copy.deepcopy(model), Backbone(model)
+    assert backbone.packs
+    assert_agree(model, plain, random_samples(LENGTHS), backbone)

@@ -123,16 +123,15 @@ def test_depth_follows_the_ratio_of_loading_to_computing(stored, monkeypatch):
     assert (depths[0], depths[9], depths[-1]) == (1, 5, 1)
 
 
-def test_leaving_early_ends_the_thread_and_a_spent_batch_says_so(stored):
+def test_a_mini_batch_can_be_iterated_again_and_late_and_no_thread_stays(stored):
     store, _ = stored
-    before = set(threading.enumerate())
-    for batch in Loader(store, Plan(store.metadata(), 48, batch_size=5)):
-        assert list(batch)
-        break
+    before, loader = set(threading.enumerate()), Loader(store, Plan(store.metadata(), 48, batch_size=20))
+    expected = ids(loader)
+    assert ids(list(loader)) == expected
+    assert ids([next(iter(loader))] * 2) == expected[:1] * 2
+    begun = [(next(micro_batches), micro_batches) for micro_batches in map(iter, loader)]
+    assert ids([first, *rest] for first, rest in begun) == expected
     assert set(threading.enumerate()) <= before
-    for spent in (batch, *Loader(store, Plan(store.metadata(), 48))):
-        with pytest.raises(ValueError, match="released"):
-            list(spent)
 
 
 def test_fields_that_not_all_samples_have_are_named(stored):

@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,20 +38,27 @@ class _Loaded(NamedTuple):
 
 
 class LoadedBatch:
-    """One rank's micro-batches of one optimizer step. Iterate it once: each is released as the next ones come."""
+    """One rank's micro-batches of one optimizer step. Each is released as the next ones come.
 
-    def __init__(self, plan: MiniBatch, micro_batches: Iterator[PackedBatch]) -> None:
+    Iterating it a second time, or after the loader has moved on, reads it from the store again.
+    """
+
+    def __init__(
+        self, plan: MiniBatch, ahead: Iterator[PackedBatch], again: Callable[[], Iterator[PackedBatch]]
+    ) -> None:
         self.plan, self.index, self.trained_tokens = plan, plan.index, plan.trained_tokens
-        self._micro_batches: Iterator[PackedBatch] | None = micro_batches
+        self._ahead, self._again, self._is_started = ahead, again, False
 
     def __len__(self) -> int:
         return len(self.plan.rows[0])
 
     def __iter__(self) -> Iterator[PackedBatch]:
-        micro_batches, self._micro_batches = self._micro_batches, None
-        if micro_batches is None:
-            raise ValueError(f"mini-batch {self.index} has been released; keep list(batch) to use it again or later")
-        return micro_batches
+        given, is_first, self._is_started = 0, not self._is_started, True
+        for micro_batch in self._ahead if is_first else ():
+            given += 1
+            yield micro_batch
+        if given < len(self):
+            yield from islice(self._again(), given, None)
 
 
 class Loader:
@@ -89,16 +97,14 @@ class Loader:
         """From the start, or once from where `load_state_dict` says."""
         start, self._consumed, self._resume_at = self._resume_at, self._resume_at, 0
         kinds = self._store.kinds(self._plan.samples(start) if start else self._plan.metadata, self._fields)
-        with closing(Prefetcher(self._loads(start, kinds), self._device, self._budget, self.depth)) as prefetcher:
-            for index in range(start, len(self._plan)):
-                micro_batches = self._unpack(self._plan[index], prefetcher)
-                batch = LoadedBatch(self._plan[index], micro_batches)
-                try:
-                    yield batch
-                finally:
-                    batch._micro_batches = None
-                for _ in micro_batches:  # any that the caller skipped
-                    pass
+        with self._prefetching(range(start, len(self)), kinds) as prefetcher:
+            for index in range(start, len(self)):
+                batch = self._plan[index]
+                with closing(self._unpack(batch, prefetcher)) as ahead:
+                    yield LoadedBatch(batch, ahead, partial(self._again, batch, kinds))
+                    if index + 1 < len(self):
+                        deque(ahead, maxlen=0)  # any that the caller skipped
+                self._consumed = index + 1
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. A mini-batch counts as consumed once its last micro-batch has been handed out."""
@@ -111,10 +117,17 @@ class Loader:
             raise ValueError("the state is from another plan: the samples, the seed or the batch size have changed")
         self._resume_at = self._consumed = state["consumed"]
 
-    def _loads(self, start: int, kinds: Mapping[str, Kind]) -> Iterator[Load[_Loaded]]:
+    def _prefetching(self, indices: range, kinds: Mapping[str, Kind]) -> closing[Prefetcher[_Loaded]]:
+        return closing(Prefetcher(self._loads(indices, kinds), self._device, self._budget, self.depth))
+
+    def _again(self, batch: MiniBatch, kinds: Mapping[str, Kind]) -> Iterator[PackedBatch]:
+        with self._prefetching(range(batch.index, batch.index + 1), kinds) as prefetcher:
+            yield from self._unpack(batch, prefetcher)
+
+    def _loads(self, indices: range, kinds: Mapping[str, Kind]) -> Iterator[Load[_Loaded]]:
         width, limit = sum(kind.width for kind in kinds.values()), min(_LOAD_BYTES, self._budget // 4)
         lengths = self._plan.metadata["length"].to_numpy()
-        for index in range(start, len(self._plan)):
+        for index in indices:
             rows = self._plan[index].rows[self._rank]
             samples, sizes = np.concatenate(rows), [len(row) for row in rows]
             bounds = np.cumsum([0, *sizes])
@@ -132,7 +145,7 @@ class Loader:
         tensors = {name: tensor.to(self._device, non_blocking=is_cuda) for name, tensor in tensors.items()}
         return _Loaded(tensors, metadata, sizes, nbytes, time.perf_counter() - start)
 
-    def _unpack(self, batch: MiniBatch, prefetcher: Prefetcher[_Loaded]) -> Iterator[PackedBatch]:
+    def _unpack(self, batch: MiniBatch, prefetcher: Prefetcher[_Loaded]) -> Generator[PackedBatch, None, None]:
         left = len(batch.rows[self._rank])
         while left:
             asked = time.perf_counter()
@@ -141,7 +154,8 @@ class Loader:
             self.waited_seconds += arrived - asked
             for micro_batch in _micro_batches(loaded, batch.trained_tokens):
                 left -= 1
-                self._consumed = batch.index + (left == 0)
+                if not left and self._consumed == batch.index:
+                    self._consumed += 1
                 yield micro_batch
             prefetcher.depth = self._adapt(loaded.seconds, time.perf_counter() - arrived)
             nbytes = loaded.nbytes

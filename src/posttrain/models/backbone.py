@@ -45,7 +45,7 @@ class Backbone:
         outputs = [self._forward([samples[index] for index in group]) for group in groups]
         if len(outputs) == 1:
             return outputs[0]
-        pieces = {}
+        pieces: dict[int, Tensor] = {}
         for group, output in zip(groups, outputs, strict=True):
             counts = [int(samples[index].loss_mask[1:].count_nonzero()) for index in group]
             pieces |= dict(zip(group, output.split(counts), strict=True))

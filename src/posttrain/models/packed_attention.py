@@ -46,7 +46,7 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
         key, value = _for_each_head(key, query), _for_each_head(value, query)
     # One split, and not a slice for each sample: every slice's gradient would be as long as the row.
     samples = zip(*(each.split(segments.lengths, dim=2) for each in (query, key, value)), strict=True)
-    return torch.cat([block.transpose(1, 2) for sample in samples for block in _attend(*sample, variant)], dim=1)
+    return torch.cat([block.transpose(1, 2) for q, k, v in samples for block in _attend(q, k, v, variant)], dim=1)
 
 
 def _has_flash_kernel(query: Tensor, value: Tensor, variant: Variant) -> bool:

@@ -18,14 +18,15 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from posttrain.data.packing import positions
-from posttrain.models.head import last_hidden_states, output_layer
+from posttrain.models.head import last_hidden_states
 from posttrain.models.packed_attention import Segments, Variant, packed_attention
 from posttrain.prefetch import to_device
 
 _NAMES = {"sdpa": "posttrain_sdpa", "eager": "posttrain_eager"}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
-# Keywords of an attention call that `Variant` holds, or that do not change its result.
-_UNDERSTOOD = {"scaling", "dropout", "softcap", "s_aux", "sliding_window", "position_ids", "use_cache", "is_causal"}
+# Keywords of an attention call that `Variant` holds, then those that do not change its result.
+_UNDERSTOOD = {"scaling", "dropout", "softcap", "s_aux", "sliding_window"}
+_UNDERSTOOD |= {"position_ids", "is_causal", "return_dict", "output_hidden_states", "output_router_logits"}
 _PROBE_TOKENS = 16
 
 
@@ -57,7 +58,7 @@ def probe_packing(model: Any, device: torch.device) -> bool:
     The row is [B, A, B], and the two B must agree. A's embeddings are NaN, so a leak shows however faint it is and
     however coarse the dtype. The comparison is for what bypasses them: a use of the ids, or of the place in the row.
     """
-    config, vocab_size = model.config.get_text_config(), output_layer(model).weight.shape[0]
+    config, vocab_size = model.config.get_text_config(), model.get_input_embeddings().weight.shape[0]
     other, same = (torch.arange(2 * _PROBE_TOKENS, device=device) * 37 + 11).remainder(vocab_size).chunk(2)
     token_ids, lengths, own = torch.cat([same, other, same]), [_PROBE_TOKENS] * 3, config._attn_implementation
     if not _may_pack(model, config):
@@ -135,9 +136,9 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     if not torch.compiler.is_compiling() and isinstance(probe := _ROW.get(), _Probe):
         packed = next((packed for mask, packed in probe.masks if mask is attention_mask), None)
-        unknown = [name for name, option in options.items() if option is not None and option is not False]
+        given = [name for name, option in options.items() if option is not None and option is not False]
         in_line = query.shape[2] == key.shape[2] == sum(probe.segments.lengths)
-        probe.understood.append(packed is not None and in_line and set(unknown) <= _UNDERSTOOD)
+        probe.understood.append(packed is not None and in_line and set(given) <= _UNDERSTOOD)
         attention_mask = packed if probe.understood[-1] else attention_mask
     if not isinstance(attention_mask, _PackedMask):
         return _own_attention(own, module)(module, query, key, value, attention_mask, **options)
