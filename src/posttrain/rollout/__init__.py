@@ -10,16 +10,21 @@ from posttrain.rollout.wal import WalBusy, WalDamaged, WriteAheadLog, describe_w
 
 if TYPE_CHECKING:
     from posttrain.rollout.local import LocalEngine
+    from posttrain.rollout.servers import LlamaCppEngine, ServerError, SGLangEngine, VLLMEngine
 
 __all__ = [
     "Engine",
+    "LlamaCppEngine",
     "LocalEngine",
     "Preempted",
     "Request",
     "Rollout",
     "RolloutClient",
+    "SGLangEngine",
+    "ServerError",
     "TokenEvent",
     "Tokens",
+    "VLLMEngine",
     "WalBusy",
     "WalDamaged",
     "WriteAheadLog",
@@ -30,6 +35,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "LocalEngine":  # it loads torch and transformers
-        return import_module("posttrain.rollout.local").LocalEngine
+    if name in __all__:  # the engines, which load torch and transformers, or aiohttp
+        return getattr(import_module(f"{__name__}.{'local' if name == 'LocalEngine' else 'servers'}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

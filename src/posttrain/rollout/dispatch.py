@@ -80,7 +80,6 @@ class Dispatcher:
                 self._take(self._engine.step())
         except BaseException as error:
             # The engine may be ahead of the log. The next call goes on from the log.
-            self._log.reload()
             self.fail(error)
             raise
 
@@ -101,7 +100,8 @@ class Dispatcher:
             raise
         try:
             if self._running:
-                self._cache_folder.mkdir(exist_ok=True)
+                shutil.rmtree(self._cache_folder, ignore_errors=True)  # or each preemption would leave its own
+                self._cache_folder.mkdir()
                 self._engine.suspend(self._cache_folder)
         except Exception as error:
             logger.warning("The caches were not saved, so their requests will be prefilled again: %s", error)

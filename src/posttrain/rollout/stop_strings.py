@@ -31,7 +31,8 @@ class StopStrings:
                 break
         if not self._holds_stop(text):
             return False
-        return self._holds_stop(text[len(commonprefix([text, self._decode(self._ids[lead:start])])) :])
+        before = commonprefix([text, self._decode(self._ids[lead:start])])  # noqa: RUF071 (text, not paths)
+        return self._holds_stop(text[len(before) :])
 
     def _holds_stop(self, text: str) -> bool:
         return any(string in text for string in self._strings)

@@ -64,6 +64,7 @@ class Contents:
         self._entries: dict[int, _Entry] = {}
         self._next_handle = 0
         self._nbytes = 0
+        self.half_sorted = False  # stays set if a sort is interrupted, which loses tokens from memory
         self._start_pile(_layout(b""))
 
     def request(self, request_id: str) -> Request:
@@ -183,6 +184,7 @@ class Contents:
     def _sort_pile(self) -> None:
         if not self._pile[0]:
             return
+        self.half_sorted = True
         layout, pile, self._pile = self._layout, self._pile, [bytearray() for _ in self._pile]
         handles = np.frombuffer(pile[0], _HANDLE)
         keys = handles - handles.min()
@@ -206,6 +208,7 @@ class Contents:
             entry.length += end - start
             entry.nbytes += nbytes
             self._nbytes += nbytes
+        self.half_sorted = False
 
 
 def _begin_record(handle: int, request: Request) -> Record:

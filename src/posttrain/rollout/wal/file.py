@@ -79,6 +79,7 @@ class LogFile:
             self._file.truncate(size)
             self.size = size or _write(self._file, FILE_HEADER, 0)
             self._fsync()
+            self._unsynced = False
 
     def append(self, records: Iterable[Record]) -> None:
         """Hand the records to the operating system in one write. If that fails, none of them stays."""

@@ -108,12 +108,8 @@ class WriteAheadLog:
     def close(self) -> None:
         self._file.close()
 
-    def reload(self) -> None:
-        """Trust only the file from here on: for a caller that was interrupted somewhere inside a method."""
-        self._loaded = None
-
     def _load(self) -> Contents:
-        if self._loaded is None:
+        if self._loaded is None or self._loaded.half_sorted:
             self._file.sync()  # so that the syncing thread has no mark to add meanwhile
             contents = Contents()
             self._file.keep(replay(self._file.path.read_bytes(), self._file.path, contents.apply))

@@ -1,0 +1,237 @@
+"""What all server engines share: an event loop in a thread, and requests that go on wherever a server left off."""
+
+import asyncio
+import contextlib
+import hashlib
+import math
+import queue
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import AsyncGenerator, Coroutine, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import aiohttp
+
+from posttrain.rollout.engine import Tokens
+from posttrain.rollout.request import Request
+from posttrain.rollout.servers.http import Connection, ServerError
+from posttrain.rollout.servers.replicas import Abilities, Replica, Replicas
+
+T = TypeVar("T")
+Sampled = list[tuple[int, float]]  # token ids with their log-probabilities
+
+_STEP_WAIT = 0.05  # seconds; how long a preemption may go unnoticed while the servers are silent
+_CONNECT_TIMEOUT = 10.0
+
+
+@dataclass(eq=False)
+class _Job:
+    request: Request
+    generated: list[int]  # belongs to the loop's thread, and runs ahead of what `step` has returned
+    finished: bool = False
+    task: Future[None] | None = None
+
+
+class _Delivery(NamedTuple):
+    job: _Job
+    tokens: Sampled
+    policy_version: int
+    last: bool = False
+    error: Exception | None = None
+
+
+def derived_seed(request: Request, offset: int) -> int:
+    """A 31-bit seed for going on at `offset`. A server that restarted the first seed would repeat its own noise."""
+    return int.from_bytes(hashlib.sha256(b"%d %d" % (request.effective_seed, offset)).digest()[:4]) >> 1
+
+
+class ServerEngine(ABC):
+    """`urls` are the roots of servers that hold the same model.
+
+    Only a stop id or the budget ends a request. After anything else it goes on from its last token, on any replica.
+    It fails after `retries` further attempts in a row without a token; the waits start at `backoff` seconds and
+    double. A server may be silent for `timeout` seconds. `max_in_flight` is the number of requests for each replica.
+    `exact_logprobs=False` allows settings for which the server reports another distribution than it samples.
+    """
+
+    _default_in_flight = 256
+
+    def __init__(
+        self,
+        urls: str | Sequence[str],
+        *,
+        api_key: str | None = None,
+        policy_version: int = 0,
+        max_in_flight: int | None = None,
+        retries: int = 8,
+        backoff: float = 0.5,
+        timeout: float = 600.0,
+        exact_logprobs: bool = True,
+    ) -> None:
+        self._urls = [url.rstrip("/") for url in ([urls] if isinstance(urls, str) else urls)]
+        if not self._urls or not all(url.startswith(("http://", "https://")) for url in self._urls):
+            raise ValueError(f"urls must be one or more http:// or https:// addresses, got {urls!r}")
+        max_in_flight = self._default_in_flight if max_in_flight is None else max_in_flight
+        if max_in_flight < 1 or retries < 0 or not 0 <= backoff < math.inf or not 0 < timeout < math.inf:
+            raise ValueError("max_in_flight and timeout must be positive, and retries and backoff at least 0")
+        self.policy_version = policy_version
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._max_in_flight, self._retries, self._backoff, self._timeout = max_in_flight, retries, backoff, timeout
+        self._exact_logprobs = exact_logprobs
+        self._jobs: dict[str, _Job] = {}
+        self._arrived: queue.SimpleQueue[_Delivery] = queue.SimpleQueue()
+        self._held: deque[_Delivery] = deque()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._abilities: Abilities | None = None
+
+    @abstractmethod
+    async def _inspect(self, connection: Connection) -> Abilities: ...
+
+    @abstractmethod
+    def _sample(self, connection: Connection, request: Request, generated: list[int]) -> AsyncGenerator[Sampled, None]:
+        """The tokens after `generated`, with none left out. It may end early, or run past a stop id."""
+
+    def check(self, request: Request) -> None:
+        if self._abilities is None:
+            self._start()
+            self._abilities = self._wait(self._replicas.retry(self._prepare))
+        self._check_against(self._abilities, request)
+
+    def submit(self, request: Request, generated: Sequence[int] = ()) -> None:
+        job = self._jobs[request.id] = _Job(request, list(generated))
+        self._launch(job)
+
+    def step(self) -> Tokens:
+        with contextlib.suppress(queue.Empty):
+            if not self._held:
+                self._held.append(self._arrived.get(timeout=_STEP_WAIT))
+        self._held.extend(self._arrived.get() for _ in range(self._arrived.qsize()))
+        request_ids: list[str] = []
+        sampled: Sampled = []
+        version = self.policy_version
+        while self._held:
+            job, tokens, made_by, last, error = self._held[0]
+            if sampled and (error or made_by != version):
+                break
+            self._held.popleft()
+            if self._jobs.get(job.request.id) is not job:
+                continue
+            if last:
+                del self._jobs[job.request.id]
+            if error:
+                raise error
+            version = made_by
+            request_ids += [job.request.id] * len(tokens)
+            sampled += tokens
+        return Tokens(request_ids, [token for token, _ in sampled], [logprob for _, logprob in sampled], version)
+
+    def cancel(self, request_id: str) -> None:
+        """Closing its connection makes the server drop it."""
+        if (job := self._jobs.pop(request_id, None)) and job.task:
+            job.task.cancel()
+
+    def suspend(self, folder: Path) -> None:
+        """The caches are the servers', so there is nothing to save."""
+        for request_id in list(self._jobs):
+            self.cancel(request_id)
+
+    def restore(self, folder: Path) -> None:  # noqa: B027 (empty on purpose)
+        """A server that still has the prefix cached reuses it by itself."""
+
+    def close(self) -> None:
+        self._jobs.clear()
+        if self._loop is not None:
+            self._wait(self._interrupt())
+            self._wait(self._session.close())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+            self._loop = self._abilities = None
+
+    def _check_against(self, abilities: Abilities, request: Request) -> None:
+        if len(request.prompt_ids) + request.max_new_tokens > abilities.context:
+            raise ValueError(
+                f"request {request.id!r} does not fit the server's context of {abilities.context} tokens: it has "
+                f"{len(request.prompt_ids)} prompt tokens and up to {request.max_new_tokens} new ones"
+            )
+        if not self._exact_logprobs or not request.temperature:
+            return
+        truncates = request.top_k is not None or request.top_p < 1
+        for setting, is_used, is_reported in (
+            ("temperature", request.temperature != 1, abilities.logprobs_after_temperature),
+            ("top_k and top_p", truncates, abilities.logprobs_after_truncation),
+        ):
+            if is_used and not is_reported:
+                raise ValueError(
+                    f"request {request.id!r}: this server reports log-probabilities from before {setting}, which are "
+                    "not those of the sample. Change the request or the server, or pass exact_logprobs=False."
+                )
+
+    def _start(self) -> asyncio.AbstractEventLoop:
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            self._thread = threading.Thread(target=self._loop.run_forever, name="rollout-http", daemon=True)
+            self._thread.start()
+            self._wait(self._connect())
+        return self._loop
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._start())
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def _launch(self, job: _Job) -> None:
+        job.task = asyncio.run_coroutine_threadsafe(self._serve(job), self._start())
+
+    async def _connect(self) -> None:
+        timeout = aiohttp.ClientTimeout(sock_connect=min(_CONNECT_TIMEOUT, self._timeout), sock_read=self._timeout)
+        connector = aiohttp.TCPConnector(limit=0)
+        self._session = aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=timeout)
+        self._replicas = Replicas([Connection(self._session, url) for url in self._urls], self._retries, self._backoff)
+        self._admission = asyncio.Semaphore(self._max_in_flight * len(self._urls))
+
+    async def _interrupt(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _prepare(self, replica: Replica) -> Abilities:
+        async with replica.preparing:
+            if replica.abilities is None:
+                replica.abilities = await self._inspect(replica.connection)
+            return replica.abilities
+
+    async def _serve(self, job: _Job) -> None:
+        try:
+            async with self._admission:
+                while not job.finished:
+                    await self._replicas.retry(partial(self._attempt, job), lambda: len(job.generated))
+        except Exception as error:
+            job.finished = True
+            error.add_note(f"while sampling request {job.request.id!r}")
+            self._arrived.put(_Delivery(job, [], self.policy_version, last=True, error=error))
+
+    async def _attempt(self, job: _Job, replica: Replica) -> None:
+        request, before, url = job.request, len(job.generated), replica.connection.url
+        self._check_against(await self._prepare(replica), request)
+        async with contextlib.aclosing(self._sample(replica.connection, request, job.generated.copy())) as stream:
+            async for tokens in stream:
+                if not all(type(token) is int and token >= 0 and math.isfinite(logprob) for token, logprob in tokens):
+                    raise ServerError(f"{url} sent a bad token or log-probability: {tokens[:8]}")
+                for count, (token, _) in enumerate(tokens, 1):
+                    job.generated.append(token)
+                    if token in request.stop_ids or len(job.generated) >= request.max_new_tokens:
+                        job.finished = True
+                        self._arrived.put(_Delivery(job, tokens[:count], self.policy_version, last=True))
+                        return
+                self._arrived.put(_Delivery(job, tokens, self.policy_version))
+        if len(job.generated) == before:
+            raise ServerError(f"{url} ended a stream without a token")

@@ -1,0 +1,69 @@
+"""SGLang's native /generate route."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from posttrain.rollout.request import Request
+from posttrain.rollout.servers.engine import Sampled, derived_seed
+from posttrain.rollout.servers.http import Connection, ServerError
+from posttrain.rollout.servers.reloading import ReloadingEngine
+from posttrain.rollout.servers.replicas import Abilities
+
+
+class SGLangEngine(ReloadingEngine):
+    """Samples on SGLang servers. The options are those of `ServerEngine`."""
+
+    async def _inspect(self, connection: Connection) -> Abilities:
+        info = await connection.json("/server_info")
+        # A little under the model's context: a request that is resumed near its end must still fit as an input.
+        return Abilities(info["max_req_input_len"], logprobs_after_truncation=False)
+
+    async def _sample(
+        self, connection: Connection, request: Request, generated: list[int]
+    ) -> AsyncGenerator[Sampled, None]:
+        sampling = {
+            "max_new_tokens": request.max_new_tokens - len(generated),
+            "sampling_seed": derived_seed(request, 0),  # its noise is keyed by position, so a resume keeps the seed
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "min_new_tokens": 0,
+            "stop_token_ids": list(request.stop_ids),
+            "ignore_eos": not request.stop_ids,  # it would switch off the stop ids too
+        }
+        body = {
+            "input_ids": [*request.prompt_ids, *generated],
+            "sampling_params": sampling,
+            "return_logprob": True,
+            "logprob_start_len": -1,
+            "stream": True,
+        }
+        received = 0
+        async with aclosing(connection.events("/generate", body)) as events:
+            async for event in events:
+                meta = event["meta_info"]
+                reason = meta.get("finish_reason") or {}
+                # An abort can repeat the last id. A matched string, where none was sent, reports NaN logits.
+                if reason.get("type") == "abort" or isinstance(reason.get("matched"), str):
+                    raise connection.fault(reason.get("status_code"), str(reason))
+                if self._folder is not None and meta["weight_version"] != self._label:
+                    raise ServerError(f"{connection.url} now has the weights {meta['weight_version']!r}")
+                count, entries = meta["completion_tokens"], meta["output_token_logprobs"]
+                if len(entries) >= count:  # the whole output so far, unless the server streams increments
+                    entries = entries[received:count]
+                if received + len(entries) != count:
+                    raise ServerError(f"{connection.url} sent other tokens than it counted")
+                received = count
+                yield [(token_id, logprob) for logprob, token_id, *_ in entries]
+
+    async def _load(self, connection: Connection, folder: str, label: str) -> None:
+        body = {"model_path": folder, "weight_version": label, "abort_all_requests": True, "flush_cache": True}
+        if not (answer := await connection.json("/update_weights_from_disk", body))["success"]:
+            raise ValueError(f"{connection.url} could not load {folder}: {answer['message']}")
+
+    async def _loaded_label(self, connection: Connection) -> str:
+        return (await connection.json("/model_info"))["weight_version"]
