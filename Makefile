@@ -26,9 +26,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 demo: setup
-	$(BIN)/posttrain distill --student HuggingFaceTB/SmolLM2-135M-Instruct \
-		--teacher large=HuggingFaceTB/SmolLM2-360M-Instruct --teacher base=HuggingFaceTB/SmolLM2-135M \
-		--prompts examples/prompts.jsonl --out runs/demo-$$(date +%Y%m%d-%H%M%S) --steps 10
+	$(BIN)/posttrain demo --out runs/demo
 
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks --out results

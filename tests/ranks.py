@@ -1,4 +1,4 @@
-"""Runs a function on several gloo ranks, each in its own process."""
+"""Runs functions in other processes, alone or as gloo ranks."""
 
 import datetime
 import multiprocessing
@@ -9,16 +9,23 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 import torch.distributed as dist
 
-# Every rank is forked from one process that has done the slow imports.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["posttrain.teachers", "torch.distributed.fsdp", "transformers.models.llama.modeling_llama"]
+# Each is forked from one process that has done the slow imports.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    [
+        "posttrain.recipes.distill_loop",
+        "torch.distributed.fsdp",
+        "torch._dynamo",
+        "peft",
+        "pytest",
+        "transformers.models.llama.modeling_llama",
+    ]
 )
 
 
 def on_ranks(count, function, *arguments):
     """Each rank's result of `function(rank, *arguments)`. The function must be importable."""
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(count, _CONTEXT) as pool:
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(count, PROCESSES) as pool:
         jobs = [
             pool.submit(_run, rank, count, f"file://{folder}/meeting", function, arguments) for rank in range(count)
         ]

@@ -21,7 +21,11 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         """All [..., V] logits in plain torch, in the dtype of `hidden`. For a few tokens at a time."""
         bias = None if self.bias is None else self.bias.to(hidden.dtype)
-        logits = torch.nn.functional.linear(hidden, self.weight.to(hidden.dtype), bias) * self.scale
+        return self.finish(torch.nn.functional.linear(hidden, self.weight.to(hidden.dtype), bias))
+
+    def finish(self, linear: Tensor) -> Tensor:
+        """Apply the scale and the softcap to `hidden @ weight.T + bias`."""
+        logits = linear * self.scale
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
 

@@ -19,15 +19,17 @@ _CPU_MAX_ROWS = 512
 _spare: dict[torch.device, Tensor] = {}
 
 
+def default_budget(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _CPU_BUDGET
+    return min(_CUDA_BUDGET, torch.cuda.get_device_properties(device).total_memory // 16)
+
+
 def chunk_height(
     budget: int | None, vocab_size: int, width: int, buffer_dtypes: list[torch.dtype], device: torch.device
 ) -> int:
     """The most rows that fit `budget` bytes, given one [rows, V] buffer per dtype and hidden states of `width`."""
-    if budget is None:
-        is_cuda = device.type == "cuda"
-        budget = (
-            min(_CUDA_BUDGET, torch.cuda.get_device_properties(device).total_memory // 16) if is_cuda else _CPU_BUDGET
-        )
+    budget = budget or default_budget(device)
     widest = max(dtype.itemsize for dtype in buffer_dtypes)
     # Beside its logits a row has copies of its hidden states and their gradient, and its part of a product's tile.
     per_row = _padded(vocab_size) * sum(dtype.itemsize for dtype in buffer_dtypes)

@@ -1,6 +1,6 @@
-"""A LoRA adapter on a skeleton, as one more part that is attached and detached."""
+"""LoRA adapters: a stored one as one more part of a skeleton, and new ones to train."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -33,10 +33,12 @@ class Adapter:
         self.changes_head = any(module in head for module, _ in self._slots)
 
     def attach(self, tensors: Iterable[Tensor]) -> None:
-        from peft import set_peft_model_state_dict
-
         state = dict(zip(self.part.templates, tensors, strict=True))
-        if unexpected := set_peft_model_state_dict(self._wrapped, state, low_cpu_mem_usage=True).unexpected_keys:
+        if (
+            unexpected := _peft()
+            .set_peft_model_state_dict(self._wrapped, state, low_cpu_mem_usage=True)
+            .unexpected_keys
+        ):
             raise ValueError(f"the base model has no place for {unexpected[0]}")
 
     def detach(self) -> None:
@@ -44,11 +46,25 @@ class Adapter:
             put(module, attribute, placeholder(getattr(module, attribute), self._device))
 
 
-def _wrap(model: Any, settings: dict[str, Any]) -> Any:
+def add_lora(model: Any, rank: int, targets: Sequence[str], seed: int) -> Any:
+    """In place, with alpha equal to twice the rank. Returns peft's wrapper, which can save and merge the adapters."""
+    peft = _peft()
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets) or "all-linear")
+    with torch.random.fork_rng([]):  # peft draws on the CPU
+        torch.default_generator.manual_seed(seed)
+        return peft.get_peft_model(model, config)
+
+
+def _peft() -> Any:
     try:
         import peft
     except ImportError as error:
         raise ValueError("adapters need peft; install posttrain with its lora extra") from error
+    return peft
+
+
+def _wrap(model: Any, settings: dict[str, Any]) -> Any:
+    peft = _peft()
     if settings.get("peft_type") != "LORA" or settings.get("alora_invocation_tokens"):
         raise ValueError("only plain LoRA adapters and DoRA are supported; merge it into its base first")
     if settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import random
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from posttrain.models.errors import explained
 
 _ALIGNMENT = 64
 _LARGEST_HEADER = 100_000_000  # the format's own limit
+_SAMPLED_TENSORS = 64
 _LARGEST_READ = 64 << 20
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 _DTYPES = {
@@ -69,6 +71,11 @@ class Checkpoint:
                 self.tensors |= self._read_header(path)
         self.fingerprint = hashlib.sha256(json.dumps(self._versions).encode()).hexdigest()
 
+    @property
+    def address(self) -> str:
+        """The source, in a form that holds from any working directory."""
+        return self.source if "://" in self.source else self.local_files
+
     def has(self, name: str) -> bool:
         return self._find(name) is not None
 
@@ -76,6 +83,19 @@ class Checkpoint:
         """None where there is no such file."""
         path = self._find(name)
         return None if path is None else json.loads(self._fs.cat_file(path))
+
+    def content_digest(self) -> str:
+        """Tells checkpoints apart wherever they lie, from their layout and a sample of their bytes."""
+        names = sorted(self.tensors)
+        digest = hashlib.sha256(str([(name, *self.tensors[name][2:]) for name in names]).encode())
+        for name in random.Random(0).sample(names, min(len(names), _SAMPLED_TENSORS)):
+            stored = self.tensors[name]
+            if stored.nbytes:
+                start = stored.start + stored.nbytes // 2
+                digest.update(
+                    self._fs.cat_file(stored.path, start=start, end=min(start + 4096, stored.start + stored.nbytes))
+                )
+        return digest.hexdigest()
 
     def check_unchanged(self) -> None:
         for path, version in self._versions.items():

@@ -33,6 +33,9 @@ class Description:
     def checkpoints(self) -> list[Checkpoint]:
         return [self.weights] if self.adapter is None else [self.adapter, self.weights]
 
+    def content_digest(self) -> str:
+        return "+".join(checkpoint.content_digest()[:16] for checkpoint in self.checkpoints)
+
     @property
     def context_length(self) -> int | None:
         """The most tokens that the model takes, where its config says."""

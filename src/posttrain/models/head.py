@@ -60,8 +60,7 @@ def probe_head(model: Any, device: torch.device | None = None) -> Head:
         raise ValueError(f"{name} gives logits that are not finite")
     scale, ceiling = float(logits[-1, 0] / ramp[0]), float(logits[-1, 1])
     head = replace(head, scale=scale, softcap=ceiling if ceiling < 1e-3 * scale * float(ramp[1]) else None)
-    identity = replace(head, weight=ramp[:vocab_size, None], bias=None)
-    if not (scale > 0 and torch.allclose(identity.logits(ramp.new_ones(1)), logits[-1], rtol=1e-2, atol=0)):
+    if not (scale > 0 and torch.allclose(head.finish(ramp[:vocab_size]), logits[-1], rtol=1e-2, atol=0)):
         raise ValueError(f"{name} changes its logits by more than a scale and a softcap, which a Head cannot express")
     with torch.no_grad():
         ours, own = head.logits(hidden)[:, :vocab_size].float(), logits[:-1]

@@ -1,30 +1,59 @@
-"""Loads a model to train: never from a pickle, never with remote code."""
+"""Loads a whole model part by part, so that it can be sharded as it arrives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from posttrain.models.description import Description
 from posttrain.models.errors import explained
+from posttrain.models.skeleton import Skeleton
 
 
-def load_model(description: Description, dtype: torch.dtype, device: torch.device) -> Any:
-    """A causal language model with dropout off. Every weight comes from the checkpoint."""
-    with explained("a model to train", description.source, RuntimeError):
-        if description.adapter is not None:
-            raise ValueError("it is an adapter; merge it into its base first")
-        if "://" in description.source:
-            raise ValueError("copy it to a folder first")
-        if getattr(description.config, "quantization_config", None):
-            raise ValueError("its weights are quantized")
-        model, report = AutoModelForCausalLM.from_pretrained(
-            description.weights.local_files,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if report["missing_keys"]:
-            raise ValueError(f"the checkpoint lacks {min(report['missing_keys'])}")
-    return model.to(device).eval()
+def load_model(
+    description: Description,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    prepare: Callable[[Any], None] = lambda model: None,
+    on_layer: Callable[[nn.Module], None] = lambda layer: None,
+) -> Any:
+    """A frozen causal language model in eval mode. Weights stored in MXFP4 stay packed.
+
+    `prepare` sees the model before it has weights, and `on_layer` sees each decoder layer as soon as it has them.
+    """
+    if description.adapter is not None:
+        raise ValueError(f"{description.source} is an adapter; merge it into its base first")
+    checkpoint = description.weights
+    skeleton = Skeleton(checkpoint, description.config, dtype, device)
+    skeleton.finish()
+    model, layers = skeleton.model, dict(zip(skeleton.layers, skeleton.layer_modules, strict=True))
+    prepare(model)
+    shared: dict[object, list[Tensor]] = {}
+    for part in skeleton.parts:
+        with explained("a model", description.source):
+            tensors = shared.get(part.key) or part.build(checkpoint.read(part.sources)[0].to(device), own_memory=True)
+        skeleton.attach(part, tensors)
+        if part in layers:
+            on_layer(layers[part])
+        else:
+            shared[part.key] = tensors
+    _tie(model)
+    with explained("a generation config", description.source):
+        if settings := checkpoint.read_json("generation_config.json"):
+            model.generation_config = GenerationConfig.from_dict(settings)
+    return model.eval()
+
+
+def _tie(model: Any) -> None:
+    """Weights that the config ties become one Parameter, unless the checkpoint holds two that differ."""
+    for name, original in model.all_tied_weights_keys.items():
+        module, _, attribute = name.rpartition(".")
+        owner, parameter = model.get_submodule(module), model.get_parameter(original)
+        owner = getattr(owner, "base_layer", owner)
+        if getattr(owner, attribute).data_ptr() == parameter.data_ptr() or torch.equal(
+            getattr(owner, attribute), parameter
+        ):
+            setattr(owner, attribute, parameter)

@@ -22,6 +22,9 @@ class PromptEncoder:
     def __call__(self, prompt: str | Messages) -> list[int]:
         return self._text(prompt) if isinstance(prompt, str) else self._messages(prompt)
 
+    def completion(self, text: str) -> list[int]:
+        return self._encode(text, split_special_tokens=True)
+
     def _text(self, text: str) -> list[int]:
         """As it is, control tokens included, after the start token if the tokenizer puts one."""
         ids = self._encode(text)

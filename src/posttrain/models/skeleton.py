@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from posttrain.models.checkpoint import Checkpoint
 from posttrain.models.errors import explained
 from posttrain.models.head import output_layer
+from posttrain.models.packed_rules import packed_rules
 from posttrain.models.weight_rules import Rule, dense_rules
 
 
@@ -37,8 +39,8 @@ class Part:
     def nbytes(self) -> int:
         return sum(template.nbytes for template in self.templates.values())
 
-    def build(self, data: Tensor) -> list[Tensor]:
-        """The model's tensors, from the bytes of `sources` and on their device."""
+    def build(self, data: Tensor, own_memory: bool = False) -> list[Tensor]:
+        """The model's tensors, from the bytes of `sources` and on their device. They may share those bytes."""
         stored = self.checkpoint.unpack(self.sources, data)
         built = (tensor for rule in self.rules for tensor in rule.build([stored[name] for name in rule.sources]))
         tensors = [each.to(like.dtype).contiguous() for each, like in zip(built, self.templates.values(), strict=True)]
@@ -46,7 +48,7 @@ class Part:
         # One view would keep all of the bytes alive, beside the copies of the rest.
         return (
             tensors
-            if all(is_view)
+            if all(is_view) and not own_memory
             else [each.clone() if view else each for each, view in zip(tensors, is_view, strict=True)]
         )
 
@@ -123,7 +125,7 @@ def placeholder(like: Tensor, device: torch.device) -> Tensor:
 
 def _on_meta(config: Any, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype, trust_remote_code=False)
     for pattern, kept in model._get_dtype_plan(dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
@@ -132,9 +134,7 @@ def _on_meta(config: Any, dtype: torch.dtype) -> Any:
 
 
 def _rules(model: Any, quantization: Any, stored: Mapping[str, Tensor]) -> list[Rule]:
-    if quantization is not None:
-        raise ValueError("quantized checkpoints are not supported")
-    rules = list(dense_rules(model, stored))
+    rules = list(dense_rules(model, stored)) if quantization is None else packed_rules(model, quantization, stored)
     by_target = {rule.targets[0]: rule for rule in rules if len(rule.targets) == 1}
     # A tied tensor is stored under either of its names.
     for pair in model.all_tied_weights_keys.items():

@@ -4,52 +4,34 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
+
+from posttrain.training.config import TrainingConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillConfig:
-    student: str | Path
-    """The model to train: a hub name or a folder."""
+class DistillConfig(TrainingConfig):
     teachers: Mapping[str, str | Path]
     """Each teacher's hub name, folder or fsspec URL, by name."""
     prompts: str | Path | Iterable[Mapping[str, Any]]
     """A JSONL, JSON, CSV or Parquet file, or the rows themselves."""
-    out: str | Path
-    """A new or empty folder for metrics.jsonl and the trained model."""
 
-    steps: int = 100
-    """Optimizer steps, each on fresh samples."""
-    batch_size: int = 8
-    """Prompts per step."""
-    max_new_tokens: int = 64
-    """The most tokens sampled for a prompt."""
-    lr: float = 2e-5
-    """AdamW's learning rate."""
-    weight_decay: float = 0.0
-    """AdamW's weight decay, on matrices only."""
-    max_grad_norm: float = 1.0
-    """Gradients are clipped to this norm."""
-    seed: int = 0
-    """Decides the order of the prompts and what is sampled."""
-
-    temperature: float = 1.0
-    """The sampling temperature; 0 is greedy."""
+    teacher_weights: Mapping[str, float] = field(default_factory=dict)
+    """Weights for rows that name no teacher. By default each of K teachers has 1/K."""
+    teacher_system_prompts: Mapping[str, str] = field(default_factory=dict)
+    """A system prompt that one teacher reads and the student does not."""
     kl_temperature: float = 1.0
     """Divides the student's and the teachers' logits in the loss."""
     kl_direction: Literal["reverse", "forward"] = "reverse"
     """Reverse is KL(student || teacher)."""
-    teacher_weights: Mapping[str, float] = field(default_factory=dict)
-    """Weights for rows that name no teacher. By default each of K teachers has 1/K."""
-    chat_template_args: Mapping[str, Any] = field(default_factory=dict)
-    """Passed to the chat template, such as enable_thinking."""
+    teacher_warmup_steps: int = 0
+    """The first steps use the forward KL, on a row's completion or else on its teacher's samples."""
 
-    device: str | None = None
-    """By default the GPU, if there is one."""
-    dtype: Literal["float32", "bfloat16"] | None = None
-    """The compute dtype: by default bfloat16 on a GPU and float32 on CPU. Master weights are always float32."""
-    micro_batch_tokens: int = 4096
-    """Tokens in one forward and backward pass, prompts included. It changes memory and speed, not the result."""
+    eval_prompts: str | Path | Iterable[Mapping[str, Any]] | None = None
+    """Held-out prompts, for the KL to each teacher."""
+    eval_every: int = 25
+    """Steps between evaluations. There is also one before the first step and one after the last."""
+
     teacher_memory_gb: float | None = None
     """GiB for teachers' weights; what does not fit is streamed. By default half of what training leaves free."""
     resident_heads: int | None = None
@@ -57,20 +39,23 @@ class DistillConfig:
     teacher_cache_gb: float | None = None
     """GiB of host memory for teachers' hidden states; the rest go to disk. By default a quarter of what is free."""
 
+    FREE: ClassVar[frozenset[str]] = TrainingConfig.FREE | {
+        "eval_prompts",
+        "eval_every",
+        "teacher_memory_gb",
+        "resident_heads",
+        "teacher_cache_gb",
+    }
+
     def __post_init__(self) -> None:
-        for name in ("steps", "batch_size", "max_new_tokens", "micro_batch_tokens", "resident_heads"):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
-                raise ValueError(f"{name} must be a whole number above zero, got {value!r}")
-        for name in ("lr", "weight_decay", "temperature", "teacher_memory_gb", "teacher_cache_gb"):
-            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
-                raise ValueError(f"{name} must be finite and not negative, got {value!r}")
+        super().__post_init__()
+        self._require_counts(1, "eval_every", "resident_heads")
+        self._require_counts(0, "teacher_warmup_steps")
+        self._require_amounts("teacher_memory_gb", "teacher_cache_gb")
         if not 0 < self.kl_temperature < math.inf:
             raise ValueError(f"kl_temperature must be finite and above zero, got {self.kl_temperature!r}")
-        if not self.max_grad_norm > 0:
-            raise ValueError(f"max_grad_norm must be above zero, got {self.max_grad_norm!r}")
-        if self.kl_direction not in ("reverse", "forward"):
-            raise ValueError(f"kl_direction must be 'reverse' or 'forward', got {self.kl_direction!r}")
-        if self.dtype not in (None, "float32", "bfloat16"):
-            raise ValueError(f"dtype must be 'float32' or 'bfloat16', got {self.dtype!r}")
         if not isinstance(self.teachers, Mapping) or not self.teachers:
             raise ValueError("teachers must map at least one name to a model")
+        for name in self.teacher_system_prompts:
+            if name not in self.teachers:
+                raise ValueError(f"there is a system prompt for {name!r}, which is not a teacher")

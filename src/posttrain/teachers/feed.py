@@ -21,9 +21,9 @@ from posttrain.teachers.weights import PartStream
 class Need(NamedTuple):
     """What a sample asks of the teachers."""
 
-    digest: bytes
     tokens: int  # trained ones
     weights: dict[str, float]  # all above zero; none for a sample that trains nothing
+    keys: dict[str, Key]  # of each of those teachers' hidden states
 
 
 class Feed:
@@ -77,8 +77,8 @@ class Feed:
                     self._stream.release(part)
         self._states.release(0)
         for need in batch:
-            for name in need.weights:
-                self._cache.release(cache_key(self._teachers[name], need))
+            for key in need.keys.values():
+                self._cache.release(key)
 
     def close(self) -> None:
         self._stream.close()
@@ -90,10 +90,7 @@ class Feed:
         starts = torch.tensor([0, *(need.tokens for need in batch)]).cumsum(0).tolist()
         buffers: list[tuple[Tensor, set[int], list[str]]] = []
         for name in dict.fromkeys(name for need in batch for name in need.weights):
-            teacher = self._teachers[name]
-            states = {
-                i: self._cache.get(cache_key(teacher, need)) for i, need in enumerate(batch) if name in need.weights
-            }
+            states = {i: self._cache.get(need.keys[name]) for i, need in enumerate(batch) if name in need.weights}
             like = next(iter(states.values()))
             free = (each for each in buffers if each[0].shape[1] == like.shape[1] and each[1].isdisjoint(states))
             if (entry := next(free, None)) is None:
@@ -120,7 +117,3 @@ class Feed:
             Target(states[name], self._heads[self._head_of[name]], row)
             for name, row in zip(weights, per_token, strict=True)
         ]
-
-
-def cache_key(teacher: Teacher, need: Need) -> Key:
-    return teacher.fingerprint, need.digest

@@ -1,7 +1,8 @@
 """`TeacherPool`: scores samples one teacher at a time, then serves the fused loss one micro-batch at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,10 +17,10 @@ from posttrain.memory import GIB, free_bytes
 from posttrain.models.description import Description
 from posttrain.models.skeleton import Part
 from posttrain.models.vocabulary import share_vocabulary
-from posttrain.teachers.cache import HiddenCache, sample_digest
+from posttrain.teachers.cache import HiddenCache, Key, sample_digest
 from posttrain.teachers.config import TeacherConfig
 from posttrain.teachers.counters import Counters
-from posttrain.teachers.feed import Feed, Need, cache_key
+from posttrain.teachers.feed import Feed, Need
 from posttrain.teachers.residency import divide_budget
 from posttrain.teachers.schedule import split_by_teacher, split_in_order
 from posttrain.teachers.teacher import Teacher
@@ -38,6 +39,8 @@ class TeacherPool:
         tokenizer: the student's. Every teacher's is compared with it, and it tells where heads' padding begins.
         vocab_size: where padding begins, without that comparison.
         group: ranks that share the reading of weights. All of them must open the pool and call `score` together.
+        view: gives the sample that a teacher reads in place of the student's, such as one with its own system
+            prompt. It must train the same tokens.
     """
 
     def __init__(
@@ -50,13 +53,14 @@ class TeacherPool:
         tokenizer: Any = None,
         vocab_size: int | None = None,
         group: dist.ProcessGroup | None = None,
+        view: Callable[[str, Sample], Sample] | None = None,
     ) -> None:
         if not sources:
             raise ValueError("sources must name at least one teacher")
         self._config = config = config or TeacherConfig()
         self._device = device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
         dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
-        self._group = group
+        self._group, self._view = group, view
         self._feed: Feed | None = None
         self.counters = Counters()
         cache_budget = free_bytes(torch.device("cpu")) / 4 if config.cache_gb is None else config.cache_gb * GIB
@@ -91,9 +95,7 @@ class TeacherPool:
         counts = self._agree([len(each) for each in waves.values()], dist.ReduceOp.MAX)
         order = [(name, wave) for name, count in zip(waves, counts, strict=True) for wave in range(count)]
         for name, count in zip(waves, counts, strict=True):
-            if count and self._teachers[name].missing(
-                [*self._teachers[name].body_parts, *self._teachers[name].head_parts]
-            ):
+            if count and not self.is_resident(name):
                 self._check_unchanged(name)
         parts = [(name, part) for name, _ in order for part in self._teachers[name].pass_parts()]
         with self._stream(parts, self.counters) as stream:
@@ -103,8 +105,8 @@ class TeacherPool:
                 teacher.run([partial(self._forward, teacher, batch) for batch in batches], stream)
         self.counters.part_loads += len(parts)
         for _, need in needs:
-            for name in need.weights:
-                self._cache.retain(cache_key(self._teachers[name], need))
+            for key in need.keys.values():
+                self._cache.retain(key)
 
     def micro_batches(self, samples: Sequence[Sample], max_tokens: int) -> list[list[Sample]]:
         """Scored samples, ordered by teacher and cut into lists for `kl`, which the pool now expects in this order."""
@@ -155,13 +157,30 @@ class TeacherPool:
         need = self._scored_need(sample)
         if teacher not in need.weights:
             raise ValueError(f"sample {sample.id!r} gives teacher {teacher!r} no token with weight")
-        return self._cache.get(cache_key(self._teachers[teacher], need))
+        return self._cache.get(need.keys[teacher])
 
     def head(self, teacher: str) -> Head:
         """A teacher's head on the device, read without its body. It counts against no budget."""
         parts = [(teacher, part) for part in self._teachers[teacher].missing(self._teachers[teacher].head_parts)]
         with PartStream(parts, self._device, math.inf, self.counters, depth=1) as stream:
             return self._teachers[teacher].head(stream)
+
+    def is_resident(self, teacher: str) -> bool:
+        return not self._teachers[teacher].pass_parts(with_head=True)
+
+    def fits(self, teacher: str) -> bool:
+        """Whether all of a teacher can be loaded within the budget."""
+        return sum(part.nbytes for part in self._teachers[teacher].pass_parts(with_head=True)) <= self._residency.window
+
+    @contextmanager
+    def whole(self, teacher: str) -> Iterator[Any]:
+        """A teacher as a transformers model with all of its weights, whatever the budget; for example to sample."""
+        parts = [(teacher, part) for part in self._teachers[teacher].pass_parts(with_head=True)]
+        with (
+            PartStream(parts, self._device, math.inf, self.counters, depth=1) as stream,
+            self._teachers[teacher].whole(stream) as model,
+        ):
+            yield model
 
     def clear(self) -> None:
         """Drop the hidden states that have not been used."""
@@ -220,22 +239,30 @@ class TeacherPool:
             for checkpoint in self._teachers[name].description.checkpoints:
                 checkpoint.check_unchanged()
 
-    def _waves(self, name: str, needs: Sequence[tuple[Sample, Need]]) -> list[list[list[tuple[Sample, Need]]]]:
+    def _waves(self, name: str, needs: Sequence[tuple[Sample, Need]]) -> list[list[dict[Key, Sample]]]:
         """The samples that this teacher has not seen, as waves of forward passes."""
-        teacher = self._teachers[name]
-        new = {need.digest: (sample, need) for sample, need in needs if name in need.weights}
-        work = [pair for pair in new.values() if cache_key(teacher, pair[1]) not in self._cache]
-        groups = teacher.backbone.split([sample for sample, _ in work], self._config.batch_tokens) if work else []
-        batches = [[work[index] for index in group] for group in groups]
-        sizes = (sum(len(sample) for sample, _ in batch) for batch in batches)
+        wanted = {need.keys[name]: sample for sample, need in needs if name in need.keys}
+        work = [(key, self._seen_by(name, sample)) for key, sample in wanted.items() if key not in self._cache]
+        groups = self._teachers[name].backbone.split([sample for _, sample in work], self._config.batch_tokens)
+        batches = [dict(work[index] for index in group) for group in groups]
+        sizes = (sum(map(len, batch.values())) for batch in batches)
         return [[batches[index] for index in wave] for wave in split_in_order(sizes, self._config.wave_tokens)]
 
-    def _forward(self, teacher: Teacher, batch: Sequence[tuple[Sample, Need]]) -> None:
-        hidden = teacher.backbone([sample for sample, _ in batch]).cpu()
-        for (_, need), states in zip(batch, hidden.split([need.tokens for _, need in batch]), strict=True):
-            if cache_key(teacher, need) not in self._cache:  # one checkpoint may go by two names
-                self._cache.put(cache_key(teacher, need), states)
+    def _forward(self, teacher: Teacher, batch: Mapping[Key, Sample]) -> None:
+        hidden = teacher.backbone(list(batch.values())).cpu()
+        for key, states in zip(batch, hidden.split([each.trained_tokens for each in batch.values()]), strict=True):
+            if key not in self._cache:  # one checkpoint may go by two names
+                self._cache.put(key, states)
         self.counters.tokens_scored += len(hidden)
+
+    def _seen_by(self, name: str, sample: Sample) -> Sample:
+        seen = sample if self._view is None else self._view(name, sample)
+        if (
+            seen is not sample
+            and seen.token_ids[seen.loss_mask].tolist() != sample.token_ids[sample.loss_mask].tolist()
+        ):
+            raise ValueError(f"the view of sample {sample.id!r} for teacher {name!r} trains other tokens")
+        return seen
 
     def _weights(self, sample: Sample) -> dict[str, float]:
         weights = sample.teachers or dict.fromkeys(self._teachers, 1 / len(self._teachers))
@@ -248,12 +275,18 @@ class TeacherPool:
 
     def _need(self, sample: Sample) -> Need:
         tokens = sample.trained_tokens
-        return Need(sample_digest(sample), tokens, self._weights(sample) if tokens else {})
+        weights, own = self._weights(sample) if tokens else {}, sample_digest(sample)
+        views = ((name, self._seen_by(name, sample)) for name in weights)
+        keys = {
+            name: (self._teachers[name].fingerprint, own if seen is sample else sample_digest(seen))
+            for name, seen in views
+        }
+        return Need(tokens, weights, keys)
 
     def _scored_need(self, sample: Sample) -> Need:
         need = self._need(sample)
-        for name in need.weights:
-            if cache_key(self._teachers[name], need) not in self._cache:
+        for name, key in need.keys.items():
+            if key not in self._cache:
                 raise ValueError(
                     f"teacher {name!r} has not scored the tokens of sample {sample.id!r}; call score first"
                 )

@@ -95,6 +95,13 @@ class Teacher:
                 self._detach(part)
 
     @contextmanager
+    def whole(self, stream: PartStream) -> Iterator[nn.Module]:
+        with ExitStack() as held:
+            for part in self.pass_parts(with_head=True):
+                held.enter_context(self._loaded(part, stream))
+            yield self._skeleton.model
+
+    @contextmanager
     def _loaded(self, part: Part, stream: PartStream) -> Iterator[None]:
         self._attach(part, stream.take())
         try:

@@ -4,13 +4,11 @@ import itertools
 import json
 import math
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
-
-import numpy as np
 
 from posttrain.training.tables import read_rows
 
@@ -22,61 +20,32 @@ class PromptRow:
     place: str
     prompt: str | list[Mapping[str, Any]]
     teachers: Mapping[str, float]
-
-
-@dataclass(frozen=True, eq=False)
-class Prompt:
-    token_ids: np.ndarray
-    teachers: Mapping[str, float]
+    completion: Any = None
 
 
 def read_prompts(source: PromptSource, default_weights: Mapping[str, float]) -> list[PromptRow]:
     """`default_weights` names every teacher, and serves the rows that name none."""
     rows = []
     for place, row in read_rows(source, "prompt"):
-        with _at(place):
+        with at_place(place):
             if "teachers" in row and "teacher" not in row:
                 raise ValueError('the column is called "teacher", also for several')
             teachers = _teachers(row["teacher"], default_weights) if "teacher" in row else default_weights
-            rows.append(PromptRow(place, _prompt(row["prompt"]), teachers))
+            rows.append(PromptRow(place, _prompt(row["prompt"]), teachers, row.get("completion")))
     if not rows:
         raise ValueError(f"{source}: no prompts" if isinstance(source, str | PathLike) else "there are no prompts")
     return rows
 
 
-def encode_prompts(
-    rows: Sequence[PromptRow],
-    encode: Callable[[Any], list[int]],
-    vocab_size: int,
-    max_new_tokens: int,
-    student_context: int | None,
-    teacher_contexts: Mapping[str, int | None],
-) -> list[Prompt]:
-    """Token ids, for prompts that leave room for `max_new_tokens` in the student and in each of their teachers."""
-    prompts = []
-    for row in rows:
-        with _at(row.place):
-            ids = encode(row.prompt)
-            if not ids:
-                raise ValueError("the prompt has no tokens")
-            if max(ids) >= vocab_size:
-                raise ValueError(f"the prompt has token id {max(ids)}, but the models have only {vocab_size} tokens")
-            contexts = {f"teacher {name!r}": teacher_contexts[name] for name, weight in row.teachers.items() if weight}
-            for model, context in {"the student": student_context, **contexts}.items():
-                if context is not None and len(ids) + max_new_tokens > context:
-                    raise ValueError(
-                        f"{len(ids)} prompt tokens and up to {max_new_tokens} new ones "
-                        f"do not fit the context of {model} ({context} tokens)"
-                    )
-            prompts.append(Prompt(np.array(ids, np.int32), row.teachers))
-    return prompts
+def deal(count: int, seed: int, start: int = 0) -> Iterator[tuple[str, int]]:
+    """From the `start`th on: a fresh id, and the number of a prompt. Each epoch has every prompt once, in a new order.
 
-
-def deal(count: int, seed: int) -> Iterator[tuple[str, int]]:
-    """For ever: a fresh id, and the number of a prompt. Each epoch has every prompt once, in a new order."""
-    for epoch in itertools.count():
-        for index in random.Random(f"{seed}/{epoch}").sample(range(count), count):
-            yield f"seed{seed}-epoch{epoch}-prompt{index}", index
+    The ids sort in the order in which they are dealt.
+    """
+    for epoch in itertools.count(start // count):
+        order = random.Random(f"{seed}/{epoch}").sample(range(count), count)
+        for position in range(max(start, epoch * count), (epoch + 1) * count):
+            yield f"{position:012}-seed{seed}-prompt{order[position % count]}", order[position % count]
 
 
 def check_weights(weights: Mapping[str, Any], teachers: Collection[str]) -> dict[str, float]:
@@ -139,7 +108,7 @@ def _from_cell(value: Any, opening: str) -> Any:
 
 
 @contextmanager
-def _at(place: str) -> Iterator[None]:
+def at_place(place: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

@@ -1,40 +1,81 @@
-"""The folder that a run writes: its metrics, and in the end its model."""
+"""The folder of a run: what it was started with, and its metrics."""
 
+import fcntl
 import json
-from collections.abc import Collection, Mapping
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
+from posttrain.training import metrics_file
+from posttrain.training.files import UNFINISHED, sync, write_atomically
+from posttrain.training.world import World
+
+_FORMAT = 1
+_RECORD = "run.json"
 
 
 class RunFolder:
-    """Nothing is written until `create`, so a run that fails its checks leaves nothing in the way of the next."""
+    """Making one only reads. It refuses a folder that holds anything but a run with the same `settings`.
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
-        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
-            raise ValueError(f"{self.path} already exists and is not an empty folder; choose another output folder")
+    `choices` are what the run decided for itself at its first start, such as budgets taken from free memory.
+    """
 
-    def create(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / "metrics.jsonl").touch(exist_ok=False)
-        except OSError as error:
-            raise ValueError(f"cannot write to {self.path}: {error.strerror}") from error
+    def __init__(self, path: str | Path, settings: Mapping[str, Any]) -> None:
+        self.path = Path(path).expanduser()
+        self._settings = json.loads(json.dumps(settings, default=str))
+        self.choices: dict[str, Any] = {"id": uuid.uuid4().hex}
+        if (self.path / _RECORD).is_file():
+            self._read_record()
+        elif self.path.exists() and (not self.path.is_dir() or set(os.listdir(self.path)) - {_RECORD + UNFINISHED}):
+            raise ValueError(f"{self.path} holds something that is not a run; choose a new or empty folder")
+
+    @contextmanager
+    def claimed(self, world: World) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it."""
+        with ExitStack() as stack:
+            if world.leads:
+                try:
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    descriptor = os.open(self.path, os.O_RDONLY)
+                    stack.callback(os.close, descriptor)
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError as error:
+                    raise ValueError(f"another run is using {self.path}") from error
+                except OSError as error:
+                    raise ValueError(f"cannot write to {self.path}: {error.strerror}") from error
+            world.wait()
+            yield
+
+    def begin(self, step: int) -> None:
+        """Record the run, and drop the metrics of the steps after `step`, which will be done again."""
+        record = {"format": _FORMAT, "settings": self._settings, "choices": self.choices}
+        write_atomically(self.path / _RECORD, json.dumps(record, indent=2) + "\n")
+        rows = metrics_file.read_metrics(self.path) if (self.path / metrics_file.NAME).exists() else []
+        kept = "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step)
+        write_atomically(self.path / metrics_file.NAME, kept)
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        with (self.path / metrics_file.NAME).open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
+        sync(self.path / metrics_file.NAME)
 
-    def save_model(self, model: Any, tokenizer: Any, end_ids: Collection[int]) -> Path:
-        """In Hugging Face format, set to stop on the tokens that it was trained to end with. It appears whole."""
+    def _read_record(self) -> None:
         try:
-            model.generation_config.validate(strict=True)
-        except ValueError:  # transformers loads contradictory sampling settings, but will not save them
-            model.generation_config = GenerationConfig.from_model_config(model.config)
-        model.generation_config.eos_token_id = sorted(end_ids) or None
-        partial = self.path / "model.partial"
-        model.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)
-        return partial.rename(self.path / "model")
+            record = json.loads((self.path / _RECORD).read_text(encoding="utf-8-sig"))
+            version, settings, self.choices = record["format"], record["settings"], record["choices"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(
+                f"{self.path / _RECORD} is not the record of a run; choose a new or empty folder"
+            ) from error
+        if version != _FORMAT:
+            raise ValueError(f"the run in {self.path} has format {version}, and this release reads {_FORMAT}")
+        changes = [
+            f"{name} was {settings[name]} and is now {value}"
+            for name, value in self._settings.items()
+            if settings.get(name, value) != value
+        ]
+        if changes:
+            raise ValueError(f"the run in {self.path} has other settings: {'; '.join(changes)}")

@@ -1,0 +1,140 @@
+"""The demo: three specialists are trained, then merged by the real recipe under QAT."""
+
+import json
+import os
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from rich.console import Console
+from rich.table import Table
+
+from posttrain.models.description import Description
+from posttrain.models.loading import load_model
+from posttrain.recipes.demo_tasks import (
+    BASE_TASK,
+    DIGITS,
+    TASKS,
+    accuracy,
+    new_model,
+    new_tokenizer,
+    prompt,
+    split_inputs,
+    teach,
+)
+from posttrain.recipes.distill_config import DistillConfig
+from posttrain.recipes.distill_loop import distill
+from posttrain.training.files import publishing, write_atomically
+from posttrain.training.progress import say
+from posttrain.training.world import World
+
+_CPU = torch.device("cpu")
+_BASE_STEPS, _SPECIALIST_STEPS, _WARM_UP_STEPS, _ON_POLICY_STEPS = 100, 500, 200, 200
+_LABELS = {
+    "specialist": "each task's specialist",
+    "weight_average": "average of their weights",
+    "student_before_warm_up": "student before the warm-up",
+    "student_after_warm_up": "student after the warm-up",
+    "student": "final student, in FP4",
+}
+
+
+def demo(out: Path, seed: int) -> dict[str, dict[str, float]]:
+    """Run again in the same folder, it goes on from what is there."""
+    progress = _claim(out, seed)
+    training, held_out = split_inputs(seed, training=8000, held_out=1000)
+
+    def scores(model: Any) -> dict[str, float]:
+        return {task: accuracy(model, task, held_out) for task in TASKS}
+
+    base = _trained(out / "base", None, BASE_TASK, training, _BASE_STEPS, seed)
+    specialists = {task: _trained(out / task, base, task, training, _SPECIALIST_STEPS, seed) for task in TASKS}
+    config = DistillConfig(
+        student=out / "base",
+        teachers={task: out / task for task in TASKS},
+        prompts=[{"prompt": prompt(task, digits), "teacher": task} for digits in training for task in TASKS],
+        out=out / "merge",
+        steps=_WARM_UP_STEPS + _ON_POLICY_STEPS,
+        teacher_warmup_steps=_WARM_UP_STEPS,
+        batch_size=48,
+        steps_per_rollout=4,
+        max_new_tokens=DIGITS + 2,
+        lr=4e-3,
+        lr_schedule="cosine",
+        lr_warmup_steps=10,
+        qat=True,
+        checkpoint_every=100,
+        device="cpu",
+        seed=seed,
+    )
+    if "student_after_warm_up" not in progress:
+        say("warming the student up on the specialists' samples")
+        progress["student_after_warm_up"] = scores(_load(distill(replace(config, steps=_WARM_UP_STEPS))))
+        write_atomically(out / "demo.json", json.dumps(progress))
+    say("distilling on the student's own samples")
+    distill(config)
+
+    results = {
+        "specialist": {task: accuracy(model, task, held_out) for task, model in specialists.items()},
+        "weight_average": scores(_average(list(specialists.values()))),
+        "student_before_warm_up": scores(base),
+        "student_after_warm_up": progress["student_after_warm_up"],
+        "student": scores(_load(out / "merge" / "model-mxfp4")),
+    }
+    write_atomically(out / "results.json", json.dumps(results, indent=2) + "\n")
+    _show(results, out / "accuracy.png")
+    return results
+
+
+def _claim(out: Path, seed: int) -> dict[str, Any]:
+    if (out / "demo.json").is_file():
+        progress = json.loads((out / "demo.json").read_text())
+        if progress["seed"] != seed:
+            raise ValueError(f"{out} holds the demo with seed {progress['seed']}; choose another folder")
+        return progress
+    if out.exists() and (not out.is_dir() or os.listdir(out)):
+        raise ValueError(f"{out} holds something that is not the demo; choose a new or empty folder")
+    out.mkdir(parents=True, exist_ok=True)
+    write_atomically(out / "demo.json", json.dumps({"seed": seed}))
+    return {"seed": seed}
+
+
+def _trained(folder: Path, start: Any, task: str, inputs: list[str], steps: int, seed: int) -> Any:
+    if not folder.exists():
+        say(f"training a model to {task} digits")
+        with torch.random.fork_rng([]), publishing(folder, World(0, 1, _CPU)) as partial:
+            torch.default_generator.manual_seed(seed)
+            model = new_model() if start is None else deepcopy(start).requires_grad_()
+            teach(model, task, inputs, steps)
+            model.save_pretrained(partial)
+            new_tokenizer().save_pretrained(partial)
+    return _load(folder)
+
+
+def _load(folder: Path) -> Any:
+    return load_model(Description(folder), torch.float32, _CPU)
+
+
+def _average(models: list[Any]) -> Any:
+    average = deepcopy(models[0])
+    for name, parameter in average.named_parameters():
+        parameter.copy_(torch.stack([model.get_parameter(name) for model in models]).mean(0))
+    return average
+
+
+def _show(results: dict[str, dict[str, float]], plot: Path) -> None:
+    table = Table("held-out accuracy", *TASKS, box=None)
+    figure = Figure(figsize=(8.5, 3.2), layout="constrained")
+    axes = figure.add_subplot(ylabel="held-out accuracy (%)", ylim=(0, 108))
+    for place, (name, label) in enumerate(_LABELS.items()):
+        percents = [100 * results[name][task] for task in TASKS]
+        table.add_row(label, *(f"{percent:.1f}%" for percent in percents))
+        bars = axes.bar([task + (place - 2) * 0.17 for task in range(len(TASKS))], percents, 0.16, label=label)
+        axes.bar_label(bars, fmt="%.0f", fontsize="small")
+    axes.set_xticks(range(len(TASKS)), list(TASKS))
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(plot, dpi=100)
+    Console().print(table, f"\nThe plot is {plot}", highlight=False, markup=False)

@@ -1,0 +1,123 @@
+"""The settings that every recipe has. They are also command-line flags, so this module loads no torch."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar, Literal, get_args, get_origin
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    student: str | Path
+    """The model to train: a hub name, a folder or an fsspec URL."""
+    out: str | Path
+    """A folder for the run. If it holds an unfinished run with the same settings, that run goes on."""
+
+    steps: int = 100
+    """Optimizer steps in all. Raise it to continue a finished run."""
+    batch_size: int = 8
+    """Samples per step, over all ranks."""
+    seed: int = 0
+    """Decides the order of the prompts and what is sampled."""
+    lr: float = 2e-5
+    """AdamW's learning rate, at its peak."""
+    lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
+    """Decay ends at a tenth of the peak, at the number of steps that the run was first given."""
+    lr_warmup_steps: int = 0
+    """Steps over which the learning rate rises to its peak."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay, on matrices only."""
+    max_grad_norm: float = 1.0
+    """Gradients are clipped to this norm."""
+
+    max_new_tokens: int = 64
+    """The most tokens sampled for a prompt."""
+    temperature: float = 1.0
+    """The sampling temperature; 0 is greedy."""
+    steps_per_rollout: int = 1
+    """Steps whose samples are drawn together, from the same weights."""
+    chat_template_args: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template, such as enable_thinking=false."""
+    engine: Literal["local", "vllm", "sglang"] = "local"
+    """What samples. A server must be able to read the run's folder, for its weight updates."""
+    servers: Sequence[str] = ()
+    """The URL of each vLLM or SGLang replica."""
+
+    lora_rank: int = 0
+    """Train LoRA adapters of this rank instead of the whole model."""
+    lora_targets: Sequence[str] = ()
+    """Names of the modules that get adapters. By default every linear layer but the head."""
+    qat: bool = False
+    """Train the experts for MXFP4, sample from packed weights, and export them."""
+    qat_linears: Sequence[str] = ()
+    """With qat, patterns of linear layers to quantize too, such as down_proj."""
+    fp8: bool = False
+    """With qat, multiply the quantized weights in FP8."""
+
+    device: str | None = None
+    """By default the GPU, if there is one."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """The compute dtype: by default bfloat16 on a GPU and float32 on CPU. Master weights are always float32."""
+    micro_batch_tokens: int = 4096
+    """Tokens in one forward and backward pass, prompts included. It changes memory and speed, not the result."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass, to save memory."""
+
+    checkpoint_every: int = 25
+    """Steps between checkpoints. The last step always has one."""
+    keep_checkpoints: int = 2
+    """Older ones are deleted."""
+    report_to: Literal["tensorboard", "wandb"] | None = None
+    """Where metrics go beside metrics.jsonl."""
+
+    # Settings that may differ when a run goes on: they change its length, cost or reports, and at most its rounding.
+    FREE: ClassVar[frozenset[str]] = frozenset(
+        {"out", "steps", "engine", "servers", "device", "micro_batch_tokens", "gradient_checkpointing"}
+        | {"checkpoint_every", "keep_checkpoints", "report_to"}
+    )
+
+    def __post_init__(self) -> None:
+        self._require_counts(1, "steps", "batch_size", "max_new_tokens", "steps_per_rollout", "micro_batch_tokens")
+        self._require_counts(1, "checkpoint_every", "keep_checkpoints")
+        self._require_counts(0, "lr_warmup_steps", "lora_rank")
+        self._require_amounts("lr", "weight_decay", "temperature")
+        if not self.max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm must be above zero, got {self.max_grad_norm!r}")
+        for each in fields(self):
+            value, kinds = getattr(self, each.name), (each.type, *get_args(each.type))
+            choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+            if choices and value not in choices and value != each.default:
+                raise ValueError(f"{each.name} must be one of {', '.join(choices)}; got {value!r}")
+            if each.type == Sequence[str] and isinstance(value, str):
+                raise ValueError(f"{each.name} must be a list of strings, got {value!r}")
+        if (self.engine == "local") == bool(self.servers):
+            raise ValueError("servers and an engine other than local go together")
+        if (self.fp8 or self.qat_linears) and not self.qat:
+            raise ValueError("fp8 and qat_linears need qat")
+        if self.lora_targets and not self.lora_rank:
+            raise ValueError("lora_targets needs lora_rank")
+        if self.lora_rank and self.qat:
+            raise ValueError("qat trains the quantized weights themselves, so it cannot be combined with lora_rank")
+
+    def fixed_settings(self, **replacements: Any) -> dict[str, Any]:
+        """What must stay the same for a run to go on."""
+        return {
+            each.name: getattr(self, each.name) for each in fields(self) if each.name not in self.FREE
+        } | replacements
+
+    def _require_counts(self, least: int, *names: str) -> None:
+        for name, value in self._given(names):
+            if not isinstance(value, int) or value < least:
+                raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}")
+
+    def _require_amounts(self, *names: str) -> None:
+        for name, value in self._given(names):
+            if not isinstance(value, int | float) or not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be finite and not negative, got {value!r}")
+
+    def _given(self, names: Iterable[str]) -> list[tuple[str, Any]]:
+        optional = {each.name for each in fields(self) if each.default is None}
+        return [
+            (name, getattr(self, name)) for name in names if name not in optional or getattr(self, name) is not None
+        ]

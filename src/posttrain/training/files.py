@@ -1,0 +1,54 @@
+"""Files and folders that appear whole or not at all, even after a power cut."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from posttrain.training.world import World
+
+UNFINISHED = ".partial"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(path.name + UNFINISHED)
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)
+
+
+@contextmanager
+def publishing(folder: Path, world: World) -> Iterator[Path]:
+    """An empty folder for all ranks to fill, which then takes the place of `folder`."""
+    partial = folder.with_name(folder.name + UNFINISHED)
+    if world.leads:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+    world.wait()
+    yield partial
+    world.wait()
+    if world.leads:
+        for path in [*partial.iterdir(), partial]:
+            sync(path)
+        remove(folder)
+        partial.rename(folder)
+        sync(folder.parent)
+    world.wait()
+
+
+def remove(folder: Path) -> None:
+    """Half of a folder never stays under its own name."""
+    doomed = folder.with_name(f"{folder.name}.old{UNFINISHED}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.rename(doomed))
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

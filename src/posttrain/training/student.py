@@ -1,0 +1,180 @@
+"""The model in training: its FP32 masters, the copy that samples, and the folders that it is saved to."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from posttrain.data import Sample
+from posttrain.losses import Head
+from posttrain.models.adapter import add_lora
+from posttrain.models.backbone import Backbone
+from posttrain.models.description import Description
+from posttrain.models.head import linear_part, output_layer, probe_head
+from posttrain.models.loading import load_model
+from posttrain.quant import enable_qat, export_mxfp4, packed_copy, refresh_packed
+from posttrain.quant.indexer import attach_indexer, indexer_loss
+from posttrain.quant.selection import is_experts
+from posttrain.training.config import TrainingConfig
+from posttrain.training.sharding import Root, recompute_in_backward, sharder, whole
+from posttrain.training.world import World
+
+T = TypeVar("T")
+
+
+def compute_dtype(config: TrainingConfig, device: torch.device) -> torch.dtype:
+    return getattr(torch, config.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+
+
+def adapt(model: Any, config: TrainingConfig) -> Any:
+    """Give a model the adapters or the quantizers that the config asks for. Returns peft's wrapper, if there is one."""
+    if config.qat:
+        experts = any(map(is_experts, model.modules()))
+        if not experts and not config.qat_linears:
+            raise ValueError("qat found no MoE experts in the student; name linear layers with qat_linears")
+        enable_qat(
+            model, experts=experts, linears=config.qat_linears or False, compute="fp8" if config.fp8 else "dequantized"
+        )
+        if _has_indexer(model):
+            attach_indexer(model, loss="sparse")
+    return add_lora(model, config.lora_rank, config.lora_targets, config.seed) if config.lora_rank else None
+
+
+class Student:
+    """Dropout is off, so that the model that trains is the model that sampled. All ranks call each method together."""
+
+    def __init__(self, description: Description, config: TrainingConfig, world: World) -> None:
+        self._description, self._config, self._world = description, config, world
+        self.dtype = compute_dtype(config, world.device)
+        self._sampler: Any = None
+        shard = sharder(world, self.dtype)
+
+        def take_in(module: nn.Module) -> None:
+            if not config.lora_rank:
+                for parameter in module.parameters():
+                    parameter.requires_grad_(parameter.is_floating_point())
+            if config.gradient_checkpointing and not isinstance(module, Root):
+                recompute_in_backward(module)
+            shard(module)
+
+        self.model, _ = self._load(torch.float32, world.device, take_in)
+        self._root = Root(self.model)
+        take_in(self._root)
+        self._trains_indexer = config.qat and _has_indexer(self.model)
+        self.backbone: Backbone = self.evaluate(partial(Backbone, self.model, world.device))
+        found = self.evaluate(partial(probe_head, self.model, world.device))
+        self._scale, self._softcap = found.scale, found.softcap
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def head(self) -> Head:
+        """Only inside `backward` or `evaluate`."""
+        return replace(linear_part(output_layer(self.model)), scale=self._scale, softcap=self._softcap)
+
+    def evaluate(self, function: Callable[[], T]) -> T:
+        """Call a function that uses the model, without gradients."""
+        results = []
+        with torch.no_grad():
+            self._run(lambda: results.append(function()))
+        if self._world.size > 1:
+            self._root.reshard()  # type: ignore[operator]
+        return results[0]
+
+    def backward(self, samples: Sequence[Sample], loss_of: Callable[[Tensor, Head], Tensor], step_tokens: int) -> None:
+        """One forward and backward pass over a group from `backbone.split`, which may be empty.
+
+        `loss_of(hidden, head)` is this group's part of the step's loss. `step_tokens` counts all ranks, with prompts.
+        """
+
+        def loss() -> Tensor:
+            total = loss_of(self.backbone(samples), self.head())
+            if self._trains_indexer:
+                lengths = torch.tensor([len(sample) - 1 for sample in samples] or [0])
+                real = torch.arange(max(1, int(lengths.max()))) < lengths[:, None]
+                total = total + indexer_loss(self.model, real) * (int(lengths.sum()) / step_tokens)
+            return total * self._world.size  # FSDP2 averages over ranks
+
+        self._run(loss).backward()
+
+    def sampler(self) -> Any:
+        """An unsharded model with the current weights, in the compute dtype, and packed under QAT."""
+        if self._config.qat and self._sampler is None:
+            self._sampler = packed_copy(self.model, self.dtype)
+        elif self._config.qat:
+            refresh_packed(self._sampler, self.model)
+        elif self._world.size == 1 and self.dtype == torch.float32:
+            return self.model
+        else:
+            if self._sampler is None:
+                self._sampler, _ = self._load(self.dtype, self._world.device)
+            self._copy_weights(self._sampler)
+        return self._sampler
+
+    def save(
+        self, folder: Path, end_ids: Collection[int], *, packed: bool = False, adapter: Path | None = None
+    ) -> None:
+        """In Hugging Face format, with adapters merged, and set to stop on the tokens that it was trained to end with.
+
+        Under QAT the quantized weights have their MXFP4 values, stored `packed` or dense.
+        """
+        generation = self.model.generation_config
+        try:
+            generation.validate(strict=True)
+        except ValueError:  # transformers loads contradictory sampling settings, but will not save them
+            self.model.generation_config = generation = GenerationConfig.from_model_config(self.model.config)
+        generation.eos_token_id = sorted(end_ids) or None
+
+        if self._config.qat:
+            export_mxfp4(
+                self.model, folder, layout=None if packed else "dense", dtype=self.dtype if packed else torch.float32
+            )
+        elif self._world.size == 1 and not self._config.lora_rank:
+            self.model.save_pretrained(folder)
+        elif not self._world.leads:
+            self._copy_weights(None)
+        else:
+            model, wrapped = self._load(torch.float32, torch.device("cpu"))
+            self._copy_weights(model)
+            if wrapped is not None:
+                if adapter is not None:
+                    wrapped.active_peft_config.base_model_name_or_path = self._description.weights.address
+                    wrapped.save_pretrained(adapter, save_embedding_layers=False)
+                model = wrapped.merge_and_unload()
+            model.generation_config = generation
+            model.save_pretrained(folder)
+
+    def _run(self, function: Callable[[], T]) -> T:
+        # Sharded weights arrive in the compute dtype; whole ones are cast as they are used.
+        casts = self._world.size == 1 and self.dtype != torch.float32
+        with torch.autocast(self._world.device.type, self.dtype if casts else None, enabled=casts):
+            return self._root(function)
+
+    def _load(
+        self, dtype: torch.dtype, device: torch.device, on_layer: Callable[[nn.Module], None] = lambda layer: None
+    ) -> tuple[Any, Any]:
+        wrappers = []
+        model = load_model(
+            self._description,
+            dtype,
+            device,
+            prepare=lambda bare: wrappers.append(adapt(bare, self._config)),
+            on_layer=on_layer,
+        )
+        return model, wrappers[0]
+
+    @torch.no_grad()
+    def _copy_weights(self, into: Any) -> None:
+        for name, parameter in self.trained_parameters().items():
+            values = whole(parameter)
+            if into is not None:
+                into.get_parameter(name).copy_(values)
+
+
+def _has_indexer(model: Any) -> bool:
+    return "compressed_sparse_attention" in (getattr(model.config, "layer_types", None) or ())

@@ -1,0 +1,76 @@
+"""This process's place among those that torchrun started, or alone."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+# Ranks wait for one another through whole rollouts.
+_TIMEOUT = timedelta(hours=4)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def leads(self) -> bool:
+        """Whether this rank writes what the ranks have in common."""
+        return self.rank == 0
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return dist.group.WORLD if self.size > 1 else None
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, value: int) -> int:
+        return int(self._reduce([value], dist.ReduceOp.MAX)[0])
+
+    def wait(self) -> None:
+        """For every rank to get here."""
+        self.max(0)
+
+    def _reduce(self, values: Sequence[float], operation: dist.ReduceOp.RedOpType) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, operation)
+        return tensor.tolist()
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise ValueError(f"device must be such as cpu, cuda or cuda:1, got {name!r}") from error
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index)
+        if device.index >= torch.cuda.device_count():
+            raise ValueError(f"there is no {device}: torch sees {torch.cuda.device_count()} CUDA devices")
+    return device
+
+
+def planned_ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+@contextmanager
+def join_world(device_name: str | None) -> Iterator[World]:
+    """Uses the caller's process group if there is one, and otherwise starts one under torchrun."""
+    device = choose_device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    starts = planned_ranks() > 1 and not dist.is_initialized()
+    if starts:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+    yield World(dist.get_rank() if dist.is_initialized() else 0, planned_ranks(), device)
+    if starts:  # not after an error, when the other ranks may never arrive
+        dist.destroy_process_group()

@@ -1,0 +1,160 @@
+import json
+import os
+import random
+import shutil
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from posttrain.recipes import Stopped, distill
+from posttrain.rollout import LocalEngine, read_wal
+from posttrain.training.optimizer import learning_rate
+from posttrain.training.run_folder import RunFolder
+from posttrain.training.student import Student
+from posttrain.training.world import World
+from tests.ranks import PROCESSES
+from tests.recipes.conftest import PROMPTS
+from tests.recipes.support import assert_same_run, column, signal_at
+from tests.saved_models import save_tiny
+
+LONG = {"steps": 7, "steps_per_rollout": 2, "checkpoint_every": 3, "keep_checkpoints": 1, "lr_schedule": "cosine"}
+
+
+def run_until(config, call):
+    """Is killed at the given one of its calls that sample, train or touch the disk."""
+    torch.set_num_threads(1)
+    places = [
+        (LocalEngine, "step"),
+        (Student, "backward"),
+        (os, "fsync"),
+        (Path, "rename"),
+        (Path, "replace"),
+        (os, "rmdir"),
+    ]
+    signal_at(pytest.MonkeyPatch(), places, call, signal.SIGKILL)
+    distill(config)
+
+
+def in_a_process(*arguments):
+    process = PROCESSES.Process(target=run_until, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def test_killed_again_and_again_it_ends_with_the_same_bits(config):
+    options = LONG | {"teacher_warmup_steps": 1, "eval_prompts": PROMPTS[:2], "eval_every": 5}
+    assert in_a_process(unbroken := config("unbroken", **options), 0) == 0
+    killed, moments, kills = config("killed", **options), random.Random(0), 0
+    while (code := in_a_process(killed, moments.randint(1, 25 + 5 * kills))) != 0:
+        assert code == -signal.SIGKILL
+        kills += 1
+    assert kills >= 5
+    assert_same_run(unbroken, killed)
+    assert column(killed, "eval_kl/a") == column(unbroken, "eval_kl/a")
+    assert os.listdir(killed.out / "checkpoints") == ["step-000007"]
+
+
+def test_steps_after_the_checkpoint_are_redone_without_sampling(config, monkeypatch):
+    run, backward, calls = config(steps=3), Student.backward, []
+
+    def crash_in_the_last_step(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            raise MemoryError
+        backward(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Student, "backward", crash_in_the_last_step)
+        distill(run)
+    before = column(run, "loss")
+    monkeypatch.setattr(LocalEngine, "submit", None)
+    distill(run)
+    assert column(run, "loss")[:2] == before
+    assert column(run, "step") == [1, 2, 3]
+    assert not os.listdir(run.out / "wal")
+
+
+@pytest.mark.parametrize(("place", "call", "step"), [((LocalEngine, "step"), 17, 2), ((Student, "backward"), 7, 1)])
+def test_sigterm_saves_and_stops(config, monkeypatch, place, call, step):
+    options = LONG | {"micro_batch_tokens": 1}
+    distill(unbroken := config("unbroken", **options))
+    stopped, handler = config("stopped", **options), signal.getsignal(signal.SIGTERM)
+    signal_at(monkeypatch, [place], call, signal.SIGTERM)
+    with pytest.raises(Stopped, match=f"stopped after step {step}"):
+        distill(stopped)
+    assert signal.getsignal(signal.SIGTERM) == handler
+    assert os.listdir(stopped.out / "checkpoints") == [f"step-{step:06}"]
+    (log,) = stopped.out.glob("wal/*/part-0")
+    assert any(rollout.finish_reason is None for rollout in read_wal(log).values()) == (step == 2)
+    distill(stopped)
+    assert_same_run(unbroken, stopped)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "steps_per_rollout": 2}, {"qat": True}], ids=str)
+def test_raising_the_steps_continues_a_run(config, models, options):
+    options = options | {"student": models["moe" if "qat" in options else "student"]}
+    distill(whole := config("whole", steps=5, **options))
+    distill(config("twice", steps=3, **options))
+    distill(twice := config("twice", steps=5, **options))
+    assert_same_run(whole, twice)
+
+
+def test_the_schedule_keeps_its_first_horizon_and_the_budget_its_first_size(config):
+    options = {"lr_schedule": "linear", "lr_warmup_steps": 2, "batch_size": 1, "max_new_tokens": 2}
+    distill(run := config(steps=5, **options))
+    choices = json.loads((run.out / "run.json").read_text())["choices"]
+    distill(run := config(steps=6, **options))
+    assert column(run, "lr") == pytest.approx([5e-4, 1e-3, 1e-3, 5.5e-4, 1e-4, 1e-4])
+    assert json.loads((run.out / "run.json").read_text())["choices"] == choices
+    assert learning_rate(replace(run, lr_schedule="cosine"), 4, 5) == pytest.approx(5.5e-4)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_changed_run_is_refused_and_left_alone(config, models, tmp_path):
+    distill(run := config(steps=2))
+    before = contents(run.out)
+    changes = {
+        "lr was 0.001 and is now 0.01": {"lr": 0.01},
+        "prompts was 5 rows": {"prompts": PROMPTS[::-1]},
+        "teachers was": {"teachers": {"a": save_tiny(tmp_path / "other", seed=9, vocab_size=160), "b": models["b"]}},
+        "has done 2 steps, more than the 1": {"steps": 1},
+    }
+    for message, change in changes.items():
+        with pytest.raises(ValueError, match=message):
+            distill(config(**change))
+    assert contents(run.out) == before
+    moved = shutil.copytree(models["a"], tmp_path / "moved", copy_function=shutil.copy)
+    distill(run := config(teachers={"a": moved, "b": models["b"]}, checkpoint_every=1, micro_batch_tokens=50))
+    assert column(run, "step") == [1, 2, 3]
+
+
+def test_a_folder_with_something_else_or_another_run_in_it_is_refused(config):
+    run = config()
+    with (
+        RunFolder(run.out, {}).claimed(World(0, 1, torch.device("cpu"))),
+        pytest.raises(ValueError, match="another run"),
+    ):
+        distill(run)
+    (run.out / "metrics.jsonl").write_text("mine")
+    with pytest.raises(ValueError, match="not a run"):
+        distill(run)
+    assert contents(run.out) == {run.out / "metrics.jsonl": b"mine"}
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_still_works(config):
+    distill(whole := config("whole", checkpoint_every=1))
+    distill(run := config(steps=2, checkpoint_every=1))
+    shard = next(run.out.glob("checkpoints/step-000002/*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-8])
+    with pytest.raises(OSError, match=r"step-000002.*missing or truncated"):
+        distill(run := replace(run, steps=3))
+    shutil.rmtree(shard.parent)
+    distill(run)
+    assert_same_run(whole, run)
