@@ -68,12 +68,13 @@ def test_unusual_models(architecture, options, decoder):
     assert_sampled_from(model, requests, run(engine, requests))
 
 
-def test_a_model_that_mixes_tokens_outside_attention_is_found_out():
-    model, requests = tiny_model("llama"), mixed_requests()[:3]
+@pytest.mark.parametrize(("dtype", "atol"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+def test_a_model_that_mixes_tokens_outside_attention_is_found_out(dtype, atol):
+    model, requests = tiny_model("llama").to(dtype), mixed_requests()[:3]
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
     engine = LocalEngine(model)
     assert engine.decoder == "uncached"
-    assert_sampled_from(model, requests, run(engine, requests))
+    assert_sampled_from(model, requests, run(engine, requests), atol=atol)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "lfm2"])

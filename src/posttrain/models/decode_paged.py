@@ -140,7 +140,10 @@ class PagedDecoder:
             return value.new_zeros((1, 1, query.shape[1], value.shape[3]))
 
         zero = torch.zeros(1, dtype=torch.long, device=self._call.device)
-        self._with_attention(watch, zero, zero, zero)
+        try:
+            self._with_attention(watch, zero, zero, zero)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise NotImplementedError(f"it cannot run with another attention function: {error!r}") from error
         if len(windows) < max(len(layers), 1):
             raise NotImplementedError("some of its layers bypass the attention interface")
         return windows, [(state.shape[1], state.shape[3]) for state in states], states[1].dtype

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,13 +34,19 @@ class _MisleadingCache(DynamicCache):
 
 
 def choose_decoder(model: Any, cuda_graphs: bool) -> tuple[Decoder, int]:
-    """The decoder, and the number of logits. Takes about five short forward passes for most models."""
+    """The decoder, and the number of logits. Takes five or six short forward passes for most models."""
     vocab_size = model.get_input_embeddings().weight.shape[0]
     token_ids = (torch.arange(2 * _TOKENS).view(2, _TOKENS) * 37 + 11) % min(vocab_size, 1000)
-    expected = Caller(model)(token_ids.to(model.device), torch.arange(_TOKENS, device=model.device))
+    plain = partial(Caller(model), token_ids.to(model.device), torch.arange(_TOKENS, device=model.device))
+    expected = plain()
     if expected.isnan().any():
         raise ValueError(f"{type(model).__name__} gives logits that are not numbers")
-    coarse = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
+    kind = model.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
+    if coarse := dtype.itemsize < 4:
+        tolerance = max(3 * _rounding_noise(model, plain, expected, torch.finfo(dtype).eps), 2e-2)
+    else:
+        tolerance = 5e-4 if expected.is_cpu else 1e-2  # a GPU may use TF32
 
     def verified(decoder: Decoder) -> Decoder:
         errors = []
@@ -51,9 +58,9 @@ def choose_decoder(model: Any, cuda_graphs: bool) -> tuple[Decoder, int]:
             logits = decoder.forward([Span(1, token_ids[1].tolist(), stops[1], stops[1] + 1)])
             errors.append(_distance(logits, expected[1:, stops[1]]).expand(2))
         decoder.release()
-        # In 16 bits, rounding alone can send a token to another expert. fp32 products on a GPU may be TF32.
-        error = float(torch.stack(errors).median(0).values.max() if coarse else torch.stack(errors).max())
-        if not error <= (0.1 if coarse else 5e-4 if expected.is_cpu else 1e-2):
+        # In 16 bits, rounding alone can send a token to another expert, so one bad step proves nothing.
+        error = float(torch.stack(errors).quantile(0.5 if coarse else 1.0, 0, interpolation="higher").max())
+        if not error <= tolerance:
             raise NotImplementedError(f"the logits differ by {error:.2%}")
         return decoder
 
@@ -73,9 +80,21 @@ def choose_decoder(model: Any, cuda_graphs: bool) -> tuple[Decoder, int]:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model can object to a call that it was not written for in any way
-            _log.info("%s needs a more general decoder: %r", type(model).__name__, error)
+            level = logging.INFO if isinstance(error, NotImplementedError) else logging.WARNING
+            _log.log(level, "%s needs a more general decoder: %r", type(model).__name__, error)
     _log.warning("%s has no cache that can be used, so each token takes a whole forward pass", type(model).__name__)
     return UncachedDecoder(model), expected.shape[-1]
+
+
+def _rounding_noise(model: Any, plain: Callable[[], Tensor], expected: Tensor, step: float) -> float:
+    """How far the logits move when the embeddings move in their last bit. It differs widely between models."""
+
+    def nudge(_: Any, __: Any, output: Tensor) -> Tensor:
+        signs = torch.arange(output.shape[-1], device=output.device) % 3 - 1
+        return (output * (1 + step * signs)).to(output.dtype)
+
+    with model.get_input_embeddings().register_forward_hook(nudge):
+        return float(_distance(plain().flatten(0, 1), expected.flatten(0, 1)).median())
 
 
 def _distance(logits: Tensor, expected: Tensor) -> Tensor:
