@@ -9,19 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.harness import MIB, Report, measure, parser
+from benchmarks.local_engine import SMOLLM2_135M
 from posttrain.rollout import LocalEngine, Request, RolloutClient, Tokens, WriteAheadLog
 
 CPU = torch.device("cpu")
 REQUESTS = 256
-SMOLLM2_135M = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
 
 
 class InstantEngine:

@@ -6,32 +6,50 @@ Usage: python examples/length_bias.py [--samples N] [--plot FILE]
 
 import argparse
 import itertools
+import math
 import tempfile
 
 import matplotlib.pyplot as plt
 import numpy as np
-from transformers import LlamaConfig, LlamaForCausalLM
 
-from posttrain.rollout import LocalEngine, Request, RolloutClient
+from posttrain.rollout import Request, RolloutClient, Tokens
 
-VOCAB_SIZE, BUDGET, BATCH = 50, 400, 50
-INTERRUPTION_CHANCE = 0.01
+STOP, GO_ON = 0, 1
+BUDGET, BATCH = 400, 50
+STOP_CHANCE, INTERRUPTION_CHANCE = 0.02, 0.01
 POLICIES = UNBROKEN, RESUMED, REGENERATED = "never interrupted", "resumed from the log", "regenerated"
 
 
-def uniform_model():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB_SIZE, **sizes)).eval()
-    model.lm_head.weight.data.zero_()
-    return model
+class CoinEngine:
+    """The smallest engine: each token is a coin toss, with noise keyed by the seed and the position."""
+
+    def __init__(self):
+        self.tosses = {}
+
+    def submit(self, request, generated):
+        stops = np.random.default_rng(request.effective_seed).random(BUDGET) < STOP_CHANCE
+        self.tosses[request.id] = iter(np.where(stops, STOP, GO_ON)[len(generated) :].tolist())
+
+    def step(self):
+        token_ids = [next(tosses) for tosses in self.tosses.values()]
+        logprobs = [math.log(STOP_CHANCE if token == STOP else 1 - STOP_CHANCE) for token in token_ids]
+        return Tokens(list(self.tosses), token_ids, logprobs, policy_version=0)
+
+    def cancel(self, request_id):
+        del self.tosses[request_id]
+
+    def ignore(self, *_):
+        pass
+
+    check = suspend = restore = close = ignore
 
 
-def sample_batch(engine, policy, new_request, rng):
+def sample_batch(policy, new_request, rng):
     pending, lengths = [new_request() for _ in range(BATCH)], []
     with tempfile.TemporaryDirectory() as wal_dir:
         while pending:
             steps = BUDGET if policy == UNBROKEN else rng.geometric(INTERRUPTION_CHANCE)
-            with RolloutClient(engine, wal_dir) as client:
+            with RolloutClient(CoinEngine(), wal_dir) as client:
                 start = len(client.logged(pending[0].id).token_ids) if pending[0].id in client.request_ids() else 0
                 for event in client.stream(pending):
                     if event.position + 1 - start >= steps:
@@ -45,20 +63,18 @@ def sample_batch(engine, policy, new_request, rng):
 
 def experiment(samples):
     """The lengths under each policy. No two requests share a seed, so the three samples are independent."""
-    engine, rng, ids = LocalEngine(uniform_model()), np.random.default_rng(0), itertools.count()
+    rng, ids = np.random.default_rng(0), itertools.count()
 
     def new_request():
-        return Request(str(next(ids)), [1], BUDGET, stop_ids=[0])
+        return Request(str(next(ids)), [GO_ON], BUDGET, stop_ids=[STOP])
 
     batches = range(-(-samples // BATCH))
-    return {
-        policy: np.concatenate([sample_batch(engine, policy, new_request, rng) for _ in batches]) for policy in POLICIES
-    }
+    return {policy: np.concatenate([sample_batch(policy, new_request, rng) for _ in batches]) for policy in POLICIES}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=5000)
+    parser.add_argument("--samples", type=int, default=10_000)
     parser.add_argument("--plot", default="length-bias.png")
     options = parser.parse_args()
 

@@ -222,7 +222,7 @@ class Dispatcher:
 
 
 def _without(tokens: Tokens, rows: list[int]) -> Tokens:
-    kept = np.delete(np.arange(len(tokens.request_ids)), rows)
+    kept = np.delete(np.arange(len(tokens.request_ids)), rows).tolist()
     return Tokens(
         [tokens.request_ids[row] for row in kept],
         [tokens.token_ids[row] for row in kept],

@@ -17,7 +17,9 @@ _BEGIN = struct.Struct("<II")  # handle, prompt length
 _TOKENS = struct.Struct("<III")  # tokens, stopped requests, layout size
 _HANDLE = np.dtype("<u4")
 _TOKEN_ID = np.dtype("<i4")
-_FIXED_COLUMNS = (_TOKEN_ID, np.dtype("<f4"), np.dtype("<i8"))  # token id, log-probability, policy version
+_LOGPROB = np.dtype("<f4")
+_VERSION = np.dtype("<i8")
+_FIXED_COLUMNS: tuple[np.dtype, ...] = (_TOKEN_ID, _LOGPROB, _VERSION)
 # Sorting batches of a bounded size keeps recovery linear and within the processor's caches.
 _SORT_BATCH = 1 << 18
 
@@ -118,8 +120,13 @@ class Contents:
         for name, values in fields.items():
             if values.dtype.kind not in "biuf":
                 raise ValueError(f"field {name!r} must hold booleans, integers or floats, got {values.dtype}")
-        token_ids, logprobs = np.asarray(tokens.token_ids, _TOKEN_ID), np.asarray(tokens.logprobs, _FIXED_COLUMNS[1])
-        columns = [token_ids, logprobs, np.full(count, tokens.policy_version, _FIXED_COLUMNS[2]), *fields.values()]
+        token_ids, logprobs = np.asarray(tokens.token_ids, _TOKEN_ID), np.asarray(tokens.logprobs, _LOGPROB)
+        columns: list[np.ndarray] = [
+            token_ids,
+            logprobs,
+            np.full(count, tokens.policy_version, _VERSION),
+            *fields.values(),
+        ]
         if token_ids.ndim != 1 or logprobs.ndim != 1 or any(column.shape[:1] != (count,) for column in columns):
             raise ValueError(f"each column needs {count} rows, got the shapes {[column.shape for column in columns]}")
         described = [[name, values.dtype.str, values.shape[1:]] for name, values in fields.items()]
