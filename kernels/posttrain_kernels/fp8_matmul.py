@@ -13,7 +13,7 @@ from posttrain_kernels.numerics import narrow
 _GROUP = tl.constexpr(8)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _fp8_matmul_kernel(
     inputs: tl.tensor,
     input_scales: tl.tensor,

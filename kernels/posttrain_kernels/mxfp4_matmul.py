@@ -40,14 +40,20 @@ _NARROW_TILING = Tiling(16, 32, 256, 2, 5)
 
 
 @triton.jit
+def _end_of(offsets: tl.tensor, experts: tl.tensor, rows: int, EXPERTS: tl.constexpr) -> tl.tensor:
+    """From 0 to `rows`, whatever the offsets hold."""
+    ends = tl.load(offsets + experts, mask=(experts >= 0) & (experts < EXPERTS), other=0)
+    return tl.where(experts < EXPERTS, tl.minimum(tl.maximum(ends, 0), rows), rows).to(tl.int32)
+
+
+@triton.jit
 def _find_rows(
     offsets: tl.tensor, slot: tl.tensor, rows: int, EXPERTS: tl.constexpr, TOKENS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """The expert, first row and end of the slot-th run of up to TOKENS rows. Unrouted rows go to expert EXPERTS."""
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS + 1))
-    starts = tl.load(offsets + experts - 1, mask=(experts > 0) & (experts <= EXPERTS), other=0)
-    starts = tl.where(experts > EXPERTS, rows, tl.minimum(tl.maximum(starts, 0), rows)).to(tl.int32)
-    ends = tl.minimum(tl.load(offsets + experts, mask=experts < EXPERTS, other=rows), rows).to(tl.int32)
+    starts = _end_of(offsets, experts - 1, rows, EXPERTS)
+    ends = _end_of(offsets, experts, rows, EXPERTS)
     slots = tl.cdiv(tl.maximum(ends - starts, 0), TOKENS)
     place = slot - (tl.cumsum(slots, 0) - slots)
     mine = (place >= 0) & (place < slots)
@@ -75,7 +81,7 @@ def _decode_plane(words: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr) -> t
     return small * tl.full([1, 1], _BF16_GAIN, scales.dtype) * scales
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _packed_matmul_kernel(
     planes: tl.tensor,
     words: tl.tensor,
@@ -93,6 +99,7 @@ def _packed_matmul_kernel(
 ) -> None:
     """`planes` is [rows, 4, WIDTH / 4], `words` [EXPERTS, HEIGHT, WIDTH / 8] and `out` [rows, HEIGHT]."""
     PANELS: tl.constexpr = triton.cdiv(HEIGHT, OUTPUTS)
+    STEPS: tl.constexpr = triton.cdiv(WIDTH, DEPTH)
     slot, panel = tl.program_id(0) // PANELS, tl.program_id(0) % PANELS
     if offsets is None:
         expert, first, end = tl.full([], 0, tl.int32), slot * TOKENS, rows
@@ -103,12 +110,18 @@ def _packed_matmul_kernel(
 
     tokens, outputs = tl.arange(0, TOKENS) + first, tl.arange(0, OUTPUTS) + panel * OUTPUTS
     real_tokens, real_outputs = tokens < end, outputs < HEIGHT
+    out += tokens.to(tl.int64)[None, :] * HEIGHT + outputs[:, None]
+    inside = real_outputs[:, None] & real_tokens[None, :]
+    if expert == EXPERTS:
+        tl.store(out, narrow(tl.zeros([OUTPUTS, TOKENS], tl.float32), out.dtype.element_ty), mask=inside)
+        return
+
     weight_rows = expert.to(tl.int64) * HEIGHT + outputs
     word_rows, scale_rows = words + weight_rows * (WIDTH // _CODES_PER_WORD), scales + weight_rows * (WIDTH // TILE)
     input_rows = planes + tokens.to(tl.int64) * WIDTH
 
     total = tl.zeros([OUTPUTS, TOKENS], tl.float32)
-    for step in range(tl.where(expert < EXPERTS, tl.cdiv(WIDTH, DEPTH), 0)):
+    for step in range(STEPS):
         codes = _load_step(word_rows, real_outputs, step, DEPTH // _CODES_PER_WORD, WIDTH // _CODES_PER_WORD)
         factors = scale_values(_load_step(scale_rows, real_outputs, step, DEPTH // TILE, WIDTH // TILE))
         if planes.dtype.element_ty == tl.bfloat16:
@@ -123,9 +136,8 @@ def _packed_matmul_kernel(
             total = tl.dot(weights, tl.trans(x), total, input_precision="tf32x3")
 
     if bias is not None:
-        total += widen(tl.load(bias + weight_rows, mask=real_outputs & (expert < EXPERTS), other=0.0))[:, None]
-    out += tokens.to(tl.int64)[None, :] * HEIGHT + outputs[:, None]
-    tl.store(out, narrow(total, out.dtype.element_ty), mask=real_outputs[:, None] & real_tokens[None, :])
+        total += widen(tl.load(bias + weight_rows, mask=real_outputs, other=0.0))[:, None]
+    tl.store(out, narrow(total, out.dtype.element_ty), mask=inside)
 
 
 def multiply(

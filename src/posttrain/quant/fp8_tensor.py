@@ -15,7 +15,7 @@ from torch import Tensor
 from posttrain import products
 from posttrain.backend import use_triton
 from posttrain.quant import mxfp4_blocks
-from posttrain.quant.mxfp4 import MXFP4Tensor
+from posttrain.quant.mxfp4 import MXFP4Tensor, check_value_dtype
 from posttrain_kernels.mxfp4_format import E4M3_NAN, FP8_BLOCK, FP8_LIFT, NAN_SCALE, TILE
 
 MAX_SPREAD = 14
@@ -51,6 +51,7 @@ class FP8Tensor:
         return self.data.shape
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        check_value_dtype(dtype)
         data, scales = _as_matrices(self.data, self.dim), _as_matrices(self.scales, self.dim)
         row_scales = scales.repeat_interleave(FP8_BLOCK, dim=-2)[..., : data.shape[-2], :]
         values = scale_rows(data.flatten(0, -2), row_scales.flatten(0, -2), dtype)

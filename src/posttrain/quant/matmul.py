@@ -9,7 +9,7 @@ from torch import Tensor
 from posttrain import products
 from posttrain.backend import use_triton
 from posttrain.quant import mxfp4_blocks
-from posttrain.quant.mxfp4 import MXFP4Tensor, check_float
+from posttrain.quant.mxfp4 import MXFP4Tensor, allocate_output, check_float
 from posttrain_kernels.mxfp4_format import TILE
 
 # Weights decoded at a time on CPU, for each thread. With few tokens the panel should stay in the L2 cache. With many,
@@ -30,7 +30,7 @@ def packed_linear(inputs: Tensor, weight: MXFP4Tensor, bias: Tensor | None = Non
 
 
 def packed_grouped_linear(inputs: Tensor, weight: MXFP4Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
-    """One `packed_linear` for each expert, with `inputs` [M, in] sorted by expert, `weight` [E, out, in], `bias` [E, out].
+    """`packed_linear` by expert, for `inputs` [M, in] sorted by expert, `weight` [E, out, in] and `bias` [E, out].
 
     `offsets` [E] holds the row at which each expert's inputs end. Rows past the last offset come out as zeros.
     The Triton path never reads `offsets` on the host, and so cannot refuse bad ones; it stays within the tensors.
@@ -81,9 +81,14 @@ def _check_place(name: str, tensor: Tensor, shape: tuple[int, ...], device: torc
 def packed_matmul(inputs: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None) -> Tensor:
     """Without `offsets` there is one expert, which takes every row."""
     shape = (len(inputs), codes.shape[1])
-    if not inputs.numel() or not codes.numel():
+    if 0 in shape or not len(codes):
         return inputs.new_zeros(shape)
-    out = products.allocate(shape, inputs.dtype, inputs.device)
+    if not inputs.shape[1]:
+        # An empty sum is one tile of zeros, which leaves the bias.
+        inputs, codes, scales = (
+            each.new_zeros((*each.shape[:-1], size)) for each, size in ((inputs, TILE), (codes, TILE // 2), (scales, 1))
+        )
+    out = allocate_output(shape, inputs.dtype, inputs.device)
     if use_triton(inputs.device):
         from posttrain_kernels import mxfp4_matmul
 

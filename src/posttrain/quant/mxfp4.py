@@ -64,12 +64,11 @@ class MXFP4Tensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values. They are exact in float32, float64, bfloat16 and in the dtype that was quantized."""
-        if dtype not in LIMIT and dtype != torch.float64:
-            raise ValueError(f"dtype must be float32, bfloat16, float16 or float64, got {dtype}")
+        check_value_dtype(dtype)
         return _dequantize_op(self.codes, self.scales, self.dim, dtype)
 
     def to_fp8(self) -> "FP8Tensor":
-        """The same values in E4M3 with one scale per 128 x 128 block, or a ValueError that names a block without room."""
+        """The same values in E4M3 with one scale per 128 x 128 block, or a ValueError naming a block without room."""
         from posttrain.quant.fp8_tensor import to_fp8
 
         return to_fp8(self)
@@ -81,7 +80,8 @@ def quantize(x: Tensor, dim: int = -1, scale_rule: ScaleRule = "rceil") -> MXFP4
     A tile that holds NaN or infinity becomes NaN. Finite values stay finite in the dtype of `x`.
     """
     dim = check_quantizable("x", x, dim, scale_rule)
-    return MXFP4Tensor(*_quantize_op(x.detach(), dim, scale_rule), dim)
+    codes, scales = _quantize_op(x.detach(), dim, scale_rule)
+    return MXFP4Tensor(codes, scales, dim)
 
 
 def fake_quantize(x: Tensor, dim: int = -1, scale_rule: ScaleRule = "rceil") -> Tensor:
@@ -92,6 +92,11 @@ def fake_quantize(x: Tensor, dim: int = -1, scale_rule: ScaleRule = "rceil") -> 
 def check_float(name: str, x: Tensor) -> None:
     if not isinstance(x, Tensor) or x.dtype not in LIMIT:
         raise ValueError(f"{name} must be a float32, bfloat16 or float16 tensor, got {_describe(x)}")
+
+
+def check_value_dtype(dtype: torch.dtype) -> None:
+    if dtype not in LIMIT and dtype != torch.float64:
+        raise ValueError(f"dtype must be float32, bfloat16, float16 or float64, got {dtype}")
 
 
 def check_quantizable(name: str, x: Tensor, dim: int, scale_rule: str) -> int:
@@ -106,6 +111,11 @@ def check_quantizable(name: str, x: Tensor, dim: int, scale_rule: str) -> int:
             f"(shape {list(x.shape)})"
         )
     return axis
+
+
+def allocate_output(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Not a view, because autograd forbids changing a view that an operator made in place."""
+    return products.allocate(shape, dtype, device).detach()
 
 
 def _describe(value: object) -> object:
@@ -139,7 +149,7 @@ def _backend(device: torch.device) -> ModuleType:
 
 @torch.library.custom_op("posttrain::mxfp4_quantize", mutates_args=())
 def _quantize_op(x: Tensor, dim: int, rule: str) -> tuple[Tensor, Tensor]:
-    codes, scales = (products.allocate(_resized(x, dim, 1, over), torch.uint8, x.device) for over in (2, TILE))
+    codes, scales = (allocate_output(_resized(x, dim, 1, over), torch.uint8, x.device) for over in (2, TILE))
     if x.numel():
         _backend(x.device).encode(_tiled(x, dim, TILE), _tiled(codes, dim, TILE // 2), _tiled(scales, dim, 1), rule)
     return codes, scales
@@ -147,7 +157,7 @@ def _quantize_op(x: Tensor, dim: int, rule: str) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("posttrain::mxfp4_fake_quantize", mutates_args=())
 def _fake_quantize_op(x: Tensor, dim: int, rule: str) -> Tensor:
-    out = products.allocate(tuple(x.shape), x.dtype, x.device)
+    out = allocate_output(tuple(x.shape), x.dtype, x.device)
     if x.numel():
         _backend(x.device).round_to_grid(_tiled(x, dim, TILE), _tiled(out, dim, TILE), rule)
     return out
@@ -155,7 +165,7 @@ def _fake_quantize_op(x: Tensor, dim: int, rule: str) -> Tensor:
 
 @torch.library.custom_op("posttrain::mxfp4_dequantize", mutates_args=())
 def _dequantize_op(codes: Tensor, scales: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    out = products.allocate(_resized(codes, dim, 2, 1), dtype, codes.device)
+    out = allocate_output(_resized(codes, dim, 2, 1), dtype, codes.device)
     if out.numel():
         backend = mxfp4_blocks if dtype == torch.float64 else _backend(out.device)
         backend.decode(_tiled(codes, dim, TILE // 2), _tiled(scales, dim, 1), _tiled(out, dim, TILE))

@@ -19,10 +19,7 @@ BLOCK_VALUES = 1 << 16
 DECODE_BLOCK_VALUES = 1 << 17
 _ACCELERATOR_BLOCK_VALUES = 1 << 24
 
-_ONE_BITS = 0x3F800000
 _INFINITY_BITS = 0x7F800000
-# Twice the exponent field of 2^22, the rounding constant for sizes below 2.
-_CODE_BIAS = 2 * (127 + 22) % 256
 # Below these magnitudes (2^100, and 2^15 for fp16) nothing saturates and no rounding constant overflows.
 _ORDINARY_BITS = {torch.float32: 227 << 23, torch.bfloat16: 227 << 23, torch.float16: 142 << 23}
 _PAIR_DTYPES = {1: torch.int16, 2: torch.int32, 4: torch.int64, 8: torch.complex128}
@@ -103,8 +100,8 @@ class _Workspace:
 
     def __init__(self, block: Tensor) -> None:
         self.dtype = block.dtype
-        self.size, self.binade, self.widened = block.new_empty((3, *block.shape), dtype=torch.float32)
-        self.size_bits, self.binade_bits = self.size.view(torch.int32), self.binade.view(torch.int32)
+        self.size, self.spare, self.widened = block.new_empty((3, *block.shape), dtype=torch.float32)
+        self.size_bits, self.spare_bits = self.size.view(torch.int32), self.spare.view(torch.int32)
         self.bytes = torch.empty_like(self.size, dtype=torch.uint8)
         self.peak_bits = block.new_empty((len(block), 1, block.shape[2]), dtype=torch.int32)
         self.peak = self.peak_bits.view(torch.float32)
@@ -120,7 +117,11 @@ class _Workspace:
         self._scale_bits(rule).clamp_min_(1 << 22)
         if rule == "floor":
             torch.minimum(self.size, self.peak * 6, out=self.size)
-        rounded = self._add_rounder(self.peak_bits).sub_(self.binade, alpha=ROUNDER / 2)
+        # The grid's step is half of the scale or of the size's power of two, whichever is more. Beside a rounder of
+        # 2^23 steps, fp32 has no finer digit.
+        torch.bitwise_and(self.size_bits, _constant(_INFINITY_BITS), out=self.spare_bits)
+        torch.maximum(self.spare_bits, self.peak_bits, out=self.spare_bits)
+        rounded = self.size.add_(self.spare, alpha=ROUNDER / 2).sub_(self.spare, alpha=ROUNDER / 2)
         if out.dtype == torch.float32:
             torch.copysign(rounded, self.signed, out=out)
         else:
@@ -135,13 +136,13 @@ class _Workspace:
         self.size.mul_(self.peak)
         if rule == "floor":
             self.size.clamp_max_(6)
-        # The sum's lowest bits count steps of the grid, and each doubling of the step is worth two codes.
-        self._add_rounder(_constant(_ONE_BITS))
-        self.size_bits += torch.bitwise_right_shift(self.size_bits, _constant(22), out=self.binade_bits)
-        minus_sign = torch.bitwise_right_shift(self.signed.view(torch.int32), _constant(31), out=self.binade_bits)
+        # As above, but each rounder's lowest bits start from the even code at which its grid would put zero.
+        torch.bitwise_right_shift(self.size_bits, _constant(23), out=self.spare_bits).clamp_min_(127)
+        torch.add(_constant((22 << 23) - 2 * 127), self.spare_bits, alpha=(1 << 23) + 2, out=self.spare_bits)
+        self.size.add_(self.spare)
+        minus_sign = torch.bitwise_right_shift(self.signed.view(torch.int32), _constant(31), out=self.spare_bits)
         # Narrowing an integer keeps its lowest byte.
-        self.bytes.copy_(self.size_bits.sub_(minus_sign, alpha=8)).sub_(_constant(_CODE_BIAS, torch.uint8))
-        _pack(self.bytes, codes)
+        _pack(self.bytes.copy_(self.size_bits.sub_(minus_sign, alpha=8)), codes)
         if not self.ordinary:
             scales.masked_fill_(broken, NAN_SCALE)
             codes.masked_fill_(broken, 0)
@@ -149,12 +150,6 @@ class _Workspace:
     def _scale_bits(self, rule: str) -> Tensor:
         """Turns the peaks into the bits of their scales, which are 0 or less for 2^-127."""
         return self.peak_bits.add_(_constant(CARRY[rule] - (2 << 23))).bitwise_and_(_constant(-1 << 23))
-
-    def _add_rounder(self, scale_bits: Tensor) -> Tensor:
-        """Rounds by adding 2^23 steps of the grid: half of the scale or of the size's power of two, if that is more."""
-        torch.bitwise_and(self.size_bits, _constant(_INFINITY_BITS), out=self.binade_bits)
-        torch.maximum(self.binade_bits, scale_bits, out=self.binade_bits)
-        return self.size.add_(self.binade, alpha=ROUNDER / 2)
 
 
 def _loaded(x: Tensor, *others: Tensor) -> Iterator[tuple[Any, ...]]:
