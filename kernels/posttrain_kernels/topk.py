@@ -23,7 +23,8 @@ _GROUP = 16  # one 32-byte sector
 _LONGEST_SHORT_ROW = 1 << 14
 # SWEEP groups of scores are read at a time, and TILE ranks of scratch.
 _SHORT_ROWS = {"SWEEP": 128, "TILE": 1024, "num_warps": 4}
-_LONG_ROWS = {"SWEEP": 1024, "TILE": 4096, "num_warps": 16}
+# Left to itself, the assembler may aim at 64 registers and spill.
+_LONG_ROWS = {"SWEEP": 512, "TILE": 4096, "num_warps": 16, "maxnreg": 128}
 
 
 @triton.jit

@@ -32,7 +32,8 @@ def score(queries: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, visib
         limits = [counts[start : start + height] for start in range(0, count, height)]
         blocks = list(zip(*parts, map(min, limits), map(max, limits), strict=True))
         for start in range(0, max(counts), span):
-            keys = MXFP4Tensor(*(part[sequence, start : start + span] for part in (codes, scales))).dequantize()
+            tile = sequence, slice(start, start + span)
+            keys = MXFP4Tensor(codes[tile], scales[tile]).dequantize()
             end = start + len(keys)
             for block, block_weights, block_visible, block_out, fewest, most in blocks:
                 if most <= start:
