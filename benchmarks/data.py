@@ -12,7 +12,7 @@ import torch
 
 from benchmarks import harness
 from posttrain.data import Loader, Plan, Sample, Store, pack
-from posttrain.data.packing import positions
+from posttrain.data.batch import position_ids
 from posttrain.losses import Head, Target, fused_kl
 from posttrain.prefetch import to_device
 
@@ -42,7 +42,7 @@ def arrow_dataset(lengths):
 
     disable_progress_bars()
     offsets = np.append(0, lengths.cumsum())
-    columns = {"input_ids": np.ones(offsets[-1], np.int32), "loss_mask": (positions(lengths) > 0).astype(np.int8)}
+    columns = {"input_ids": np.ones(offsets[-1], np.int32), "loss_mask": np.ones(offsets[-1], np.int8)}
     table = pa.table({name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()})
     return Dataset(table, fingerprint="benchmark")
 
@@ -109,7 +109,7 @@ def loading(report, folder, count, device):
 
     def from_arrow(part):
         columns = [column.combine_chunks() for column in part.columns]
-        return [column.flatten().to_numpy().copy() for column in columns], columns[0].value_lengths().to_numpy()
+        return [column.flatten().to_numpy().copy() for column in columns], columns[0].value_lengths().to_pylist()
 
     def from_numpy(part):
         return [np.concatenate(column) for column in part.values()], [len(ids) for ids in part["input_ids"]]
@@ -123,8 +123,8 @@ def loading(report, folder, count, device):
         def batches():
             for row in rows:
                 columns, sizes = convert(dataset[row])
-                arrays = [*columns, positions(sizes), np.append(0, sizes).cumsum(dtype=np.int32)]
-                yield [to_device(torch.from_numpy(array), device) for array in arrays]
+                arrays = [*columns, np.array([0, *sizes]).cumsum(dtype=np.int32)]
+                yield [to_device(each, device) for each in (*map(torch.from_numpy, arrays), position_ids(sizes))]
 
         return partial(count_tokens, batches)
 
@@ -142,7 +142,7 @@ def loading(report, folder, count, device):
 
 
 def train(store, capacity, batch_size, device):
-    """Every sample is loaded and read. The loss, which takes most of the time, runs in the first two mini-batches."""
+    """Every sample is loaded and read. The loss, which takes most of the time, runs in the second mini-batch only."""
     embedding, head, teacher = (torch.randn(32, WIDTH, device=device) for _ in range(3))
     head.requires_grad_()
     plan = Plan(store.metadata(), capacity, batch_size=batch_size)
@@ -151,7 +151,7 @@ def train(store, capacity, batch_size, device):
             scored = micro.trained_indices - 1
             target = Target(micro.fields["hidden"][scored].float(), Head(teacher))
             hidden = embedding[micro.token_ids[scored]]
-            if batch.index < 2:
+            if batch.index == 1:
                 fused_kl(hidden, Head(head), [target]).loss.backward()
 
 
@@ -160,13 +160,12 @@ def growth(report, folder, long, count, device):
         f"{long} tokens": (lambda scale: [long] * 2 * scale, long, 1),
         "short": (lambda scale: draw_lengths(count * scale).tolist(), 8 * CAPACITY, 512),
     }
+    train(fill(folder / "warm-up", [64, 64], WIDTH), 64, 1, device)
     rows = []
     for name, (lengths, capacity, batch_size) in cases.items():
         for scale in (1, 10):
             store = fill(folder / f"{name}-{scale}", lengths(scale), WIDTH)
             run = partial(train, store, capacity, batch_size, device)
-            if scale == 1:
-                run()
             _, seconds, peak = harness.measure(run, device)
             size = sum(path.stat().st_size for path in store.folder.iterdir()) / harness.MIB
             rows.append({"samples": name, "store MiB": size, "seconds": seconds, "peak MiB": peak})

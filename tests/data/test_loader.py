@@ -10,7 +10,7 @@ from posttrain.data import Loader, Plan, Store
 from posttrain.losses import Head, Target, fused_kl
 from tests.data.samples import assert_same, random_samples, with_fields
 
-BYTES_PER_TOKEN = 4 + 1 + 4 + 6
+BYTES_PER_TOKEN = 4 + 1 + 4 + 6 + 8
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """A micro-batch: samples laid end to end in one row, with no padding."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from posttrain.data import shard
-from posttrain.data.packing import Integers, positions
 from posttrain.data.sample import Sample
-from posttrain.prefetch import to_device
 
 
 @dataclass(eq=False)
 class PackedBatch:
     """T tokens of S samples; both are 0 where a rank has nothing to do. Nothing here waits for the device."""
 
-    tensors: Mapping[str, Tensor]  # the store's heavy columns, each [T, ...]
-    metadata: pa.Table  # [S]
+    tensors: Mapping[str, Tensor]  # each [T, ...]: the store's heavy columns, and `position_ids` at least where S > 1
+    cu_seqlens: Tensor  # [S + 1], int32: where each sample starts, then T
     lengths: list[int]  # [S]
     trained_tokens: int
     batch_trained_tokens: int  # in the whole mini-batch, on all ranks: what a summed loss is divided by
+    _table: pa.Table
+    _first: int
 
     @property
     def token_ids(self) -> Tensor:
@@ -42,12 +42,14 @@ class PackedBatch:
     @cached_property
     def position_ids(self) -> Tensor:
         """[T], int64, from 0 again in each sample."""
-        return self._on_device(positions(self.lengths))
+        if "position_ids" in self.tensors:
+            return self.tensors["position_ids"]
+        return torch.arange(len(self.token_ids), device=self.token_ids.device)
 
     @cached_property
-    def cu_seqlens(self) -> Tensor:
-        """[S + 1], int32: where each sample starts, then T."""
-        return self._on_device(np.array([0, *self.lengths]).cumsum(dtype=np.int32))
+    def metadata(self) -> pa.Table:
+        """[S], the samples' rows of the store's table."""
+        return self._table.slice(self._first, len(self.lengths))
 
     @cached_property
     def trained_indices(self) -> Tensor:
@@ -60,5 +62,7 @@ class PackedBatch:
         pieces = zip(*(tensor.split(self.lengths) for tensor in self.tensors.values()), strict=True)
         return shard.to_samples(self.metadata, [dict(zip(self.tensors, each, strict=True)) for each in pieces])
 
-    def _on_device(self, values: Integers) -> Tensor:
-        return to_device(torch.from_numpy(values), self.token_ids.device)
+
+def position_ids(lengths: Sequence[int]) -> Tensor:
+    ramp = np.arange(max(lengths, default=0))
+    return torch.from_numpy(np.concatenate([ramp[:length] for length in lengths or [0]]))

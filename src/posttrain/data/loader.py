@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import islice, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,23 +14,24 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from posttrain.data.batch import PackedBatch
-from posttrain.data.packing import check_count
+from posttrain.data.batch import PackedBatch, position_ids
+from posttrain.data.packing import Integers, check_count, positions
 from posttrain.data.plan import MiniBatch, Plan
 from posttrain.data.shard import Kind
 from posttrain.data.store import Store
 from posttrain.memory import GIB
-from posttrain.prefetch import Load, Prefetcher
+from posttrain.prefetch import Load, Prefetcher, to_device
 
 _STATE_VERSION = 1
 # One load brings a mini-batch, or a run of its micro-batches of up to this size: enough to spread the fixed costs.
-_LOAD_BYTES = 2 << 20
+_LOAD_BYTES = 4 << 20
 _DEEPEST = 16
 _MEMORY = 0.8  # how much of its past a measured time keeps at each load
 
 
 class _Loaded(NamedTuple):
     tensors: dict[str, Tensor]
+    cu_seqlens: Tensor
     metadata: pa.Table
     sizes: list[int]  # samples in each micro-batch
     nbytes: int
@@ -125,7 +126,8 @@ class Loader:
             yield from self._unpack(batch, prefetcher)
 
     def _loads(self, indices: range, kinds: Mapping[str, Kind]) -> Iterator[Load[_Loaded]]:
-        width, limit = sum(kind.width for kind in kinds.values()), min(_LOAD_BYTES, self._budget // 4)
+        width = sum(kind.width for kind in kinds.values()) + torch.int64.itemsize  # with the positions
+        limit = min(_LOAD_BYTES, self._budget // 4)
         lengths = self._plan.metadata["length"].to_numpy()
         for index in indices:
             rows = self._plan[index].rows[self._rank]
@@ -140,10 +142,13 @@ class Loader:
                 first = end
 
     def _load(self, metadata: pa.Table, kinds: Mapping[str, Kind], sizes: list[int], nbytes: int) -> _Loaded:
-        start, is_cuda = time.perf_counter(), self._device.type == "cuda"
-        tensors = self._store.gather(metadata, kinds, pinned=is_cuda)
-        tensors = {name: tensor.to(self._device, non_blocking=is_cuda) for name, tensor in tensors.items()}
-        return _Loaded(tensors, metadata, sizes, nbytes, time.perf_counter() - start)
+        start, lengths = time.perf_counter(), metadata["length"].to_numpy()
+        tensors = self._store.gather(metadata, kinds, pinned=self._device.type == "cuda")
+        if len(lengths) > 1:  # a lone sample's are a plain range, and until asked for cost no private memory
+            tensors["position_ids"] = position_ids(lengths.tolist())
+        tensors = {name: to_device(tensor, self._device) for name, tensor in tensors.items()}
+        cu_seqlens = to_device(_cu_seqlens(lengths, np.array(sizes)), self._device)
+        return _Loaded(tensors, cu_seqlens, metadata, sizes, nbytes, time.perf_counter() - start)
 
     def _unpack(self, batch: MiniBatch, prefetcher: Prefetcher[_Loaded]) -> Generator[PackedBatch, None, None]:
         left = len(batch.rows[self._rank])
@@ -170,11 +175,19 @@ class Loader:
         return self.depth
 
 
+def _cu_seqlens(lengths: Integers, sizes: Integers) -> Tensor:
+    """Those of every micro-batch, one after another."""
+    starts, firsts = np.append(0, lengths.cumsum()), (sizes.cumsum() - sizes).repeat(sizes + 1)
+    return torch.from_numpy((starts[firsts + positions(sizes + 1)] - starts[firsts]).astype(np.int32))
+
+
 def _micro_batches(loaded: _Loaded, batch_trained_tokens: int) -> Iterator[PackedBatch]:
-    lengths, trained = (loaded.metadata[name].to_numpy().tolist() for name in ("length", "trained_tokens"))
-    spans = list(pairwise(np.cumsum([0, *loaded.sizes]).tolist()))
+    table = loaded.metadata
+    lengths, trained = (table[name].to_numpy().tolist() for name in ("length", "trained_tokens"))
+    spans = list(pairwise(accumulate(loaded.sizes, initial=0)))
     tokens = [sum(lengths[low:high]) for low, high in spans]
     pieces = zip(*(tensor.split(tokens) for tensor in loaded.tensors.values()), strict=True)
-    for (low, high), piece in zip(spans, pieces, strict=True):
-        tensors, metadata = dict(zip(loaded.tensors, piece, strict=True)), loaded.metadata.slice(low, high - low)
-        yield PackedBatch(tensors, metadata, lengths[low:high], sum(trained[low:high]), batch_trained_tokens)
+    boundaries = loaded.cu_seqlens.split([size + 1 for size in loaded.sizes])
+    for (low, high), piece, cu_seqlens in zip(spans, pieces, boundaries, strict=True):
+        tensors, trained_tokens = dict(zip(loaded.tensors, piece, strict=True)), sum(trained[low:high])
+        yield PackedBatch(tensors, cu_seqlens, lengths[low:high], trained_tokens, batch_trained_tokens, table, low)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from posttrain.data.packing import positions
+from posttrain.data.batch import position_ids
 from posttrain.models.head import last_hidden_states
 from posttrain.models.packed_attention import Segments, Variant, packed_attention
 from posttrain.prefetch import to_device
@@ -97,10 +97,10 @@ def _forward(model: Any, token_ids: Tensor, lengths: Sequence[int], row: Segment
     config = model.config.get_text_config()
     if config._attn_implementation in _NAMES:
         config._attn_implementation_internal = _NAMES[config._attn_implementation]
-    position_ids = to_device(torch.from_numpy(positions(lengths)), token_ids.device)
+    positions = to_device(position_ids(lengths), token_ids.device)
     token = _ROW.set(row)
     try:
-        return last_hidden_states(model, token_ids[None], position_ids=position_ids[None], use_cache=False)[0]
+        return last_hidden_states(model, token_ids[None], position_ids=positions[None], use_cache=False)[0]
     finally:
         _ROW.reset(token)
 
