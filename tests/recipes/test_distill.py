@@ -261,3 +261,13 @@ def test_real_models(config):
     assert 0 < second < first
     assert model.generation_config.eos_token_id == [0, 2]
     shutil.rmtree(run.out)
+
+
+def test_one_sample_of_32768_tokens(config, tmp_path):
+    shape = {"hidden_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 32768}
+    student, teacher = (save_tiny(tmp_path / str(seed), seed=seed, num_hidden_layers=1, **shape) for seed in (0, 1))
+    prompts = [{"prompt": "ab", "completion": "long " * 6553}]
+    options = {"steps": 1, "batch_size": 1, "teacher_warmup_steps": 1, "gradient_checkpointing": True}
+    distill(run := config(student=student, teachers={"a": teacher}, prompts=prompts, **options))
+    assert column(run, "tokens") == [32768 - 2]
+    assert column(run, "grad_norm")[0] > 0

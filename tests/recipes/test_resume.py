@@ -38,6 +38,10 @@ def run_until(config, call):
     distill(config)
 
 
+def names_in(folder):
+    return [path.name for path in folder.iterdir()]
+
+
 def in_a_process(*arguments):
     process = PROCESSES.Process(target=run_until, args=arguments)
     process.start()
@@ -47,7 +51,8 @@ def in_a_process(*arguments):
 
 def test_killed_again_and_again_it_ends_with_the_same_bits(config):
     options = LONG | {"teacher_warmup_steps": 1, "eval_prompts": PROMPTS[:2], "eval_every": 5}
-    assert in_a_process(unbroken := config("unbroken", **options), 0) == 0
+    unbroken = config("unbroken", **options)
+    assert in_a_process(unbroken, 0) == 0
     killed, moments, kills = config("killed", **options), random.Random(0), 0
     while (code := in_a_process(killed, moments.randint(1, 25 + 5 * kills))) != 0:
         assert code == -signal.SIGKILL
@@ -55,7 +60,7 @@ def test_killed_again_and_again_it_ends_with_the_same_bits(config):
     assert kills >= 5
     assert_same_run(unbroken, killed)
     assert column(killed, "eval_kl/a") == column(unbroken, "eval_kl/a")
-    assert os.listdir(killed.out / "checkpoints") == ["step-000007"]
+    assert names_in(killed.out / "checkpoints") == ["step-000007"]
 
 
 def test_steps_after_the_checkpoint_are_redone_without_sampling(config, monkeypatch):
@@ -75,7 +80,7 @@ def test_steps_after_the_checkpoint_are_redone_without_sampling(config, monkeypa
     distill(run)
     assert column(run, "loss")[:2] == before
     assert column(run, "step") == [1, 2, 3]
-    assert not os.listdir(run.out / "wal")
+    assert not names_in(run.out / "wal")
 
 
 @pytest.mark.parametrize(("place", "call", "step"), [((LocalEngine, "step"), 17, 2), ((Student, "backward"), 7, 1)])
@@ -87,7 +92,7 @@ def test_sigterm_saves_and_stops(config, monkeypatch, place, call, step):
     with pytest.raises(Stopped, match=f"stopped after step {step}"):
         distill(stopped)
     assert signal.getsignal(signal.SIGTERM) == handler
-    assert os.listdir(stopped.out / "checkpoints") == [f"step-{step:06}"]
+    assert names_in(stopped.out / "checkpoints") == [f"step-{step:06}"]
     (log,) = stopped.out.glob("wal/*/part-0")
     assert any(rollout.finish_reason is None for rollout in read_wal(log).values()) == (step == 2)
     distill(stopped)

@@ -16,7 +16,8 @@ class PromptEncoder:
         controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
         self._mark = uuid.uuid4().hex
-        wrapped, bare = (tokenizer.encode("a", add_special_tokens=each) for each in (True, False))
+        word = min((token for token in tokenizer.get_vocab() if token.isascii() and token.isalnum()), default="")
+        wrapped, bare = (tokenizer.encode(word, add_special_tokens=each) for each in (True, False))
         self._start = wrapped[: wrapped.index(bare[0])] if bare else []
 
     def __call__(self, prompt: str | Messages) -> list[int]:
@@ -55,4 +56,7 @@ class PromptEncoder:
         return [self._disguise(each) for each in value] if isinstance(value, list | tuple) else value
 
     def _encode(self, text: str, **options: bool) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False, **options)
+        try:
+            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False, **options)
+        except Exception as error:  # the tokenizers library raises nothing narrower
+            raise ValueError(f"the tokenizer cannot encode the text: {error}") from error

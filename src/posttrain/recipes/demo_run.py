@@ -1,7 +1,6 @@
 """The demo: three specialists are trained, then merged by the real recipe under QAT."""
 
 import json
-import os
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -95,7 +94,7 @@ def _claim(out: Path, seed: int) -> dict[str, Any]:
         if progress["seed"] != seed:
             raise ValueError(f"{out} holds the demo with seed {progress['seed']}; choose another folder")
         return progress
-    if out.exists() and (not out.is_dir() or os.listdir(out)):
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"{out} holds something that is not the demo; choose a new or empty folder")
     out.mkdir(parents=True, exist_ok=True)
     write_atomically(out / "demo.json", json.dumps({"seed": seed}))

@@ -60,20 +60,26 @@ def logprob_gaps(hidden: Tensor, head: Head, samples: Sequence[Sample], temperat
 
 def unreachable_end_tokens(inputs: Inputs, student: Student) -> list[str]:
     """A warning for each teacher's end token that the student would not sample after a short, finished reply."""
+    own = inputs.student.end_ids(inputs.tokenizer)
+    foreign = {name: end for name, end in inputs.vocabulary.closing_ids.items() if end is not None and end not in own}
+    if not foreign:
+        return []
     question = "What is two plus two?"
-    prompt = inputs.encoder([{"role": "user", "content": question}] if inputs.tokenizer.chat_template else question)
-    reply = inputs.encoder.completion("Two plus two is four.")
+    try:
+        prompt = inputs.encoder([{"role": "user", "content": question}] if inputs.tokenizer.chat_template else question)
+        reply = inputs.encoder.completion("Two plus two is four.")
+    except ValueError:  # a tokenizer or a template that is not made for such text
+        prompt, reply = inputs.prompts[0].token_ids.tolist(), []
     ids = [each for each in (*prompt, *reply) if each < inputs.vocabulary.size]
     sample = Sample.from_completion("probe", ids, [0])
     logits = student.evaluate(lambda: _logits(student.backbone([sample]), student.head(), inputs.vocabulary.size))
     probabilities = logits.softmax(1)[0].tolist()
-    own = inputs.student.end_ids(inputs.tokenizer)
     return [
         f"warning: the student gives {inputs.tokenizer.convert_ids_to_tokens(end)}, the end token of teacher {name!r}, "
         f"a probability of {probabilities[end]:.0e} after a finished reply. The reverse KL cannot teach a token that "
         "is never sampled, so replies will run on; begin with --teacher-warmup-steps."
-        for name, end in inputs.vocabulary.closing_ids.items()
-        if end is not None and end not in own and probabilities[end] < _NEXT_TO_NOTHING
+        for name, end in foreign.items()
+        if probabilities[end] < _NEXT_TO_NOTHING
     ]
 
 

@@ -5,8 +5,21 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from transformers.utils import logging
 
 from posttrain.training.trackers import Log
+
+
+@contextmanager
+def without_library_bars() -> Iterator[None]:
+    """transformers draws one for every model that it saves."""
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
 
 
 def say(message: str) -> None:

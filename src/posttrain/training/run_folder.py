@@ -29,7 +29,9 @@ class RunFolder:
         self.choices: dict[str, Any] = {"id": uuid.uuid4().hex}
         if (self.path / _RECORD).is_file():
             self._read_record()
-        elif self.path.exists() and (not self.path.is_dir() or set(os.listdir(self.path)) - {_RECORD + UNFINISHED}):
+        elif self.path.exists() and (
+            not self.path.is_dir() or {each.name for each in self.path.iterdir()} - {_RECORD + UNFINISHED}
+        ):
             raise ValueError(f"{self.path} holds something that is not a run; choose a new or empty folder")
 
     @contextmanager

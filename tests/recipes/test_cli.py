@@ -1,0 +1,135 @@
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from posttrain import recipes
+from posttrain.cli import main
+from tests.recipes.conftest import PROMPTS
+from tests.recipes.support import assert_same_run, column
+from tests.teachers.support import load
+
+REQUIRED = ["distill", "--student", "s", "--prompts", "p.jsonl", "--out", "o"]
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def parse(*arguments):
+        configs = []
+        monkeypatch.setattr(recipes, "distill", configs.append)
+        main([str(each) for each in arguments])
+        return configs[0]
+
+    return parse
+
+
+@pytest.fixture
+def flags(models, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, PROMPTS)))
+    words = f"distill --student {models['student']} --teacher a={models['a']} --teacher b={models['b']} --device cpu"
+    words += f" --prompts {tmp_path}/prompts.jsonl --out {tmp_path}/run --steps 3 --batch-size 4 --max-new-tokens 12"
+    return [*words.split(), "--lr", "1e-3"]
+
+
+def test_flags_become_the_config(parse):
+    more = "--teacher a=x/y --teacher b=s3://b?v=1 --teacher-weight a=2 --chat-template-arg enable_thinking=False --qat"
+    config = parse(*REQUIRED, *more.split(), "--qat-linear", "o_proj", "--teacher-system-prompt", "b=Be brief")
+    assert config.teachers == {"a": "x/y", "b": "s3://b?v=1"}
+    assert (config.teacher_weights, config.chat_template_args) == ({"a": 2.0}, {"enable_thinking": False})
+    assert (config.qat, config.qat_linears, config.teacher_system_prompts) == (True, ["o_proj"], {"b": "Be brief"})
+
+
+def test_flags_override_a_toml_file(parse, tmp_path):
+    text = 'student = "s"\nprompts = "p"\nout = "o"\nsteps = 5\nLR = 1e-4\nbatch-size = 2\nqat = true\n[teachers]\na = "m"\n'
+    text += '[chat_template_args]\nstyle = "true"\n'
+    (tmp_path / "run.toml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    config = parse("distill", "--config", tmp_path / "run.toml")
+    assert (config.steps, config.lr, config.batch_size, config.qat, config.teachers) == (5, 1e-4, 2, True, {"a": "m"})
+    assert config.chat_template_args == {"style": "true"}
+    config = parse("distill", "--steps=9", f"--config={tmp_path}/run.toml", "--no-qat", "--teacher", "b=n")
+    assert (config.steps, config.lr, config.qat, config.teachers) == (9, 1e-4, False, {"b": "n"})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("stpes = 3", "did you mean 'steps'"), ("steps = [", "run.toml"), ('teachers = "a"', "must be a table")],
+)
+def test_a_bad_toml_file_gives_one_line(tmp_path, text, message):
+    (tmp_path / "run.toml").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        main([*REQUIRED, "--config", str(tmp_path / "run.toml")])
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("", "at least one --teacher"),
+        ("--teacher model", "takes NAME=VALUE"),
+        ("--teacher a=x --teacher a=y", "names 'a' twice"),
+        ("--teacher a=x --steps 0", "steps must be a whole number"),
+        ("--teacher a=x --fp8", "need qat"),
+        ("--teacher a=x", "p.jsonl: no such file"),
+    ],
+)
+def test_bad_flags_give_one_line(more, message):
+    with pytest.raises(SystemExit, match=message):
+        main([*REQUIRED, *more.split()])
+
+
+def test_dry_run_then_train_then_report(flags, config, capsys):
+    main([*flags, "--dry-run"])
+    assert "master weights" in capsys.readouterr().out
+    main(flags)
+    assert "step 3/3: loss" in capsys.readouterr().err
+    main(["report", str(config().out)])
+    assert (config().out / "report.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit, match="holds no steps"):
+        main(["report", str(config().out / "model")])
+
+
+def test_the_same_command_under_torchrun(flags, config):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "posttrain"]
+    subprocess.run([*launch, *flags], check=True, timeout=300, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    recipes.distill(alone := config("alone"))
+    assert_same_run(alone, config(), exact=False)
+
+
+def test_tensorboard_gets_each_step(config):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    for steps in (1, 3):
+        recipes.distill(run := config(steps=steps, report_to="tensorboard"))
+    scalars = events.EventAccumulator(str(run.out / "tensorboard")).Reload().Scalars("loss")
+    assert [(each.step, each.value) for each in scalars] == [
+        (n, pytest.approx(x)) for n, x in enumerate(column(run, "loss"), 1)
+    ]
+
+
+def test_wandb_gets_each_step(config, monkeypatch, tmp_path):
+    for name, value in {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "CACHE_DIR": tmp_path,
+        "CONFIG_DIR": tmp_path,
+    }.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    wandb = pytest.importorskip("wandb")
+    recipes.distill(run := config(report_to="wandb"))
+    wandb.teardown()
+    (log,) = run.out.glob("wandb/offline-run-*/*.wandb")
+    assert all(repr(loss).encode()[:12] in log.read_bytes() for loss in column(run, "loss"))
+
+
+@pytest.mark.parametrize("qat", [False, True])
+def test_the_example_loop_trains(models, flags, tmp_path, monkeypatch, capsys, qat):
+    words = f"{models['moe']} {models['a']} --out {tmp_path}/own --prompts {tmp_path}/prompts.jsonl --steps 6 --lr 3e-3"
+    monkeypatch.setattr(sys, "argv", ["train_opd.py", *words.split(), "--max-new-tokens", "8", *["--qat"] * qat])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_opd.py"), run_name="__main__")
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert len(losses) == 6
+    assert losses[-1] < losses[0]
+    assert hasattr(load(tmp_path / "own").config, "quantization_config") == qat
