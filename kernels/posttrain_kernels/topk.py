@@ -24,7 +24,7 @@ _LONGEST_SHORT_ROW = 1 << 14
 # SWEEP groups of scores are read at a time, and TILE ranks of scratch.
 _SHORT_ROWS = {"SWEEP": 128, "TILE": 1024, "num_warps": 4}
 # Left to itself, the assembler may aim at 64 registers and spill.
-_LONG_ROWS = {"SWEEP": 512, "TILE": 4096, "num_warps": 16, "maxnreg": 128}
+_LONG_ROWS = {"SWEEP": 1024, "TILE": 4096, "num_warps": 16, "maxnreg": 128}
 
 
 @triton.jit
@@ -70,8 +70,9 @@ def _select(
     room_for_ties = k - better
     better_so_far = tl.full([], 0, tl.int32)
     ties_so_far = tl.full([], 0, tl.int32)
-    for start in range(0, count, TILE):
-        places = start + tl.arange(0, TILE)
+    # Half tiles, because a scattered store needs many registers.
+    for start in range(0, count, TILE // 2):
+        places = start + tl.arange(0, TILE // 2)
         tile = tl.load(ranks + places, mask=places < count, other=_HIDDEN).to(tl.int32)
         # One scan counts both kinds, in the two halves of an integer.
         marks = tl.where(tile > cut, 1, tl.where(tile == cut, 1 << 16, 0))
