@@ -147,7 +147,8 @@ def test_the_end_token_stops_a_request_only_if_it_is_a_stop_id(server, tmp_path)
 
 
 def test_requests_outlive_a_server_that_is_killed_in_mid_stream(model, server, start_server, tmp_path):
-    requests = [Request(f"r{i}", [1, 20 + i], 80) for i in range(2)]
+    # With few candidates, rounding in another batch is all but sure to leave each draw the same.
+    requests = [Request(f"r{i}", [1, 20 + i], 160, top_k=8) for i in range(2)]
     with RolloutClient(LlamaCppEngine(server.url, retries=0), tmp_path / "unbroken") as client:
         expected = [rollout.token_ids for rollout in client.generate(requests)]
 
