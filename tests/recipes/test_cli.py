@@ -44,8 +44,8 @@ def test_flags_become_the_config(parse):
 
 
 def test_flags_override_a_toml_file(parse, tmp_path):
-    text = 'student = "s"\nprompts = "p"\nout = "o"\nsteps = 5\nLR = 1e-4\nbatch-size = 2\nqat = true\n[teachers]\na = "m"\n'
-    text += '[chat_template_args]\nstyle = "true"\n'
+    text = 'student = "s"\nprompts = "p"\nout = "o"\nsteps = 5\nLR = 1e-4\nbatch-size = 2\nqat = true\n'
+    text += '[teachers]\na = "m"\n[chat_template_args]\nstyle = "true"\n'
     (tmp_path / "run.toml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     config = parse("distill", "--config", tmp_path / "run.toml")
     assert (config.steps, config.lr, config.batch_size, config.qat, config.teachers) == (5, 1e-4, 2, True, {"a": "m"})

@@ -28,7 +28,7 @@ def last_hidden_states(model: Any, input_ids: Tensor, **inputs: Any) -> Tensor:
     return _only_call(seen, model)
 
 
-def output_layer(model: Any) -> nn.Module:
+def output_layer(model: Any) -> Any:
     layer = model.get_output_embeddings()
     if layer is None or not isinstance(getattr(layer, "weight", None), Tensor):
         raise ValueError(f"{type(model).__name__} has no linear output layer")

@@ -27,7 +27,7 @@ from posttrain.recipes.demo_tasks import (
 from posttrain.recipes.distill_config import DistillConfig
 from posttrain.recipes.distill_loop import distill
 from posttrain.training.files import publishing, write_atomically
-from posttrain.training.progress import say
+from posttrain.training.progress import say, without_library_bars
 from posttrain.training.world import World
 
 _CPU = torch.device("cpu")
@@ -101,6 +101,7 @@ def _claim(out: Path, seed: int) -> dict[str, Any]:
     return {"seed": seed}
 
 
+@without_library_bars()
 def _trained(folder: Path, start: Any, task: str, inputs: list[str], steps: int, seed: int) -> Any:
     if not folder.exists():
         say(f"training a model to {task} digits")

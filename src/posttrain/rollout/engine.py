@@ -16,7 +16,7 @@ class Tokens:
 
     request_ids: Sequence[str]
     token_ids: Sequence[int]
-    logprobs: Sequence[float]  # under the distribution that was sampled: after temperature, top-k and top-p
+    logprobs: Sequence[float]  # after temperature, top-k and top-p; when greedy, the model's own
     policy_version: int
     fields: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [tokens, ...]
 

@@ -34,7 +34,7 @@ class Teacher:
         self._constant = [skeleton.frame] if adapter is None else [adapter.part, skeleton.frame]
         self.body_parts = [*self._constant, skeleton.embedding, *skeleton.layers]
         self.head_parts = [adapter.part, skeleton.head] if adapter and adapter.changes_head else [skeleton.head]
-        self.vocab_size, self.width = output_layer(skeleton.model).weight.shape
+        self.vocab_size = len(output_layer(skeleton.model).weight)
         self._resident: set[Part] = set()
         self._scale = 1.0
         self._softcap: float | None = None

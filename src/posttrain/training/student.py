@@ -21,6 +21,7 @@ from posttrain.quant import enable_qat, export_mxfp4, packed_copy, refresh_packe
 from posttrain.quant.indexer import attach_indexer, indexer_loss
 from posttrain.quant.selection import is_experts
 from posttrain.training.config import TrainingConfig
+from posttrain.training.progress import without_library_bars
 from posttrain.training.sharding import Root, recompute_in_backward, sharder, whole
 from posttrain.training.world import World
 
@@ -116,6 +117,7 @@ class Student:
             self._copy_weights(self._sampler)
         return self._sampler
 
+    @without_library_bars()
     def save(
         self, folder: Path, end_ids: Collection[int], *, packed: bool = False, adapter: Path | None = None
     ) -> None:
