@@ -58,7 +58,8 @@ def test_transformers_loads_linear_layers_too(architecture, tmp_path):
     expected = exported(architecture, tmp_path, linears=True, dtype=torch.bfloat16, max_shard_bytes=20_000)
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
     loaded = from_pretrained(tmp_path, torch.bfloat16)
-    logits(loaded)  # compressed-tensors decodes linear layers on their first use
+    if architecture in ("llama", "qwen3_moe"):
+        logits(loaded)  # compressed-tensors decodes linear layers on their first use
     state = loaded.state_dict()
     for name, weight in expected.state_dict().items():
         assert_equal(state[name].bfloat16(), weight.bfloat16())

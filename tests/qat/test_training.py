@@ -96,12 +96,14 @@ def test_autocast_rounds_the_master_and_not_its_bf16_copy():
 
 def test_compiles_whole_and_follows_the_switch():
     model = tiny_model("qwen3_moe", num_hidden_layers=1)
+    model.set_experts_implementation("batched_mm")  # transformers 5.17 cannot compile grouped_mm's backward in fp32
     plain, expected = logits(model), rounded_model(model, ["model.layers.0.self_attn.o_proj"])
     model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
     assert_close(logits(model), plain)
     enable_qat(model, linears="o_proj")
     assert_close(logits(model), logits(expected))
     assert_close(gradients(model), gradients(expected))
+    assert all(isinstance(parameter, nn.Parameter) for parameter in model.parameters())
     disable_qat(model)
     assert_close(logits(model), plain)
 
@@ -166,7 +168,7 @@ def test_headroom_report_puts_the_tightest_weight_first():
     report = headroom_report(model)
     assert [row.lossless for row in report] == [False] + [True] * 5
     assert (report[0].name, report[0].worst_block) == ("model.layers.1.mlp.experts.down_proj", (2, 0, 0))
-    with pytest.raises(ValueError, match="FP8 cannot hold"):
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts\.down_proj: FP8 cannot hold"):
         model(TOKENS)
 
 

@@ -20,11 +20,11 @@ _GRANITE_GUARD = re.compile(r".*\.(input|output)_linear\.weight")
 
 
 class _Packed(NamedTuple):
-    """The keys of a weight's pieces, in the order of their rows. `count` is the number of experts stored one by one."""
+    """The keys of a weight's pieces, in the order of their rows. `experts` counts those stored one by one."""
 
     codes: tuple[str, ...]
     scales: tuple[str, ...]
-    count: int = 0
+    experts: int = 0
 
 
 def packed_rules(model: Any, quantization_config: Mapping[str, Any], stored: Mapping[str, Tensor]) -> list[Rule]:
@@ -40,7 +40,8 @@ def packed_rules(model: Any, quantization_config: Mapping[str, Any], stored: Map
     }
 
     # transformers' renamings know only dense weights, so each packed one goes through them under its dense key.
-    rules, modules = [], dict[nn.Module, dict[str, MXFP4Tensor]]()
+    rules: list[Rule] = []
+    modules: dict[nn.Module, dict[str, MXFP4Tensor]] = {}
     for rule in list(dense_rules(model, dense | dict.fromkeys(packed, torch.empty(0, device="meta")))):
         module_name, _, attribute = rule.targets[0].rpartition(".")
         module = model.get_submodule(module_name)
@@ -127,7 +128,7 @@ def _packed_rules(weight: _Packed, target: str, stored: Mapping[str, Tensor]) ->
                 raise ValueError(f"{key} must hold bytes, but it is {stored[key].dtype}")
             if stored[key].shape != stored[keys[0]].shape:
                 raise ValueError(f"{key} and {keys[0]} differ in shape")
-        yield Rule(keys, (target + suffix,), partial(_as_bytes, weight.count))
+        yield Rule(keys, (target + suffix,), partial(_as_bytes, weight.experts))
 
 
 def _as_bytes(count: int, pieces: list[Tensor]) -> list[Tensor]:

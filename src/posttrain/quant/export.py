@@ -63,7 +63,7 @@ def export_mxfp4(
     if sharded is None:
         _write(Path(folder), descriptions, tensors, max_shard_bytes)
         return
-    failed = torch.tensor(int(dist.get_rank() == 0), device=sharded.device_mesh.device_type)  # type: ignore[attr-defined]
+    failed = torch.tensor(int(dist.get_rank() == 0), device=sharded.device_mesh.device_type)
     try:
         if dist.get_rank() == 0:
             _write(Path(folder), descriptions, tensors, max_shard_bytes)
@@ -166,7 +166,7 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byt
     if len(contents) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
         path = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(contents):05}.safetensors")
         weight_map |= dict.fromkeys(names, path.name)

@@ -22,6 +22,7 @@ Compute = Literal["dequantized", "fp8"]
 
 @dataclass(frozen=True)
 class QATSetting:
+    module_name: str
     weights: tuple[str, ...]
     dim: int
     scale_rule: ScaleRule
@@ -48,10 +49,10 @@ def enable_qat(
     for name, module in chosen.items():
         for attribute in weight_names(module):
             check_quantizable(join(name, attribute), getattr(module, attribute), input_dim(module), scale_rule)
-    for module in chosen.values():
+    for name, module in chosen.items():
         if qat_setting(module) is None:
             module.forward = partial(_forward, module, vars(module).get("forward"))
-        vars(module)["_qat"] = QATSetting(weight_names(module), input_dim(module), scale_rule, compute)
+        vars(module)["_qat"] = QATSetting(name, weight_names(module), input_dim(module), scale_rule, compute)
     return list(chosen)
 
 
@@ -80,19 +81,20 @@ def _forward(module: Any, earlier: Callable[..., Tensor] | None, *args: Any, **k
     if setting.compute == "fp8":
         return (_fp8_linear if isinstance(module, nn.Linear) else _fp8_experts)(module, *args, **kwargs)
     # Never cached: fused optimizers change a weight without advancing its version.
-    rounders = [
-        partial(fake_quantize, module._parameters[name], setting.dim, setting.scale_rule) for name in setting.weights
-    ]
+    masters = [module._parameters[name] for name in setting.weights]
+    rounders = [partial(fake_quantize, master, setting.dim, setting.scale_rule) for master in masters]
     rounded = [rounder() for rounder in rounders]
-    # Attribute lookup tries __dict__ before _parameters, so every experts back end sees the rounded weights.
-    for name, weight in zip(setting.weights, rounded, strict=True):
-        module.__dict__[name] = weight
     try:
+        _put(module, setting.weights, rounded)  # for this call only, where every experts back end looks
         with reround_in_backward(zip(rounded, rounders, strict=True)) if should_reround(module) else nullcontext():
             return inner(*args, **kwargs)
     finally:
-        for name in setting.weights:
-            del module.__dict__[name]
+        _put(module, setting.weights, masters)
+
+
+def _put(module: Any, names: tuple[str, ...], weights: list[Tensor]) -> None:
+    for name, weight in zip(names, weights, strict=True):
+        module._parameters[name] = weight
 
 
 def _fp8_linear(module: Any, input: Tensor) -> Tensor:
@@ -109,7 +111,10 @@ def _fp8_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
         # Indexing instead of unbinding would make a gradient of the whole tensor's size for each expert.
         routed = zip(inputs.split(sizes), weight.unbind(), strict=True)
         rule = module._qat.scale_rule
-        out = torch.cat([fp8_linear(rows, matrix, rule) for rows, matrix in routed if len(rows) or not len(inputs)])
+        try:
+            out = torch.cat([fp8_linear(rows, matrix, rule) for rows, matrix in routed if len(rows) or not len(inputs)])
+        except ValueError as error:
+            raise ValueError(f"in an expert of {join(module._qat.module_name, name)}: {error}") from error
         if bias is None:
             return out
         return (out + bias.repeat_interleave(ends.new_tensor(sizes), 0, output_size=len(out))).to(out.dtype)

@@ -85,7 +85,7 @@ def _matching(
     patterns = [choice] if isinstance(choice, str) else choice
     if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
         raise ValueError(f"{option} must be True, False, a pattern or a list of patterns, got {choice!r}")
-    chosen = {}
+    chosen: dict[str, nn.Module] = {}
     for pattern in patterns:
         found = {name: module for name, module in candidates.items() if fnmatchcase(f".{name}", f"*.{pattern}")}
         if not found:
