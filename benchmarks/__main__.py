@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 GPU_CHECK_SECONDS = 460
-GPU_BENCHMARKS = ["fused_kl"]
-HOST_BENCHMARKS = []
+GPU_BENCHMARKS = ["fused_kl", "mxfp4", "indexer", "qat", "local_engine"]
+HOST_BENCHMARKS = ["distill", "teachers", "wal", "kills", "data"]
 
 
 def main():

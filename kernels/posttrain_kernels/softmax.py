@@ -24,7 +24,7 @@ def load_logits(
     row: tl.tensor,
     bias: tl.tensor,
     gain: float,
-    cap: float,
+    cap: float | None,
     columns: tl.tensor,
     vocab: int,
     stride: int,

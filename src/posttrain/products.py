@@ -27,12 +27,13 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
         return torch.empty(shape, dtype=dtype, device=device)
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
-    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+    # Detached, because autograd forbids changing in place a view that an operator returned.
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape).detach()
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight.T` in their common dtype, without autograd."""
-    if _use_onednn(inputs):
+    if uses_onednn(inputs):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
     return torch.nn.functional.linear(inputs, weight)
 
@@ -43,7 +44,7 @@ def project(inputs: Tensor, weight: Tensor, out: Tensor) -> None:
         torch.mm(inputs, weight.T, out_dtype=out.dtype, out=out)
         return
     inputs = inputs.to(out.dtype)
-    if not _use_onednn(inputs):
+    if not uses_onednn(inputs):
         for rows, tile in _tiles(weight, inputs):
             torch.mm(inputs, tile.T, out=out[:, rows])
         return
@@ -74,7 +75,7 @@ def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor, *, overwrit
         torch.addmm(total, grad.T, inputs, out_dtype=total.dtype, beta=beta, out=total)
         return
     grad, inputs = grad.to(total.dtype), inputs.to(total.dtype)
-    if not _use_onednn(inputs):
+    if not uses_onednn(inputs):
         total.addmm_(grad.T, inputs, beta=beta)
         return
     inputs = inputs.to_mkldnn()
@@ -86,7 +87,7 @@ def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor, *, overwrit
             tile.add_(part)
 
 
-def _use_onednn(operand: Tensor) -> bool:
+def uses_onednn(operand: Tensor) -> bool:
     return _PREFER_ONEDNN and operand.is_cpu and operand.dtype == torch.float32 and operand.numel() > 0
 
 
@@ -96,7 +97,7 @@ def _widens_in_product(operand: Tensor, dtype: torch.dtype) -> bool:
 
 def _tiles(weight: Tensor, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Rows of `weight` in the dtype of `like`: all at once, unless that takes a copy or oneDNN's own output."""
-    whole = weight.dtype == like.dtype and not _use_onednn(like)
+    whole = weight.dtype == like.dtype and not uses_onednn(like)
     step = len(weight) if whole else TILE_ROWS
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)

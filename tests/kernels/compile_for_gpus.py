@@ -33,6 +33,9 @@ def compile_launches(scenario, capability):
 
     def compile_only(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
+        # An annotation of int or float overrides the value, and the launch itself would then fail on a None.
+        for name, value in (dict(zip(self.arg_names, args, strict=False)) | options).items():
+            assert value is not None or kernel.src.signature.get(name, "constexpr") == "constexpr", name
         compiled[kernel.hash] = f"{self.fn.__module__}.{self.fn.__name__}", kernel
 
     triton.JITFunction.run = compile_only

@@ -51,5 +51,5 @@ def faster_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[[Ten
         # A hook may replace the weight just before the product, as sharding and offloading do.
         if type(layer) is nn.Linear and not layer._forward_pre_hooks:
             weight = layer.weight
-            if type(weight) is nn.Parameter and weight.is_contiguous() and products._use_onednn(weight):
+            if type(weight) is nn.Parameter and weight.is_contiguous() and products.uses_onednn(weight):
                 yield layer, Product(layer)

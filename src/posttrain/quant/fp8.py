@@ -11,7 +11,7 @@ from posttrain.backend import use_triton
 from posttrain.quant.fp8_report import Headroom, HeadroomReport, fp8_headroom
 from posttrain.quant.fp8_tensor import FP8Tensor, block_counts, scale_rows
 from posttrain.quant.matmul import checked_inputs
-from posttrain.quant.mxfp4 import ScaleRule, allocate_output, check_quantizable, quantize
+from posttrain.quant.mxfp4 import ScaleRule, check_quantizable, quantize
 from posttrain_kernels.mxfp4_format import E4M3_CARRY, FP8_BLOCK
 
 __all__ = ["FP8Tensor", "Headroom", "HeadroomReport", "fp8_headroom", "fp8_linear"]
@@ -66,7 +66,7 @@ def _multiply(data: Tensor, scales: Tensor, weight: FP8Tensor, dtype: torch.dtyp
             return out
     # bf16 holds both operands exactly, so the emulation sums the same products.
     exact = torch.bfloat16 if data.is_cuda else torch.float32
-    out = allocate_output(shape, torch.float32, data.device)
+    out = products.allocate(shape, torch.float32, data.device)
     products.project(scale_rows(data, scales, exact), weight.dequantize(exact), out)
     return out.to(dtype)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from posttrain import products
 from posttrain.backend import use_triton
 from posttrain.quant import mxfp4_blocks
-from posttrain.quant.mxfp4 import MXFP4Tensor, allocate_output, check_float
+from posttrain.quant.mxfp4 import MXFP4Tensor, check_float
 from posttrain_kernels.mxfp4_format import TILE
 
 # Weights decoded at a time on CPU, for each thread. With few tokens the panel should stay in the L2 cache. With many,
@@ -88,7 +88,7 @@ def packed_matmul(inputs: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor
         inputs, codes, scales = (
             each.new_zeros((*each.shape[:-1], size)) for each, size in ((inputs, TILE), (codes, TILE // 2), (scales, 1))
         )
-    out = allocate_output(shape, inputs.dtype, inputs.device)
+    out = products.allocate(shape, inputs.dtype, inputs.device)
     if use_triton(inputs.device):
         from posttrain_kernels import mxfp4_matmul
 
