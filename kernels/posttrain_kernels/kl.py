@@ -17,8 +17,9 @@ from posttrain_kernels.softmax import (
     tile_columns,
 )
 
-# Each thread loads four consecutive columns, DEPTH times: 32 KiB in flight per program.
-_SHAPE = {"DEPTH": 4, "LANES": 1024, "num_warps": 8, "enable_fp_fusion": False}
+# Each thread loads four consecutive columns, DEPTH times: 32 KiB in flight per program. Without a stated
+# limit on registers, the assembler spills some to fit one more program.
+_SHAPE = {"DEPTH": 4, "LANES": 1024, "num_warps": 8, "maxnreg": 168, "enable_fp_fusion": False}
 
 # The gradient buffer's entries stay below twice this, and so inside fp16.
 _GRAD_RANGE = tl.constexpr(2.0**13)

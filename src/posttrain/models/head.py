@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from posttrain.losses import Head
 
 _PROBE_TOKENS = 8
-_ACTIVE_HOOK: ContextVar[object] = ContextVar("active_hook", default=None)
+_ACTIVE_HOOKS: ContextVar[tuple[object, ...]] = ContextVar("active_hooks", default=())
 
 
 def last_hidden_states(model: Any, input_ids: Tensor, **inputs: Any) -> Tensor:
@@ -23,7 +23,7 @@ def last_hidden_states(model: Any, input_ids: Tensor, **inputs: Any) -> Tensor:
         seen.append(arguments[0])
         return arguments[0][..., :0, :]
 
-    with _own_hook(output_layer(model).register_forward_pre_hook, intercept):
+    with own_hook(output_layer(model).register_forward_pre_hook, intercept):
         model(input_ids=input_ids, **inputs)
     return _only_call(seen, model)
 
@@ -51,7 +51,7 @@ def probe_head(model: Any, device: torch.device | None = None) -> Head:
 
     device = device or model.device
     input_ids = torch.arange(1, _PROBE_TOKENS + 1, device=device) % output_layer(model).weight.shape[0]
-    with torch.no_grad(), _own_hook(output_layer(model).register_forward_hook, inject):
+    with torch.no_grad(), own_hook(output_layer(model).register_forward_hook, inject):
         logits = model(input_ids=input_ids[None], use_cache=False).logits[0].float()
     hidden, ramp, head = _only_call(calls, model)
 
@@ -92,14 +92,14 @@ def linear_part(layer: Any) -> Head:
 
 
 @contextmanager
-def _own_hook(register: Callable[..., Any], hook: Callable[..., Tensor]) -> Iterator[None]:
+def own_hook(register: Callable[..., Any], hook: Callable[..., Tensor]) -> Iterator[None]:
     """A hook for this caller alone: a streamed teacher has several forward passes under way at once."""
-    token = _ACTIVE_HOOK.set(hook)
+    token = _ACTIVE_HOOKS.set((*_ACTIVE_HOOKS.get(), hook))
     try:
-        with register(lambda *arguments: hook(*arguments) if _ACTIVE_HOOK.get() is hook else None):
+        with register(lambda *arguments: hook(*arguments) if hook in _ACTIVE_HOOKS.get() else None):
             yield
     finally:
-        _ACTIVE_HOOK.reset(token)
+        _ACTIVE_HOOKS.reset(token)
 
 
 def _only_call(calls: list[Any], model: Any) -> Any:
