@@ -74,15 +74,8 @@ def training_step(model, tokens, prepare):
 
 
 def decoding(make_model, tokens):
-    model = make_model().eval()
-
-    @torch.inference_mode()
-    def decode():
-        cache = None
-        for column in tokens.split(1, dim=1):
-            cache = model(column, past_key_values=cache, use_cache=True).past_key_values
-
-    return decode
+    lengths = {"min_new_tokens": DECODE_STEPS, "max_new_tokens": DECODE_STEPS}
+    return partial(make_model().eval().generate, tokens, attention_mask=torch.ones_like(tokens), **lengths)
 
 
 def memory_rows(model, packed):
@@ -121,7 +114,7 @@ def main():
     if dtype != torch.bfloat16:
         models["dense bf16"] = lambda: deepcopy(model).bfloat16()
     for batch in DECODE_BATCHES[device.type][: 1 if options.quick else None]:
-        tokens = torch.randint(VOCAB_SIZE, (batch, DECODE_STEPS), device=device)
+        tokens = torch.randint(VOCAB_SIZE, (batch, 1), device=device)
         results = harness.race(
             {name: partial(decoding, make, tokens) for name, make in models.items()}, device, seconds=3
         )
