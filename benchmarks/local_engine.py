@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, LlamaConfig
 
 from benchmarks import harness
-from posttrain.models import decode_linear
+from posttrain.models.decoding import linear
 from posttrain.rollout import LocalEngine, Request, RolloutClient
 
 SMOLLM2_135M = {
@@ -111,7 +111,7 @@ def main():
     options = parser.parse_args()
     device, report = options.device, harness.Report(options)
     if options.linear:
-        decode_linear.METHOD_BY_ROWS = [(math.inf, options.linear)]
+        linear.METHOD_BY_ROWS = [(math.inf, options.linear)]
     torch.manual_seed(0)
     config = LlamaConfig(**SMOLLM2_135M | {"num_hidden_layers": options.layers}, eos_token_id=None)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from posttrain.models import decode_graphs
-from posttrain.models.decode_model import Borrowed, Span
-from posttrain.models.decode_paged import PagedDecoder
+from posttrain.models.decoding import graphs
+from posttrain.models.decoding.model import Borrowed, Span
+from posttrain.models.decoding.paged import PagedDecoder
 from posttrain.rollout.local import LocalEngine
 from posttrain.rollout.request import Request
 from tests.engine.driving import assert_sampled_from, mixed_requests, prompt, run
@@ -17,7 +17,7 @@ def record_captures(monkeypatch, capture):
         results.append(capture(step, device))
         return results[-1]
 
-    monkeypatch.setattr(decode_graphs, "capture", recorded)
+    monkeypatch.setattr(graphs, "capture", recorded)
     return results
 
 
@@ -51,7 +51,7 @@ def test_steps_read_nothing_back_from_the_device(architecture, fake_cuda, monkey
 
 @pytest.mark.gpu
 def test_graphs_give_the_tokens_of_plain_steps(monkeypatch):
-    captures = record_captures(monkeypatch, decode_graphs.capture)
+    captures = record_captures(monkeypatch, graphs.capture)
     model, requests = tiny_model("llama").cuda(), mixed_requests()
     engine, generator = LocalEngine(model), torch.cuda.get_rng_state()
     transcript = run(engine, requests)
@@ -65,7 +65,7 @@ def test_graphs_give_the_tokens_of_plain_steps(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_model_that_waits_for_the_gpu_runs_without_graphs(monkeypatch):
-    captures = record_captures(monkeypatch, decode_graphs.capture)
+    captures = record_captures(monkeypatch, graphs.capture)
     model, requests = tiny_model("llama").cuda(), mixed_requests()
     model.model.norm.register_forward_hook(lambda _, __, output: output * output.isfinite().all().item())
     assert_sampled_from(model, requests, run(LocalEngine(model), requests))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from posttrain import products
 from posttrain.memory import GIB
-from posttrain.models import decode_linear
+from posttrain.models.decoding import linear
 from posttrain.rollout.local import LocalEngine
 from posttrain.rollout.request import Request
 from tests.engine.driving import Transcript, assert_sampled_from, mixed_requests, prompt, run
@@ -214,7 +214,7 @@ def test_autocast():
 @pytest.mark.parametrize("method", ["stock", "plain", "swapped", "packed"])
 def test_each_linear_product(method, monkeypatch):
     monkeypatch.setattr(products, "_PREFER_ONEDNN", True)
-    monkeypatch.setattr(decode_linear, "METHOD_BY_ROWS", [(10**6, method)])
+    monkeypatch.setattr(linear, "METHOD_BY_ROWS", [(10**6, method)])
     model, requests = tiny_model("llama", attention_bias=True), mixed_requests()
     engine = LocalEngine(model)
     assert engine.decoder == "paged"

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from posttrain.memory import GIB, free_bytes
-from posttrain.models.decode_model import Borrowed, Decoder, Span, context_length
-from posttrain.models.decode_probe import choose_decoder
+from posttrain.models.decoding.model import Borrowed, Decoder, Span, context_length
+from posttrain.models.decoding.probe import choose_decoder
 from posttrain.rollout.engine import Tokens
 from posttrain.rollout.local import snapshots
 from posttrain.rollout.local.sampler import Sampler

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from posttrain.models.decode_linear import faster_forwards
+from posttrain.models.decoding.linear import faster_forwards
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 

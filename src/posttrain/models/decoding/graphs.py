@@ -10,9 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from posttrain.models.decode_attention import RaggedBatch, index_arrays, joins_launch
-from posttrain.models.decode_model import Span
-from posttrain.models.decode_pages import PagePool
+from posttrain.models.decoding.attention import RaggedBatch, index_arrays, joins_launch
+from posttrain.models.decoding.model import Span
+from posttrain.models.decoding.pages import PagePool
 
 # Up to this many tokens a step waits for the weights, so padding costs less than another capture.
 _FREE_TOKENS = 64

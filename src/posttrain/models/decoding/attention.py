@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from posttrain.backend import use_triton
-from posttrain.models.decode_model import Span
-from posttrain.models.decode_pages import PAGE, PagePool
+from posttrain.models.decoding.model import Span
+from posttrain.models.decoding.pages import PAGE, PagePool
 
 # Finite, so that a page with nothing to see gets no weight instead of NaN.
 _HIDDEN = -1e30

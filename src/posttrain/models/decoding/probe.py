@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from posttrain.models.decode_general import CachedDecoder, UncachedDecoder
-from posttrain.models.decode_model import Caller, Decoder, Span
-from posttrain.models.decode_paged import PagedDecoder
+from posttrain.models.decoding.general import CachedDecoder, UncachedDecoder
+from posttrain.models.decoding.model import Caller, Decoder, Span
+from posttrain.models.decoding.paged import PagedDecoder
 
 _log = logging.getLogger(__name__)
 

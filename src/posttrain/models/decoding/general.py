@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posttrain.models import cache_state
-from posttrain.models.decode_model import Caller, Span
+from posttrain.models.decoding import cache_state
+from posttrain.models.decoding.model import Caller, Span
 
 # Joining rows holds their old caches and the new one at once.
 _COPIES = 2

@@ -11,10 +11,10 @@ from transformers import AttentionInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from posttrain.backend import use_triton
-from posttrain.models.decode_attention import RaggedBatch, Scoring, lay_out
-from posttrain.models.decode_graphs import Graphs, worth_a_graph
-from posttrain.models.decode_model import Caller, Span
-from posttrain.models.decode_pages import PagePool, Shape, pages_for
+from posttrain.models.decoding.attention import RaggedBatch, Scoring, lay_out
+from posttrain.models.decoding.graphs import Graphs, worth_a_graph
+from posttrain.models.decoding.model import Caller, Span
+from posttrain.models.decoding.pages import PagePool, Shape, pages_for
 
 _IMPLEMENTATION = "posttrain_decode"
 _ATTEND: ContextVar[Callable[..., Tensor]] = ContextVar("attend")

@@ -1,0 +1,1 @@
+"""Token-by-token decoding of transformers models: what `LocalEngine` runs on."""
