@@ -256,6 +256,14 @@ def test_a_row_may_fill_the_context():
     assert_sampled_from(model, [request], run(LocalEngine(model), [request]))
 
 
+def test_yarn_stretches_the_context():
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "original_max_position_embeddings": 32, "factor": 4.0}
+    model, request = tiny_model("llama", rope_parameters=rope, max_position_embeddings=32), Request("a", prompt(125), 3)
+    engine = LocalEngine(model)
+    assert engine.max_context == 128
+    assert_sampled_from(model, [request], run(engine, [request]))
+
+
 def test_longrope_is_limited_to_where_its_frequencies_hold():
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 16.0}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32} | factors

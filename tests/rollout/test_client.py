@@ -38,6 +38,16 @@ def test_no_token_is_sampled_twice(tmp_path, seen):
     assert first.sampled + second.sampled == sum(len(rollout.token_ids) for rollout in rollouts)
 
 
+def test_finished_requests_need_nothing_from_the_engine(tmp_path):
+    engine, requests = ToyEngine(), some_requests()
+    with RolloutClient(engine, tmp_path) as client:
+        client.generate(requests)
+        engine.check = engine.submit = engine.step = None
+        assert_unbroken(client.generate(requests), requests)
+        with pytest.raises(ValueError, match="another temperature"):
+            client.generate([dataclasses.replace(requests[0], temperature=0.5)])
+
+
 def test_a_streamed_token_is_already_in_the_file(tmp_path):
     requests = some_requests()
     with RolloutClient(ToyEngine(burst=2), tmp_path) as client:

@@ -1,8 +1,6 @@
 """Against a real llama-server, on a tiny model whose tokens are bytes, so that many end inside a character."""
 
 import contextlib
-import os
-import shutil
 import socket
 import subprocess
 import time
@@ -14,6 +12,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from posttrain.rollout import LlamaCppEngine, Request, RolloutClient, ServerError
+from tests.programs import require_program
 from tests.tiny_models import tiny_model
 
 PIECES = ["<unk>", "<s>", "</s>", "▁", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -61,8 +60,7 @@ def write_gguf(model, path):
 
 @pytest.fixture(scope="module")
 def model():
-    if not shutil.which("llama-server") and not os.environ.get("CI"):
-        pytest.skip("needs llama.cpp's llama-server on PATH")
+    require_program("llama-server")
     torch.manual_seed(0)
     model = tiny_model("llama", vocab_size=len(PIECES))
     model.lm_head.weight.data[END] *= 3

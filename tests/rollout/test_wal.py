@@ -2,6 +2,8 @@ import errno
 import os
 import random
 import shutil
+import subprocess
+import sys
 import threading
 from itertools import islice
 from pathlib import Path
@@ -188,6 +190,35 @@ def test_a_full_disk_loses_no_acknowledged_token(tmp_path, monkeypatch, syncs, l
         assert count_tokens(tmp_path) == len(seen)
         seen.extend(client.stream(requests))
     assert count_tokens(tmp_path) == len(seen) == 4 * 30
+
+
+def test_a_write_that_the_kernel_cuts_short_loses_no_acknowledged_token(tmp_path):
+    script = """
+import errno, resource, sys
+from posttrain.rollout import RolloutClient, read_wal
+from tests.rollout.toy import ToyEngine, assert_unbroken, some_requests
+
+requests, usual = some_requests(4, 30, stop_ids=()), resource.getrlimit(resource.RLIMIT_FSIZE)
+seen = []
+with RolloutClient(ToyEngine(), sys.argv[1]) as client:
+    for limit in range(100, 3000, 290):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
+        try:
+            seen.extend(client.stream(requests))
+            sys.exit(f"nothing failed at {limit} bytes")
+        except OSError as error:
+            assert error.errno == errno.EFBIG
+        assert sum(len(each.token_ids) for each in read_wal(sys.argv[1]).values()) == len(seen)
+    assert seen
+    resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    seen.extend(client.stream(requests))
+    assert len(seen) == 4 * 30
+    assert_unbroken(client.generate(requests), requests)
+"""
+    # In another process, because the limit would also hit pytest's own files.
+    command = [sys.executable, "-c", script, tmp_path]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
 
 
 def test_release_works_where_compaction_has_no_room(tmp_path, monkeypatch):

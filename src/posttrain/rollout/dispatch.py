@@ -129,6 +129,8 @@ class Dispatcher:
             if request.id in seen:
                 raise ValueError(f"the id {request.id!r} is given twice; each sample needs its own")
             seen.add(request.id)
+            if self._log.is_finished(request.id):  # the log answers it, even while no server is up
+                continue
             if request.stop_strings and self._tokenizer is None:
                 raise ValueError(f"request {request.id!r} has stop strings, so the client needs a tokenizer")
             self._engine.check(request)

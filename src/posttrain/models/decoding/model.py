@@ -108,15 +108,3 @@ class Caller:
         if keep is None:
             return logits[:, -1:]
         return logits if self.takes("logits_to_keep") else logits[:, keep]
-
-
-def context_length(model: Any) -> int | None:
-    """The most tokens in one row, or None if the config states no limit."""
-    config = model.config.get_text_config(decoder=True)
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in (rope, *rope.values()):
-        # Past this point LongRoPE changes the frequencies of every token in the batch, the cached ones excepted.
-        if isinstance(each, dict) and each.get("rope_type") == "longrope":
-            return each["original_max_position_embeddings"]
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return limit if limit and limit > 0 else None

@@ -86,8 +86,8 @@ class PagedDecoder:
 
     def _run(self, batch: RaggedBatch, keep: Tensor) -> Tensor:
         layers = itertools.count()
-        # Where transformers lets SDPA run a model with capped scores, it drops the cap, and so does training.
-        caps = self._config._attn_implementation != "sdpa"
+        # Where transformers lets SDPA run a model with capped scores, it drops the cap. So do wrappers of SDPA.
+        caps = not self._config._attn_implementation.endswith("sdpa")
 
         def attend(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any) -> Tensor:
             layer, scale = next(layers), options.get("scaling")

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from posttrain.memory import GIB, free_bytes
-from posttrain.models.decoding.model import Borrowed, Decoder, Span, context_length
+from posttrain.models.context import context_length
+from posttrain.models.decoding.model import Borrowed, Decoder, Span
 from posttrain.models.decoding.probe import choose_decoder
 from posttrain.rollout.engine import Tokens
 from posttrain.rollout.local import snapshots
@@ -76,7 +77,7 @@ class LocalEngine:
         if not hasattr(model, "get_input_embeddings") or model.config.is_encoder_decoder:
             raise ValueError(f"expected a transformers causal language model, got {type(model).__name__}")
         self.model, self.policy_version, self.statistics = model, policy_version, Statistics()
-        self.max_context = max_context or context_length(model)
+        self.max_context = max_context or context_length(model.config)
         self._vocab_size, self._memory_gb, self._cuda_graphs = vocab_size, memory_gb, cuda_graphs
         self._max_batch_size, self._prefill_tokens = max_batch_size, prefill_tokens
         self._scheduler = Scheduler()

@@ -52,9 +52,11 @@ class WriteAheadLog:
         """The live requests, oldest first."""
         return list(self._load().handles)
 
+    def is_finished(self, request_id: str) -> bool:
+        return request_id in self and self._load().finish_reason(request_id) is not None
+
     def all_finished(self) -> bool:
-        contents = self._load()
-        return all(map(contents.finish_reason, reversed(contents.handles)))
+        return all(map(self.is_finished, reversed(self._load().handles)))
 
     def rollout(self, request_id: str) -> Rollout:
         """What is logged of a request so far."""
