@@ -13,6 +13,9 @@ from tests.tiny_models import ARCHITECTURES, VOCAB_SIZE, tiny_model
 SLOWER = {"qwen3_5_text", "lfm2", "deepseek_v4"}
 BAMBA = {"num_hidden_layers": 2, "attn_layer_indices": [1], "intermediate_size": 32, "num_key_value_heads": 2}
 BAMBA |= {"num_attention_heads": 4, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 16}
+SMALL = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 32}
+LLAMA4 = {"head_dim": 8, "intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+LLAMA4 |= {"attention_chunk_size": 16, "floor_scale": 16}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -65,6 +68,10 @@ def test_linear_attention_decodes_unequal_rows_together(architecture):
         ("mamba", {"num_hidden_layers": 2, "state_size": 4}, "cached"),
         ("bamba", BAMBA, "cached"),  # counts positions from 0 unless it is given them
         ("openai-gpt", {"n_layer": 2, "n_head": 4}, "uncached"),
+        # What follows shows only past the end of the engine's own probe.
+        ("llama", SMALL | {"sliding_window": 16}, "paged"),  # a window that the model ignores
+        ("phimoe", SMALL | {"sliding_window": 16, "num_local_experts": 2}, "paged"),  # a window in the mask alone
+        ("llama4_text", SMALL | LLAMA4, "cached"),
     ],
 )
 def test_unusual_models(architecture, options, decoder):

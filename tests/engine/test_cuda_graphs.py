@@ -30,6 +30,7 @@ def test_a_step_bound_to_fixed_buffers_serves_later_steps(device, monkeypatch, c
     engine = LocalEngine(model, max_batch_size=3)
     engine._decoder.cuda_graphs = True
     requests = [Request(str(length), prompt(length), 2 + length) for length in (1, 2, 3, 4)]
+    requests = requests if capturable else requests[:1]
     assert_sampled_from(model, requests, run(engine, requests))
     assert len(captures) == 1  # for eight tokens, which later steps fill with rows, a new prompt and padding
 

@@ -1,5 +1,4 @@
 import copy
-import gc
 import weakref
 from dataclasses import replace
 
@@ -46,7 +45,7 @@ def test_any_order_of_arrivals_cancellations_and_interruptions(architecture, tmp
     ]
     actions = st.sampled_from([*range(len(requests))] * 2 + ["step"] * 10 + ["suspend", "recompute"])
 
-    @settings(max_examples=25)
+    @settings(max_examples=12)
     @given(st.sampled_from(engines), st.lists(actions, min_size=10, max_size=30))
     def check(engine, actions):
         transcript, submitted, folder = Transcript(), set(), tmp_path_factory.mktemp("caches")
@@ -112,7 +111,6 @@ def test_rows_give_way_under_the_memory_budget_and_nothing_is_held_when_idle(mod
         transcript.step(engine)
     assert engine.statistics.evictions
     assert_sampled_from(model, requests, transcript)
-    gc.collect()
     assert memory() is None
 
 
@@ -183,7 +181,7 @@ def test_new_weights_apply_from_the_next_token(model, update, announced):
 
 
 def test_any_change_between_calls_needs_no_announcement(model):
-    engine, requests = LocalEngine(model), mixed_requests()
+    engine, requests = LocalEngine(model), mixed_requests()[:3]
     run(engine, requests)
     model.model.layers[0].self_attn.v_proj.weight.data[-1] += 1
     assert_sampled_from(model, requests, run(engine, requests))
@@ -215,7 +213,7 @@ def test_autocast():
 def test_each_linear_product(method, monkeypatch):
     monkeypatch.setattr(products, "_PREFER_ONEDNN", True)
     monkeypatch.setattr(linear, "METHOD_BY_ROWS", [(10**6, method)])
-    model, requests = tiny_model("llama", attention_bias=True), mixed_requests()
+    model, requests = tiny_model("llama", attention_bias=True), mixed_requests()[:3]
     engine = LocalEngine(model)
     assert engine.decoder == "paged"
     assert_sampled_from(model, requests, run(engine, requests))

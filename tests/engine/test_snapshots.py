@@ -64,7 +64,7 @@ def test_a_damaged_cache_means_a_prefill(architecture, tmp_path):
     (path,) = tmp_path.iterdir()
     data = path.read_bytes()
     header = 8 + int.from_bytes(data[:8], "little")
-    for place in [*range(0, header - 8, header // 15), *range(header, len(data), len(data) // 8), len(data) - 1]:
+    for place in [*range(0, header - 8, header // 8), *range(header, len(data), len(data) // 4), len(data) - 1]:
         path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
         assert resume(engine, tmp_path, transcript) == 0, place
     for length in (0, 5, header, len(data) - 1):

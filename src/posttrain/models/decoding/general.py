@@ -36,6 +36,9 @@ class CachedDecoder:
         self._call, self._config = Caller(model), model.config
         self._cohorts: dict[Hashable, _Cohort] = {}
         self.chunks, self._pads = chunks, pads
+        # Llama 4. The effect begins thousands of tokens in, where no probe would see it.
+        if pads and getattr(self._config.get_text_config(decoder=True), "attn_temperature_tuning", False):
+            raise NotImplementedError("it scales queries by the length of the cache, which padding would change")
         tokens = [0] * 8
         self.forward([Span(None, tokens, 0, len(tokens))])
         state = self._state(None)

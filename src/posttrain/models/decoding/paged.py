@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, DynamicCache
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from posttrain.backend import use_triton
@@ -16,7 +16,8 @@ from posttrain.models.decoding.graphs import Graphs, worth_a_graph
 from posttrain.models.decoding.model import Caller, Span
 from posttrain.models.decoding.pages import PagePool, Shape, pages_for
 
-_IMPLEMENTATION = "posttrain_decode"
+_IMPLEMENTATION, _SURVEY = "posttrain_decode", "posttrain_survey"
+_MASK_WINDOWS: ContextVar[set[int | None]] = ContextVar("mask_windows")
 _ATTEND: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 _UNDERSTOOD = {"scaling", "sliding_window", "softcap", "s_aux", "position_ids", "cache_position"}
 
@@ -25,8 +26,14 @@ def _attention(*arguments: Any, **options: Any) -> tuple[Tensor, None]:
     return _ATTEND.get()(*arguments, **options), None
 
 
+def _note_mask(*_: Any, local_size: int | None = None, **__: Any) -> None:
+    _MASK_WINDOWS.get().add(local_size)
+
+
 # transformers builds no mask for an implementation that has no mask function.
 AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionInterface.register(_SURVEY, _attention)
+AttentionMaskInterface.register(_SURVEY, _note_mask)
 
 
 class PagedDecoder:
@@ -97,15 +104,21 @@ class PagedDecoder:
             query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
             return batch.attend(layer, query, key, value, scoring).unsqueeze(0)
 
-        return self._with_attention(attend, batch.token_ids, batch.positions, keep, self.probe_cache)
+        return self._with_attention(_IMPLEMENTATION, attend, batch.token_ids, batch.positions, keep, self.probe_cache)
 
     def _with_attention(
-        self, attend: Callable[..., Tensor], token_ids: Tensor, positions: Tensor, keep: Tensor, cache: Any = None
+        self,
+        name: str,
+        attend: Callable[..., Tensor],
+        token_ids: Tensor,
+        positions: Tensor,
+        keep: Tensor,
+        cache: Any = None,
     ) -> Tensor:
         # The public setter would also overwrite the choices of sub-configs.
         own, token = self._config._attn_implementation_internal, _ATTEND.set(attend)
         try:
-            self._config._attn_implementation_internal = _IMPLEMENTATION
+            self._config._attn_implementation_internal = name
             return self._call(token_ids[None], keep, cache, position_ids=positions[None])[0]
         finally:
             self._config._attn_implementation_internal = own
@@ -121,6 +134,7 @@ class PagedDecoder:
             raise NotImplementedError("its attention is neither full nor a sliding window")
         windows: list[int | None] = []
         states: list[Tensor] = []
+        unstated: set[int] = set()
 
         def watch(
             module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
@@ -133,17 +147,39 @@ class PagedDecoder:
             # Layers that borrow another layer's keys have no cache layer to confirm their window.
             stated = options.get("sliding_window")
             window = getattr(layers[index], "sliding_window", None) if len(layers) >= len(kinds) and layers else stated
+            if "sliding_window" not in options and window:
+                unstated.add(window)
             if "sliding_window" in options and stated != window:
                 raise NotImplementedError("its attention and its cache disagree about the window")
             windows.append(window)
             states.extend((key, value))
-            return value.new_zeros((1, 1, query.shape[1], value.shape[3]))
+            return _blank_output(query, value)
 
         zero = torch.zeros(1, dtype=torch.long, device=self._call.device)
         try:
-            self._with_attention(watch, zero, zero, zero)
+            self._with_attention(_IMPLEMENTATION, watch, zero, zero, zero)
         except (AttributeError, KeyError, TypeError) as error:
             raise NotImplementedError(f"it cannot run with another attention function: {error!r}") from error
         if len(windows) < max(len(layers), 1):
             raise NotImplementedError("some of its layers bypass the attention interface")
+        if unstated:  # the cache obeys any `sliding_window` in a config, even one that the model ignores
+            ignored = unstated - self._mask_windows(zero)
+            windows = [None if window in ignored else window for window in windows]
         return windows, [(state.shape[1], state.shape[3]) for state in states], states[1].dtype
+
+    def _mask_windows(self, zero: Tensor) -> set[int | None]:
+        """The windows of the masks that the model asks for."""
+
+        def skip(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any) -> Tensor:
+            return _blank_output(query, value)
+
+        token = _MASK_WINDOWS.set(set())
+        try:
+            self._with_attention(_SURVEY, skip, zero, zero, zero)
+            return _MASK_WINDOWS.get()
+        finally:
+            _MASK_WINDOWS.reset(token)
+
+
+def _blank_output(query: Tensor, value: Tensor) -> Tensor:
+    return value.new_zeros((1, 1, query.shape[1], value.shape[3]))
