@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from functools import partial
 
@@ -33,3 +35,14 @@ def test_loads_run_ahead_as_far_as_budget_and_depth_allow(budget, depth, ahead):
         prefetcher.release(10)
     prefetcher.close()
     assert not started[-1].is_set()
+
+
+def test_a_program_that_ends_during_a_load_ends_cleanly():
+    program = """
+import torch
+from posttrain.prefetch import Load, Prefetcher
+x = torch.ones(200, 200)
+load = Load(0, lambda: [(x @ x).sum() for _ in range(100)])
+Prefetcher([load] * 1000, x.device, budget=0, depth=1000).take()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

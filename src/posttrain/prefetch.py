@@ -1,11 +1,13 @@
 """Loads tensors ahead of their use: on a thread, and on CUDA through a side stream."""
 
+import atexit
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, Generic, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -46,6 +48,7 @@ class Prefetcher(Generic[T]):
         self._end: BaseException | None = None
         self._thread = threading.Thread(target=self._work, args=(loads,), name="posttrain-prefetch", daemon=True)
         self._thread.start()
+        _STARTED.add(self)
 
     def take(self) -> T:
         """The next result, ready for the current stream. Raises what its load raised, or StopIteration at the end."""
@@ -118,3 +121,13 @@ class Prefetcher(Generic[T]):
             self.loading_seconds += time.perf_counter() - start
             self._ready.append(item.pop())  # no reference stays here, so the caller can free the result
             self._changed.notify_all()
+
+
+_STARTED: WeakSet[Prefetcher[Any]] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Python stops a daemon thread wherever it is, and stopping one inside torch aborts the process."""
+    for prefetcher in list(_STARTED):
+        prefetcher.close()
