@@ -15,7 +15,7 @@ KINDS = {
     "plain": {"target_modules": ["q_proj", "down_proj"], "lora_dropout": 0.5, "rank_pattern": {"q_proj": 2}},
     "dora": {"target_modules": ["v_proj"], "use_dora": True, "use_rslora": True},
     "head": {"target_modules": ["lm_head", "embed_tokens"]},
-    "saved": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"]},
+    "saved": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm", "embed_tokens"]},
 }
 
 
@@ -45,6 +45,16 @@ def test_adapters_over_one_base(folders, tmp_path, config):
     )
 
 
+def test_adapters_that_replace_tensors_of_a_16_bit_base(folders, tmp_path):
+    models = {name: save_adapter(tmp_path / name, folders["a"], **KINDS[name]) for name in ("head", "saved")}
+    samples = make_samples([{}])
+    pool = TeacherPool({name: tmp_path / name for name in models}, device="cpu", dtype=torch.bfloat16)
+    pool.score(samples)
+    for name, model in models.items():
+        assert pool.head(name).weight.dtype == pool.hidden_states(name, samples[0]).dtype == torch.bfloat16
+        assert_same_logits(pool, name, model, samples, tolerance=0.05)
+
+
 def test_only_the_adapters_are_swapped(folders, tmp_path):
     names = [f"t{index}" for index in range(12)]
     for name in names:
@@ -62,6 +72,7 @@ def test_only_the_adapters_are_swapped(folders, tmp_path):
     [
         ({"target_modules": ["q_proj", "k_proj"]}, "lacks tensors"),
         ({"init_lora_weights": "pissa"}, "changed the base"),
+        ({"base_model_name_or_path": "some/model", "revision": "v1"}, "revision v1"),
         ({"base_model_name_or_path": "./gone"}, "no such folder"),
     ],
 )

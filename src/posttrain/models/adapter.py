@@ -18,7 +18,14 @@ class Adapter:
 
     def __init__(self, checkpoint: Checkpoint, skeleton: Skeleton, device: torch.device) -> None:
         self._device = device
-        templates = {name: torch.empty(each.shape, device="meta") for name, each in checkpoint.tensors.items()}
+        # A tensor that replaces one of the base's takes its dtype. LoRA's own stay in float32, as peft keeps them.
+        dtypes = {f"base_model.model.{name}": each.dtype for name, each in skeleton.model.state_dict().items()}
+        templates = {
+            name: torch.empty(
+                each.shape, dtype=dtypes.get(name.replace(".base_layer", ""), torch.float32), device="meta"
+            )
+            for name, each in checkpoint.tensors.items()
+        }
         self.part = Part(checkpoint, [Rule((name,), (name,), list) for name in templates], templates)
         base = set(_tensors(skeleton.model))
         with explained("an adapter", checkpoint.source, RuntimeError, TypeError):

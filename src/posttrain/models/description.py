@@ -23,6 +23,11 @@ class Description:
             with explained("the base of an adapter", source):
                 if not (base := adapter_config.get("base_model_name_or_path")):
                     raise ValueError("adapter_config.json has no base_model_name_or_path")
+                if (revision := adapter_config.get("revision")) not in (None, "main") and not Path(base).is_dir():
+                    raise ValueError(
+                        f"it was trained on revision {revision} of {base}; "
+                        "download that to a folder, and name the folder in adapter_config.json"
+                    )
                 self.adapter, self.weights = self.weights, Checkpoint(base, storage_options)
         with explained("a model", source):
             if not self.weights.has("config.json"):
