@@ -40,7 +40,8 @@ def test_a_streamed_teacher_gives_its_own_logits(tmp_path, hardware, architectur
     pool = open_pool({"t": folder}, hardware, **STREAMED)
     assert pool.resident_bytes == 0
     pool.score(samples)
-    assert_same_logits(pool, "t", load(folder), samples)
+    # In transformers 5.17, only eager attention applies Gemma 2's softcap.
+    assert_same_logits(pool, "t", load(folder, attn_implementation="eager"), samples)
 
 
 def test_streaming_changes_no_bit_and_reads_each_weight_once_a_wave(folders):
@@ -167,6 +168,13 @@ def test_bad_weights_name_the_sample(folders, weights):
         open_pool({"a": folders["a"]}).score(make_samples([weights]))
 
 
+@pytest.mark.parametrize(("prompt", "message"), [([], "first token"), ([128], "outside"), ([-1], "outside")])
+def test_tokens_that_cannot_be_scored_name_the_sample(folders, prompt, message):
+    samples = [*make_samples(["a"]), Sample.from_completion("bad", prompt, [3, 4])]
+    with pytest.raises(ValueError, match=f"sample 'bad'.*{message}"):
+        open_pool({"a": folders["a"]}, **STREAMED).score(samples)
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
@@ -213,10 +221,13 @@ def test_a_missing_shard_is_named(folders, tmp_path):
 
 def test_weights_that_change_under_a_run_are_not_mixed_in(folders, tmp_path):
     folder = shutil.copytree(folders["a"], tmp_path / "live")
-    pool = open_pool({"live": folder}, **STREAMED)
-    edit_weights(folder, lambda each: each["model.norm.weight"].mul_(2))
+    samples, pool = make_samples(["live"]), open_pool({"live": folder}, **STREAMED)
+    pool.score(samples)
+    edit_weights(folder, lambda each: each["lm_head.weight"].mul_(2))
     with pytest.raises(TeacherError, match=r"teacher 'live'.*has changed"):
-        pool.score(make_samples(["live"]))
+        Student(samples).train(pool, [samples])
+    with pytest.raises(TeacherError, match=r"teacher 'live'.*has changed"):
+        pool.score(make_samples(["live"], seed=1))
 
 
 def test_a_background_error_reaches_the_caller_and_the_pool_recovers(folders, tmp_path):

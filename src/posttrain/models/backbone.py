@@ -27,6 +27,7 @@ class Backbone:
 
     def __init__(self, model: Any, device: torch.device | None = None) -> None:
         self._model, self._device = model, torch.device(device or model.device)
+        self._vocab_size = model.get_input_embeddings().weight.shape[0]
         self.packs = probe_packing(model, self._device)
         # LongRoPE changes every position's frequencies once the longest sample of a pass exceeds this length.
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
@@ -39,7 +40,9 @@ class Backbone:
         gradients of zero, so that ranks which share a sharded model can keep in step.
         """
         samples = _as_samples(samples)
-        groups, least = self.split(samples), self.passes(samples)
+        _check_tokens(samples, self._vocab_size)
+        groups = self.split(samples)
+        least = max(1, len(groups))
         check_count("passes", passes := least if passes is None else passes, least)
         groups += [[]] * (passes - len(groups))
         outputs = [self._forward([samples[index] for index in group]) for group in groups]
@@ -47,7 +50,7 @@ class Backbone:
             return outputs[0]
         pieces: dict[int, Tensor] = {}
         for group, output in zip(groups, outputs, strict=True):
-            counts = [int(samples[index].loss_mask[1:].count_nonzero()) for index in group]
+            counts = [samples[index].trained_tokens for index in group]
             pieces |= dict(zip(group, output.split(counts), strict=True))
         idle = [output for group, output in zip(groups, outputs, strict=True) if not group]
         return torch.cat([*(pieces[index] for index in range(len(samples))), *idle])
@@ -93,6 +96,22 @@ class Backbone:
 
 def _as_samples(samples: Sequence[Sample] | PackedBatch) -> Sequence[Sample]:
     return samples.samples if isinstance(samples, PackedBatch) else samples
+
+
+def _check_tokens(samples: Sequence[Sample], vocab_size: int) -> None:
+    """On CUDA, an id past the embedding would end the process. Good samples are checked all at once."""
+
+    def problem(chosen: Sequence[Sample]) -> str | None:
+        token_ids = torch.cat([each.token_ids for each in chosen]).long()
+        if ((token_ids < 0) | (token_ids >= vocab_size)).any():
+            return f"it has a token id outside the model's vocabulary of {vocab_size}"
+        if torch.cat([each.loss_mask[:1] for each in chosen]).any():
+            return "its first token is marked as trained, but nothing comes before it to predict it"
+        return None
+
+    if samples and problem(samples):
+        bad = next(each for each in samples if problem([each]))
+        raise ValueError(f"sample {bad.id!r}: {problem([bad])}")
 
 
 def _buckets(lengths: np.ndarray, max_tokens: int) -> np.ndarray:

@@ -97,11 +97,6 @@ class Checkpoint:
                 )
         return digest.hexdigest()
 
-    def check_unchanged(self) -> None:
-        for path, version in self._versions.items():
-            if self._version(path) != version:
-                raise OSError(f"{path} has changed since it was opened")
-
     def span(self, names: Sequence[str]) -> int:
         """The length of the byte string that holds these tensors, each aligned."""
         return sum(_aligned(self.tensors[name].nbytes) for name in names)
@@ -122,8 +117,10 @@ class Checkpoint:
                     file.seek(start)
                     for part in piece[offset : offset + length].split(_LARGEST_READ):
                         if file.readinto(memoryview(part.numpy())) != len(part):
-                            raise OSError(f"{path} is truncated")
+                            raise OSError(f"{path} has changed since it was opened: it is truncated")
                     total += length
+            if self._version(path) != self._versions[path]:  # asked afterwards, so that no change can slip between
+                raise OSError(f"{path} has changed since it was opened")
         return piece, total
 
     def unpack(self, names: Sequence[str], data: Tensor) -> dict[str, Tensor]:

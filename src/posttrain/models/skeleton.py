@@ -33,7 +33,7 @@ class Part:
 
     @cached_property
     def key(self) -> tuple[object, ...]:
-        return self.checkpoint.fingerprint, self.sources, len(self.templates)
+        return self.checkpoint.fingerprint, self.sources, tuple(each.dtype for each in self.templates.values())
 
     @cached_property
     def nbytes(self) -> int:

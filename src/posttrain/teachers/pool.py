@@ -24,7 +24,7 @@ from posttrain.teachers.feed import Feed, Need
 from posttrain.teachers.residency import divide_budget
 from posttrain.teachers.schedule import split_by_teacher, split_in_order
 from posttrain.teachers.teacher import Teacher
-from posttrain.teachers.weights import PartStream, blamed_on
+from posttrain.teachers.weights import PartStream
 
 _PARTS_AHEAD = 4
 
@@ -94,9 +94,6 @@ class TeacherPool:
         waves = {name: self._waves(name, needs) for name in self._teachers}
         counts = self._agree([len(each) for each in waves.values()], dist.ReduceOp.MAX)
         order = [(name, wave) for name, count in zip(waves, counts, strict=True) for wave in range(count)]
-        for name, count in zip(waves, counts, strict=True):
-            if count and not self.is_resident(name):
-                self._check_unchanged(name)
         parts = [(name, part) for name, _ in order for part in self._teachers[name].pass_parts()]
         with self._stream(parts, self.counters) as stream:
             for name, wave in order:
@@ -233,11 +230,6 @@ class TeacherPool:
         tensor = torch.tensor(values, device=self._device)
         dist.all_reduce(tensor, operation, group=self._group)
         return tensor.tolist()
-
-    def _check_unchanged(self, name: str) -> None:
-        with blamed_on(name):
-            for checkpoint in self._teachers[name].description.checkpoints:
-                checkpoint.check_unchanged()
 
     def _waves(self, name: str, needs: Sequence[tuple[Sample, Need]]) -> list[list[dict[Key, Sample]]]:
         """The samples that this teacher has not seen, as waves of forward passes."""

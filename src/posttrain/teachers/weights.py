@@ -1,7 +1,6 @@
 """Brings parts of teachers from storage to the device, ahead of their use."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Self
 
@@ -72,12 +71,14 @@ class PartStream:
         self.close()
 
     def _load(self, teacher: str, part: Part) -> tuple[Tensor | list[Tensor], int]:
-        with blamed_on(teacher):
+        try:
             data, bytes_read = part.checkpoint.read(part.sources, self._rank, self._ranks, self._device.type == "cuda")
             if not self._staged:
                 data = data.to(self._device, non_blocking=True)
             # Collectives stay on the caller's thread, where their order is the same on every rank.
             return data if self._staged or self._ranks > 1 else part.build(data), bytes_read
+        except Exception as error:
+            raise TeacherError(f"cannot read teacher {teacher!r}: {error}") from error
 
     def _gather(self, share: Tensor) -> Tensor:
         if self._ranks == 1 or not len(share):
@@ -85,11 +86,3 @@ class PartStream:
         whole = share.new_empty(self._ranks * len(share))
         dist.all_gather(list(whole.chunk(self._ranks)), share, group=self._group)
         return whole
-
-
-@contextmanager
-def blamed_on(teacher: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise TeacherError(f"cannot read teacher {teacher!r}: {error}") from error
