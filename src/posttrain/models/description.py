@@ -7,6 +7,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 
 from posttrain.models.checkpoint import Checkpoint
+from posttrain.models.context import context_length
 from posttrain.models.errors import explained
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -43,14 +44,7 @@ class Description:
 
     @property
     def context_length(self) -> int | None:
-        """The most tokens that the model takes, where its config says."""
-        text = self.config.get_text_config()
-        length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-        rope = getattr(text, "rope_parameters", None) or {}
-        if length and rope.get("rope_type") == "yarn":
-            stretched = rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)
-            return max(length, int(stretched))
-        return length
+        return context_length(self.config)
 
     def load_tokenizer(self) -> Any:
         with explained("a tokenizer", self.source):

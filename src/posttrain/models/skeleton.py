@@ -124,8 +124,12 @@ def placeholder(like: Tensor, device: torch.device) -> Tensor:
 
 
 def _on_meta(config: Any, dtype: torch.dtype) -> Any:
+    # Some releases of transformers choose SDPA for a model with capped attention scores, and silently drop the cap.
+    options = (
+        {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", None) else {}
+    )
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype, trust_remote_code=False, **options)
     for pattern, kept in model._get_dtype_plan(dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
