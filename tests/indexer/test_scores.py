@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -224,8 +221,3 @@ QUERIES, KEYS, WEIGHTS = torch.ones(2, 3, 4, 32), torch.ones(2, 32, 32), torch.o
 def test_bad_input(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
-
-
-def test_imports_without_transformers():
-    check = "import sys, posttrain.quant.indexer; sys.exit('transformers' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

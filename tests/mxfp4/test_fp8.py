@@ -168,6 +168,19 @@ def test_nan_reaches_only_what_depends_on_it(device, bad):
     assert torch.equal(fp8_linear(x, master).isnan().cpu()[:, columns], expected[:, columns])
 
 
+def test_a_weight_without_room_keeps_its_values_in_both_passes(device):
+    x, master = varied(5, 160, device=device).requires_grad_(), varied(9, 160, device=device)
+    master[3] *= 1e-30
+    assert not fp8_headroom({"master": master})[0].lossless
+    out = fp8_linear(x, master)
+    grad = torch.zeros_like(out).index_fill_(1, torch.tensor(3, device=device), 1)
+    out.backward(grad)
+    weight = plain_values(plain_quantize(master))
+    assert_product(out, plain_fp8_inputs(x), weight)
+    assert out[:, 3].all()
+    assert torch.equal(x.grad.cpu().double(), weight[3].expand(5, -1))
+
+
 def test_gpus_without_fp8_emulate_it(device, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("posttrain_kernels.fp8_matmul"), "is_supported", lambda _: False)
     x, master = varied(5, 160, device=device), varied(9, 160, device=device)

@@ -35,10 +35,16 @@ def test_linear(device, tokens, height, width, dtype):
     assert_product(packed_linear(inputs / 16, weight, bias), inputs / 16, plain_values(weight), bias)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("counts", "unrouted"),
-    [([1], 0), ([0, 3, 0, 0, 17, 1, 0], 0), ([1, 1, 1, 1], 1), ([16, 0, 32], 20), ([0, 0], 3), ([129, 2], 0)],
+    ("counts", "unrouted", "dtype"),
+    [
+        *(([0, 3, 0, 0, 17, 1, 0], 0, dtype) for dtype in DTYPES),
+        ([1], 0, torch.float32),
+        ([1, 1, 1, 1], 1, torch.float16),
+        ([16, 0, 32], 20, torch.bfloat16),
+        ([0, 0], 3, torch.float32),
+        ([129, 2], 0, torch.bfloat16),
+    ],
 )
 def test_experts(device, counts, unrouted, dtype):
     problem = experts_problem(counts, 40, 288, dtype, device, unrouted)

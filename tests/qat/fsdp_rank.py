@@ -88,6 +88,16 @@ def check_no_rounded_weight_waits_for_backward(model):
     assert len(storages) == 12 and all(storage.expired() for storage in storages)
 
 
+def check_data_parallel():
+    torch.manual_seed(0)
+    plain = tiny_model("mixtral", num_hidden_layers=1)
+    wrapped = torch.nn.parallel.DistributedDataParallel(deepcopy(plain))
+    enable_qat(wrapped)
+    packed = packed_copy(wrapped)
+    refresh_packed(packed, wrapped)
+    assert_equal(dense_state(packed), rounded_model(plain).state_dict())
+
+
 def main(rank, folder):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120))
@@ -100,6 +110,7 @@ def main(rank, folder):
         pack_model(model)
     with pytest.raises(ValueError, match="could not export" if rank else "not a folder"):
         export_mxfp4(model, folder / "store")
+    check_data_parallel()
     dist.destroy_process_group()
 
 

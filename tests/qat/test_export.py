@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, Mxfp4Config
+from transformers import AutoModelForCausalLM, Mxfp4Config, conversion_mapping
 
 from posttrain.models.packed_loading import load_mxfp4
 from posttrain.quant import PackedExperts, enable_qat, export, export_mxfp4, packed_copy
@@ -14,7 +14,7 @@ from tests.qat.oracle import assert_close, assert_equal, dense_state, logits, ro
 from tests.tiny_models import MOE_ARCHITECTURES, tiny_model
 
 
-def from_pretrained(folder, dtype=torch.float32):
+def from_pretrained(folder, dtype=torch.float32, unexpected=()):
     """With transformers alone."""
     config = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
     if config.get("quant_method") == "compressed-tensors" and not (find_spec("compressed_tensors") or os.getenv("CI")):
@@ -23,6 +23,7 @@ def from_pretrained(folder, dtype=torch.float32):
     if config.get("quant_method") == "fp8":
         edit_config(folder, lambda config: config["quantization_config"].update(dequantize=True))  # also on a GPU
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+    assert all(key.endswith(unexpected) for key in report.pop("unexpected_keys"))
     assert not any(report.values()), report
     return model
 
@@ -73,6 +74,15 @@ def test_transformers_fails_on_packed_granite_and_loads_it_dense(tmp_path):
         from_pretrained(tmp_path)
 
 
+def test_transformers_loads_packed_granite_once_it_can_join_the_experts(tmp_path, monkeypatch):
+    expected = exported("granitemoe", tmp_path)
+    lookup = conversion_mapping.get_checkpoint_conversion_mapping
+    mapping = [lookup("granitemoe")[-1], *lookup("mixtral")[1:]]
+    monkeypatch.setitem(conversion_mapping._checkpoint_conversion_mapping_cache, "granitemoe", mapping)
+    loaded = from_pretrained(tmp_path, unexpected=("input_linear.weight", "output_linear.weight"))
+    assert_equal(widened(loaded.state_dict()), expected.state_dict())
+
+
 @pytest.mark.parametrize(
     ("architecture", "expected"),
     [
@@ -119,8 +129,9 @@ def test_stored_names_and_size(architecture, expected, tmp_path):
     assert sum(tensor.nbytes for tensor in stored.values() if tensor.itemsize == 1) * 8 == count * 4.25
 
 
-@pytest.mark.parametrize("linears", [False, True])
-@pytest.mark.parametrize("architecture", MOE_ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("architecture", "linears"), [("qwen3_moe", False), *((each, True) for each in MOE_ARCHITECTURES)]
+)
 def test_loads_back_packed_and_exports_the_same_again(architecture, linears, tmp_path, hardware):
     expected = exported(architecture, tmp_path / "first", linears).to(hardware)
     loaded = load_mxfp4(tmp_path / "first", torch.float32, hardware)

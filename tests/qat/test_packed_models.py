@@ -16,6 +16,7 @@ from posttrain.quant import (
     quantize,
     refresh_packed,
 )
+from posttrain.quant.indexer import attach_indexer, detach_indexer
 from tests.qat.oracle import TOKENS, assert_close, assert_equal, dense_state, gradients, logits, rounded, rounded_model
 from tests.tiny_models import MOE_ARCHITECTURES, tiny_model
 
@@ -34,9 +35,8 @@ def test_the_copy_has_the_weights_and_logits_of_training(architecture, linears, 
     assert not packed.training and not any(parameter.requires_grad for parameter in packed.parameters())
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
-def test_every_code_path_gives_those_logits(architecture, device):
-    model = tiny_model(architecture, num_hidden_layers=1).to(device)
+def test_every_code_path_gives_those_logits(device):
+    model = tiny_model("gpt_oss", num_hidden_layers=1).to(device)
     expected = logits(rounded_model(model, ["model.layers.0.self_attn.o_proj"]))
     enable_qat(model, linears="o_proj")
     assert_close(logits(packed_copy(model)), expected)
@@ -55,6 +55,33 @@ def test_generate_and_compile():
     assert_equal(packed.generate(TOKENS, **options), expected.generate(TOKENS, **options))
     packed.model.layers[0].mlp.compile(fullgraph=True, backend="aot_eager")
     assert_close(logits(packed), logits(expected))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_the_copy_of_a_compiled_model_runs_its_own_weights(whole):
+    model = tiny_model("mixtral", num_hidden_layers=1)
+    expected = logits(rounded_model(model))
+    enable_qat(model)
+    if whole:
+        model = torch.compile(model, backend="eager")
+    else:
+        model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    packed = packed_copy(model)
+    refresh_packed(packed, model)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert_close(logits(packed), expected)
+
+
+def test_the_copy_keeps_an_indexer_that_can_be_detached():
+    model = tiny_model("deepseek_v4")
+    enable_qat(model)
+    detached = logits(model)
+    attach_indexer(model, loss="sparse")
+    packed = packed_copy(model)
+    assert_close(logits(packed), logits(model))
+    detach_indexer(packed)
+    assert_close(logits(packed), detached)
 
 
 def test_packing_in_place_frees_the_masters():

@@ -21,3 +21,10 @@ def test_granite_from_the_hub_to_a_packed_checkpoint_and_back(tmp_path):
     assert_equal(packed.packed_weight("gate_up_proj").dequantize()[-1], rounded(dense.gate_up_proj[-1]))
     torch.testing.assert_close(logits(loaded), logits(model), rtol=1e-4, atol=1e-3)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+
+    hidden = torch.randn(4, 1024)
+    routing = torch.arange(32).view(4, 8), torch.full((4, 8), 1 / 8)
+    enable_qat(model, compute="fp8")
+    with torch.no_grad():
+        actual, expected = dense(hidden, *routing), packed(hidden, *routing)
+    assert 0 < (actual - expected).norm() < expected.norm() / 8  # E4M3 moves an input by up to a sixteenth, twice

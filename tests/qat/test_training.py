@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from posttrain.quant import disable_qat, enable_qat, fp8_linear, headroom_report
-from tests.qat.oracle import TOKENS, assert_close, assert_equal, gradients, logits, rounded, rounded_model
+from tests.qat.oracle import assert_close, assert_equal, gradients, logits, rounded, rounded_model
 from tests.tiny_models import MOE_ARCHITECTURES, tiny_model
 
 
@@ -168,8 +168,6 @@ def test_headroom_report_puts_the_tightest_weight_first():
     report = headroom_report(model)
     assert [row.lossless for row in report] == [False] + [True] * 5
     assert (report[0].name, report[0].worst_block) == ("model.layers.1.mlp.experts.down_proj", (2, 0, 0))
-    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts\.down_proj: FP8 cannot hold"):
-        model(TOKENS)
 
 
 @pytest.mark.parametrize(
@@ -193,5 +191,7 @@ def test_a_bad_call_changes_nothing(architecture, config, options, message):
 
 
 def test_importing_loads_neither_transformers_nor_triton():
-    check = "import sys, posttrain.quant; sys.exit(' '.join({'transformers', 'triton'} & set(sys.modules)) or 0)"
+    check = (
+        "import sys, posttrain.quant.indexer; assert not {'transformers', 'triton'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from posttrain.quant.layouts import Layout, Writer, native_layout
-from posttrain.quant.selection import input_dim, is_experts, join, named_modules, own_class
+from posttrain.quant.selection import input_dim, is_experts, join, named_modules, own_class, unwrapped
 from posttrain.quant.weights import Dense, Quantized, is_sharded, list_weights
 
 _VERSION_KEY = "posttrain_mxfp4_version"
@@ -76,16 +76,12 @@ def export_mxfp4(
 
 
 def _transformers_model(model: nn.Module) -> Any:
-    """From inside the wrappers of DistributedDataParallel and torch.compile."""
-    modules = [module for _, module in named_modules(model)]
-    if any("base_layer" in module._modules for module in modules):
+    model = unwrapped(model)
+    if any("base_layer" in module._modules for _, module in named_modules(model)):
         raise ValueError("cannot export a model with adapters; merge them first, with merge_and_unload()")
-    for module in modules:
-        if "config" in vars(module) and hasattr(type(module), "save_pretrained"):
-            return module
-        if len(module._modules) != 1 or module._parameters:
-            break
-    raise ValueError(f"export_mxfp4 takes a transformers model, got {type(model).__name__}")
+    if "config" not in vars(model) or not hasattr(type(model), "save_pretrained"):
+        raise ValueError(f"export_mxfp4 takes a transformers model, got {type(model).__name__}")
+    return model
 
 
 def _usual_dtype(weights: Mapping[str, Dense | Quantized]) -> torch.dtype:

@@ -1,5 +1,6 @@
 """A linear layer that multiplies in FP8: master weight -> MXFP4 -> the same values in E4M3."""
 
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -11,21 +12,21 @@ from posttrain.backend import use_triton
 from posttrain.quant.fp8_report import Headroom, HeadroomReport, fp8_headroom
 from posttrain.quant.fp8_tensor import FP8Tensor, block_counts, scale_rows
 from posttrain.quant.matmul import checked_inputs
-from posttrain.quant.mxfp4 import ScaleRule, check_quantizable, quantize
+from posttrain.quant.mxfp4 import MXFP4Tensor, ScaleRule, check_quantizable, quantize
 from posttrain_kernels.mxfp4_format import E4M3_CARRY, FP8_BLOCK
 
 __all__ = ["FP8Tensor", "Headroom", "HeadroomReport", "fp8_headroom", "fp8_linear"]
 
-# the product; then the inputs and the weight as E4M3 bytes, each followed by its scales
+# the product; then the inputs as E4M3 bytes and the weight as MXFP4 codes, each followed by its scales
 _Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def fp8_linear(inputs: Tensor, master_weight: Tensor, scale_rule: ScaleRule = "rceil") -> Tensor:
     """`inputs[..., in] @ master_weight[out, in].T` with both operands in E4M3, in the dtype of `inputs`.
 
-    The weight has exactly the values of `fake_quantize(master_weight)`, or a ValueError names the block that FP8
-    cannot hold. Inputs are rounded with one power-of-two scale per token and 128 channels. Backward multiplies by the
-    same FP8 operands, which are all that is saved, and passes the gradients straight through both roundings.
+    The weight has exactly the values of `fake_quantize(master_weight)`; if E4M3 cannot hold them, the same products
+    are formed in a wider dtype. Inputs are rounded with one power-of-two scale per token and 128 channels. Backward
+    multiplies by the same operands, which are saved packed, and passes the gradients straight through both roundings.
     """
     check_quantizable("master_weight", master_weight, -1, scale_rule)
     if master_weight.ndim != 2:
@@ -53,11 +54,15 @@ def _round_inputs(inputs: Tensor) -> tuple[Tensor, Tensor]:
     return (groups / scales[..., None]).flatten(1)[:, :width].contiguous().to(torch.float8_e4m3fn), scales
 
 
-def _multiply(data: Tensor, scales: Tensor, weight: FP8Tensor, dtype: torch.dtype) -> Tensor:
-    shape = (len(data), len(weight.data))
-    if not data.numel() or not weight.data.numel():
+def _multiply(data: Tensor, scales: Tensor, packed: MXFP4Tensor, dtype: torch.dtype) -> Tensor:
+    shape = (len(data), len(packed.codes))
+    if not data.numel() or not packed.codes.numel():
         return data.new_zeros(shape, dtype=dtype)
-    if use_triton(data.device):
+    # Rows that decay towards zero can leave a block without room at any step, which must not end a run.
+    weight: FP8Tensor | MXFP4Tensor = packed
+    with suppress(ValueError):
+        weight = packed.to_fp8()
+    if isinstance(weight, FP8Tensor) and use_triton(data.device):
         from posttrain_kernels import fp8_matmul
 
         if fp8_matmul.is_supported(data.device):
@@ -73,17 +78,17 @@ def _multiply(data: Tensor, scales: Tensor, weight: FP8Tensor, dtype: torch.dtyp
 
 @torch.library.custom_op("posttrain::fp8_linear", mutates_args=())
 def _fp8_linear_op(inputs: Tensor, master_weight: Tensor, rule: str) -> _Outputs:
-    weight = quantize(master_weight, -1, cast(ScaleRule, rule)).to_fp8()
+    weight = quantize(master_weight, -1, cast(ScaleRule, rule))
     data, scales = _round_inputs(inputs)
     with torch.autocast(inputs.device.type, enabled=False):
         out = _multiply(data, scales, weight, inputs.dtype)
-    return out, data.view(torch.uint8), scales, weight.data.view(torch.uint8), weight.scales
+    return out, data.view(torch.uint8), scales, weight.codes, weight.scales
 
 
 @torch.library.custom_op("posttrain::fp8_linear_backward", mutates_args=())
 def _gradients_op(grad: Tensor, saved: list[Tensor], needs_grad: list[bool]) -> tuple[Tensor, Tensor]:
     """In fp32, for the inputs and the weight; empty where not needed."""
-    data, scales, weight_data, weight_scales = saved
+    data, scales, codes, weight_scales = saved
     grad_inputs, grad_weight = _gradient_shapes(grad, saved, needs_grad)
     if not grad.numel():
         return grad_inputs.zero_(), grad_weight.zero_()
@@ -91,8 +96,8 @@ def _gradients_op(grad: Tensor, saved: list[Tensor], needs_grad: list[bool]) -> 
     grad = grad.to(torch.bfloat16 if grad.is_cuda and grad.dtype == torch.bfloat16 else torch.float32).contiguous()
     with torch.autocast(grad.device.type, enabled=False):
         if grad_inputs.numel():
-            weight = FP8Tensor(weight_data.view(torch.float8_e4m3fn), weight_scales)
-            grad_inputs = products.input_gradient(grad, weight.dequantize(grad.dtype), torch.float32)
+            weight = MXFP4Tensor(codes, weight_scales).dequantize(grad.dtype)
+            grad_inputs = products.input_gradient(grad, weight, torch.float32)
         if grad_weight.numel():
             inputs = scale_rows(data.view(torch.float8_e4m3fn), scales, grad.dtype)
             products.add_weight_gradient(grad_weight, grad, inputs, overwrite=True)
@@ -101,20 +106,21 @@ def _gradients_op(grad: Tensor, saved: list[Tensor], needs_grad: list[bool]) -> 
 
 @_fp8_linear_op.register_fake
 def _shapes(inputs: Tensor, master_weight: Tensor, rule: str) -> _Outputs:
-    tokens, blocks = inputs.shape[0], block_counts(master_weight.shape)
+    tokens, weight = inputs.shape[0], quantize(master_weight)
     return (
         inputs.new_empty((tokens, master_weight.shape[0])),
         inputs.new_empty(inputs.shape, dtype=torch.uint8),
-        inputs.new_empty((tokens, blocks[1]), dtype=torch.float32),
-        inputs.new_empty(master_weight.shape, dtype=torch.uint8),
-        inputs.new_empty(blocks, dtype=torch.float32),
+        inputs.new_empty((tokens, block_counts(master_weight.shape)[1]), dtype=torch.float32),
+        weight.codes,
+        weight.scales,
     )
 
 
 @_gradients_op.register_fake
 def _gradient_shapes(grad: Tensor, saved: list[Tensor], needs_grad: list[bool]) -> tuple[Tensor, ...]:
-    wanted = zip(saved[::2], needs_grad, strict=True)
-    return tuple(grad.new_empty(data.shape if needed else (0,), dtype=torch.float32) for data, needed in wanted)
+    width = saved[0].shape[1]
+    wanted = zip(grad.shape, needs_grad, strict=True)
+    return tuple(grad.new_empty((rows, width) if needed else (0,), dtype=torch.float32) for rows, needed in wanted)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Outputs) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from posttrain.quant.mxfp4 import MXFP4Tensor
 from posttrain.quant.packed import PackedModule, for_inference, make_packed
-from posttrain.quant.selection import own_class
+from posttrain.quant.selection import own_class, unwrapped
 from posttrain.quant.weights import Dense, Quantized, is_sharded, list_weights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -28,8 +28,10 @@ def packed_copy(model: Model, dtype: torch.dtype | None = None) -> Model:
     """A frozen copy in eval mode, packed as `pack_model` would, that shares no memory with the model.
 
     No dense copy of a quantized weight is made. Other parameters take `dtype`, or else the one that the model computes
-    with. The copy of an FSDP2 model is whole on each rank, and every rank must make the call.
+    with. The copy of an FSDP2 model is whole on each rank, and every rank must make the call. The wrappers of
+    DistributedDataParallel and torch.compile are left behind.
     """
+    model = unwrapped(model)
     weights = list_weights(model, dtype)
     to_pack = _by_module(weights)
     copies: dict[int, Any] = {}
@@ -55,7 +57,7 @@ def refresh_packed(packed: nn.Module, model: nn.Module) -> None:
 
     If `model` is sharded, every rank must make the call. Models that do not match raise before anything is written.
     """
-    sources, targets = list_weights(model), list_weights(packed)
+    sources, targets = list_weights(unwrapped(model)), list_weights(unwrapped(packed))
     for name in {**sources, **targets}:
         source, target = sources.get(name), targets.get(name)
         if source is None or target is None:
@@ -84,19 +86,27 @@ def _by_module(weights: dict[str, Dense | Quantized]) -> dict[nn.Module, list[Qu
 
 
 def _copy_modules(model: nn.Module, copies: dict[int, Any]) -> None:
-    """`deepcopy(model, copies)`, less FSDP2: it refuses to be copied, and its hooks would unshard the source."""
-    copies |= {id(module): object.__new__(own_class(module)) for module in model.modules()}
-    for module in model.modules():
+    """`deepcopy(model, copies)`, less FSDP2 and compiled wrappers, which would go on calling the source."""
+    modules = [module for module in model.modules() if unwrapped(module) is module]
+    copies |= {id(module): object.__new__(own_class(module)) for module in modules}
+    copies |= {id(module): copies[id(unwrapped(module))] for module in model.modules()}
+    # Tables of hooks are copied whole and pruned afterwards, so that copied handles still refer to them.
+    tables = [table for module in modules for key, table in vars(module).items() if _is_hook_table(key, table)]
+    from_fsdp = [(table, handle) for table in tables for handle, hook in table.items() if _is_from_fsdp(hook)]
+    copies |= {id(table[handle]): None for table, handle in from_fsdp}
+    for module in modules:
         state = {
             key: value
             for key, value in nn.Module.__getstate__(module).items()
             if not key.startswith(("__composable_api", "_is_fsdp", "_fsdp"))
         }
-        for key, hooks in state.items():
-            if key.endswith("_hooks") and isinstance(hooks, dict):
-                kept = ((handle, hook) for handle, hook in hooks.items() if not _is_from_fsdp(hook))
-                state[key] = type(hooks)(kept)
         vars(copies[id(module)]).update(deepcopy(state, copies))
+    for table, handle in from_fsdp:
+        del copies[id(table)][handle]
+
+
+def _is_hook_table(key: str, value: object) -> bool:
+    return key.endswith("_hooks") and isinstance(value, dict)
 
 
 def _is_from_fsdp(hook: object) -> bool:

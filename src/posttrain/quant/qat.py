@@ -22,7 +22,6 @@ Compute = Literal["dequantized", "fp8"]
 
 @dataclass(frozen=True)
 class QATSetting:
-    module_name: str
     weights: tuple[str, ...]
     dim: int
     scale_rule: ScaleRule
@@ -49,10 +48,10 @@ def enable_qat(
     for name, module in chosen.items():
         for attribute in weight_names(module):
             check_quantizable(join(name, attribute), getattr(module, attribute), input_dim(module), scale_rule)
-    for name, module in chosen.items():
+    for module in chosen.values():
         if qat_setting(module) is None:
             module.forward = partial(_forward, module, vars(module).get("forward"))
-        vars(module)["_qat"] = QATSetting(name, weight_names(module), input_dim(module), scale_rule, compute)
+        vars(module)["_qat"] = QATSetting(weight_names(module), input_dim(module), scale_rule, compute)
     return list(chosen)
 
 
@@ -111,10 +110,7 @@ def _fp8_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
         # Indexing instead of unbinding would make a gradient of the whole tensor's size for each expert.
         routed = zip(inputs.split(sizes), weight.unbind(), strict=True)
         rule = module._qat.scale_rule
-        try:
-            out = torch.cat([fp8_linear(rows, matrix, rule) for rows, matrix in routed if len(rows) or not len(inputs)])
-        except ValueError as error:
-            raise ValueError(f"in an expert of {join(module._qat.module_name, name)}: {error}") from error
+        out = torch.cat([fp8_linear(rows, matrix, rule) for rows, matrix in routed if len(rows) or not len(inputs)])
         if bias is None:
             return out
         return (out + bias.repeat_interleave(ends.new_tensor(sizes), 0, output_size=len(out))).to(out.dtype)

@@ -22,6 +22,13 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
         yield _WRAPPERS.sub("", name).lstrip("."), module
 
 
+def unwrapped(module: Any) -> Any:
+    """From inside the wrappers of DistributedDataParallel and torch.compile."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return unwrapped(module._orig_mod) if "_orig_mod" in getattr(module, "_modules", ()) else module
+
+
 def join(module_name: str, attribute: str) -> str:
     return f"{module_name}.{attribute}" if module_name else attribute
 
