@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from posttrain.backend import use_triton
 from posttrain.quant import mxfp4_blocks
 from posttrain.quant.mxfp4 import MXFP4Tensor, fake_quantize, quantize
 from posttrain_kernels import mxfp4_format
@@ -54,7 +55,9 @@ def test_ties_go_to_the_even_code(device):
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_every_16_bit_value(device, dtype, rule):
+def test_every_16_bit_value(device, dtype, rule, monkeypatch):
+    if device.type == "cpu" and use_triton(device):  # the interpreter pays for each program, not for its size
+        monkeypatch.setattr("posttrain_kernels.mxfp4._TILES_PER_PROGRAM", 2048)
     values = every_value(dtype)
     # In order, neighbours share a tile. Shuffled a little, each tile spans a few powers of two.
     nearby = (torch.arange(len(values)) + torch.rand(len(values)) * 5 / torch.finfo(dtype).eps).argsort()
