@@ -16,9 +16,10 @@ PROCESSES.set_forkserver_preload(
         "posttrain.recipes.distill_loop",
         "torch.distributed.fsdp",
         "torch._dynamo",
+        "pandas",  # pyarrow imports it at its first array
         "peft",
         "pytest",
-        "transformers.models.llama.modeling_llama",
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "granitemoe", "qwen3_moe")),
     ]
 )
 

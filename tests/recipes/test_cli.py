@@ -1,17 +1,20 @@
 import json
 import os
 import runpy
+import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
-from posttrain import recipes
+from posttrain import recipes, rollout
 from posttrain.cli import main
+from posttrain.models.description import Description
 from tests.recipes.conftest import PROMPTS
 from tests.recipes.support import assert_same_run, column
-from tests.teachers.support import load
 
 REQUIRED = ["distill", "--student", "s", "--prompts", "p.jsonl", "--out", "o"]
 
@@ -91,6 +94,24 @@ def test_dry_run_then_train_then_report(flags, config, capsys):
         main(["report", str(config().out / "model")])
 
 
+def test_a_dead_server_gives_one_line(flags, monkeypatch):
+    monkeypatch.setattr(rollout, "VLLMEngine", partial(rollout.VLLMEngine, retries=1, backoff=0))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(SystemExit, match=rf"^posttrain: .*{address}.*$"):
+            main([*flags, "--engine", "vllm", "--server", f"http://{address}"])
+
+
+def test_running_out_of_device_memory_gives_one_line(flags, monkeypatch):
+    def distill(_):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB")
+
+    monkeypatch.setattr(recipes, "distill", distill)
+    with pytest.raises(SystemExit, match=r"^posttrain: out of device memory.*--micro-batch-tokens.*2 GiB$"):
+        main(flags)
+
+
 def test_the_same_command_under_torchrun(flags, config):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "posttrain"]
@@ -132,4 +153,5 @@ def test_the_example_loop_trains(models, flags, tmp_path, monkeypatch, capsys, q
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert len(losses) == 6
     assert losses[-1] < losses[0]
-    assert hasattr(load(tmp_path / "own").config, "quantization_config") == qat
+    assert ("quantization_config" in json.loads((tmp_path / "own" / "config.json").read_text())) == qat
+    assert Description(tmp_path / "own").weights.tensors

@@ -167,6 +167,22 @@ def test_bf16_compute_keeps_fp32_masters(config, hardware):
     assert 0 < (weights(run)["model.norm.weight"] - 1).abs().max() < 3e-6
 
 
+@pytest.mark.parametrize("options", [{}, {"qat": True, "gradient_checkpointing": True}], ids=str)
+def test_experts_multiply_in_the_compute_dtype(config, models, hardware, monkeypatch, options):
+    grouped_mm, dtypes = torch.nn.functional.grouped_mm, set()
+
+    def watched(rows, weight, **more):
+        dtypes.update([weight.dtype] if weight.requires_grad else [])
+        return grouped_mm(rows, weight, **more)
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", watched)
+    distill(run := config(student=models["moe"], steps=2, dtype="bfloat16", device=hardware.type, **options))
+    assert dtypes == {torch.bfloat16}
+    assert max(column(run, "logprob_gap")) < 0.1
+    before, after = load(models["moe"]), load(run.out / "model")
+    assert not torch.equal(*(each.model.layers[0].mlp.experts.down_proj for each in (before, after)))
+
+
 def test_lora_trains_only_adapters_and_saves_both_forms(config, models):
     peft = pytest.importorskip("peft")
     folder = distill(run := config(lora_rank=4, lora_targets=["q_proj", "down_proj"]))

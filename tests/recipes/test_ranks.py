@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from posttrain.recipes import Stopped, distill
-from posttrain.rollout import LocalEngine
+from posttrain.rollout import LocalEngine, RolloutClient
 from posttrain.training.student import Student
 from tests.ranks import on_ranks
 from tests.recipes.conftest import PROMPTS
@@ -41,6 +41,28 @@ def test_bf16_and_the_indexer_on_two_ranks(config, tmp_path):
     on_ranks(2, train, run)
     assert all(0 < norm < 1e3 for norm in column(run, "grad_norm"))
     assert max(column(run, "logprob_gap")) < 0.3
+
+
+def fail_in_three_ways(rank, config):
+    def failure(run):
+        with pytest.raises((OSError, ValueError)) as caught:
+            distill(run)
+        return str(caught.value)
+
+    def broken(*_):
+        raise OSError("no space")
+
+    messages = [failure(replace(config, seed=rank)), failure(replace(config, out=config.out / f"disk {rank}"))]
+    if rank == 1:
+        pytest.MonkeyPatch().setattr(RolloutClient, "generate", broken)
+    return [*messages, failure(replace(config, out=config.out / "shared"))]
+
+
+def test_ranks_that_disagree_or_fail_stop_together(config):
+    first, second = on_ranks(2, fail_in_three_ways, config(max_new_tokens=2))
+    assert first[0] == second[0] == "the ranks were given different settings, models or prompts"
+    assert all("sees 2 of 4 samples; all ranks must share the folder" in each[1] for each in (first, second))
+    assert (first[2], second[2]) == ("rank 0 stops because rank 1 failed", "no space")
 
 
 def stop_one_rank(rank, config):

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 from dataclasses import replace
@@ -8,16 +9,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from posttrain.recipes import Stopped, distill
+from posttrain.recipes import DistillConfig, Stopped, distill
 from posttrain.rollout import LocalEngine, read_wal
+from posttrain.training.checkpoints import Checkpoints
 from posttrain.training.optimizer import learning_rate
 from posttrain.training.run_folder import RunFolder
 from posttrain.training.student import Student
 from posttrain.training.world import World
 from tests.ranks import PROCESSES
 from tests.recipes.conftest import PROMPTS
-from tests.recipes.support import assert_same_run, column, signal_at
+from tests.recipes.support import assert_same_run, column, signal_at, weights
 from tests.saved_models import save_tiny
 
 LONG = {"steps": 7, "steps_per_rollout": 2, "checkpoint_every": 3, "keep_checkpoints": 1, "lr_schedule": "cosine"}
@@ -99,6 +102,32 @@ def test_sigterm_saves_and_stops(config, monkeypatch, place, call, step):
     assert_same_run(unbroken, stopped)
 
 
+@pytest.mark.parametrize(
+    ("place", "call"),
+    [((Student, "sampler"), 2), ((Student, "sampler"), 3), ((Checkpoints, "save"), 1)],
+    ids=["an evaluation", "the last evaluation", "the last checkpoint"],
+)
+def test_sigterm_near_the_end_loses_neither_itself_nor_an_evaluation(config, monkeypatch, place, call):
+    options = {"steps": 2, "eval_prompts": PROMPTS[:2], "eval_every": 1, "max_new_tokens": 4}
+    distill(unbroken := config("unbroken", **options))
+    signal_at(monkeypatch, [place], call, signal.SIGTERM)
+    with pytest.raises(Stopped):
+        distill(stopped := config("stopped", **options))
+    distill(stopped)
+    assert_same_run(unbroken, stopped)
+    assert column(stopped, "eval_kl/a") == column(unbroken, "eval_kl/a")
+
+
+def test_a_run_folder_of_format_1_goes_on(tmp_path, monkeypatch):
+    """Never make the folder again. It was killed in step 3, with a checkpoint of step 1 and logs of steps 2 and 3."""
+    folder = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(LocalEngine, "submit", None)
+    distill(run := DistillConfig(**json.loads((folder / "config.json").read_text())))
+    assert column(run, "loss") == pytest.approx(json.loads((folder / "losses.json").read_text()), rel=1e-4)
+    torch.testing.assert_close(weights(run), load_file(folder / "final.safetensors"), rtol=0, atol=0.01 * run.lr)
+
+
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "steps_per_rollout": 2}, {"qat": True}], ids=str)
 def test_raising_the_steps_continues_a_run(config, models, options):
     options = options | {"student": models["moe" if "qat" in options else "student"]}
@@ -151,6 +180,32 @@ def test_a_folder_with_something_else_or_another_run_in_it_is_refused(config):
     with pytest.raises(ValueError, match="not a run"):
         distill(run)
     assert contents(run.out) == {run.out / "metrics.jsonl": b"mine"}
+
+
+@pytest.mark.parametrize(("steps", "name"), [(2, "step-000002"), (1, "model")])
+def test_a_full_disk_gives_one_line_and_loses_nothing(config, steps, name):
+    distill(whole := config("whole", steps=steps))
+    distill(config(steps=1))
+    run, limits = config(steps=steps), resource.getrlimit(resource.RLIMIT_FSIZE)
+    job = PROCESSES.Pool(1, resource.setrlimit, (resource.RLIMIT_FSIZE, (100_000, limits[1])))
+    with job, pytest.raises(OSError, match=rf"^cannot write \S+{name}: .*File too large.*$"):
+        job.apply(distill, (run,))
+    assert not list(run.out.rglob("*.partial"))
+    distill(run)
+    assert_same_run(whole, run)
+
+
+def test_a_damaged_token_log_is_named_and_can_be_sampled_again(config):
+    distill(whole := config("whole", steps=2, steps_per_rollout=2))
+    distill(run := config(steps=1, steps_per_rollout=2))
+    log = max(run.out.glob("wal/*/part-0/*"), key=lambda path: path.is_file() and path.stat().st_size)
+    log.write_bytes(log.read_bytes()[:100] + b"damage" + log.read_bytes()[106:])
+    with pytest.raises(ValueError, match=f"is damaged at byte .* remove {log.parent} to"):
+        distill(run := replace(run, steps=2))
+    shutil.rmtree(log.parent)
+    distill(run)
+    assert column(run, "step") == [1, 2]
+    assert column(run, "loss")[0] == column(whole, "loss")[0]
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_still_works(config):

@@ -63,4 +63,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (ValueError, OSError, FloatingPointError) as error:
-        sys.exit(f"posttrain: {error}")
+        sys.exit("posttrain: " + " ".join(str(error).splitlines()))

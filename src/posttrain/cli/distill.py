@@ -78,8 +78,16 @@ def run_distill(flags: Any) -> None:
         sizes = recipes.estimate_memory(config)
         print("The inputs are fine. Memory per rank, by arithmetic:")
         print("\n".join(f"{size:10.2f} GiB  {name}" for name, size in sizes.items()))
-    else:
+        return
+    from torch import OutOfMemoryError
+
+    try:
         print(f"the student is in {recipes.distill(config)}")
+    except OutOfMemoryError as error:
+        raise OSError(
+            "out of device memory; the run can go on with lower --micro-batch-tokens or --teacher-memory-gb, "
+            f"with --gradient-checkpointing, or on more ranks. {error}"
+        ) from error
 
 
 def with_config_file(arguments: list[str]) -> list[str]:

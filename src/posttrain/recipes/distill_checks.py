@@ -37,7 +37,10 @@ def held_out_kl(
     for name in names:
         groups = run.passes([views[name]])
         pool.expect(groups)
-        kl = sum(student.evaluate(partial(total, group)) for group in groups)
+        kl = 0.0
+        for group in groups:
+            run.stop.check()
+            kl += student.evaluate(partial(total, group))
         kl, tokens = world.sum([kl, sum(view.trained_tokens for view in views[name])])
         if tokens:
             results[f"eval_kl/{name}"] = kl / tokens

@@ -34,11 +34,20 @@ def distill(config: DistillConfig) -> Path:
         with folder.claimed(world):
             student = Student(inputs.student, config, world)
             run = Run(config, folder, student, world)
-            if run.step < config.steps:
+            if run.step < config.steps or _owes_evaluation(config, run):
                 with _open_teachers(config, inputs, student, folder, world) as pool:
                     _Distillation(config, inputs, student, pool, run, folder.path, world).train()
                 release_workspace()
             return run.save_model(inputs.tokenizer, inputs.end_ids)
+
+
+def _evaluation_is_due(config: DistillConfig, step: int) -> bool:
+    return config.eval_prompts is not None and (step % config.eval_every == 0 or step == config.steps)
+
+
+def _owes_evaluation(config: DistillConfig, run: Run) -> bool:
+    """Whether an earlier start was stopped between its last step and that step's evaluation."""
+    return run.step > 0 and _evaluation_is_due(config, run.step) and not run.has_recorded("eval_kl/")
 
 
 def _open_teachers(
@@ -78,14 +87,8 @@ class _Distillation:
         folder: Path,
         world: World,
     ) -> None:
-        self.config, self.inputs, self.student, self.pool, self.run, self.world = (
-            config,
-            inputs,
-            student,
-            pool,
-            run,
-            world,
-        )
+        self.config, self.inputs, self.student = config, inputs, student
+        self.pool, self.run, self.world = pool, run, world
         engine = StudentEngine(student, config, world, folder, inputs.vocabulary.size, inputs.end_ids)
         self.source = SampleSource(config, inputs, engine, pool, run.logs, world)
 
@@ -96,6 +99,8 @@ class _Distillation:
                 if self.world.leads:
                     say(warning)
         with run.training():
+            if _owes_evaluation(config, run):
+                run.amend(self._evaluate())
             initial = {} if run.step else {f"initial_{name}": kl for name, kl in self._evaluate().items()}
             while run.step < config.steps:
                 done = run.step % config.steps_per_rollout  # by an earlier start, whose samples the log still holds
@@ -153,7 +158,7 @@ class _Distillation:
 
     def _record(self, metrics: dict[str, float]) -> None:
         try:
-            if self.run.step % self.config.eval_every == 0 or self.run.step == self.config.steps:
+            if _evaluation_is_due(self.config, self.run.step):
                 metrics |= self._evaluate()
         except Stopped:
             self.run.record(metrics)

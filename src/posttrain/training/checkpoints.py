@@ -27,8 +27,11 @@ class Checkpoints:
         return max(self._steps(), default=0)
 
     def save(self, step: int, tensors: dict[str, Tensor]) -> None:
+        if self._world.leads:  # first, since the new one may need the space
+            for leftover in self._folder.glob(f"*{UNFINISHED}"):
+                shutil.rmtree(leftover)
         with publishing(self._path(step), self._world) as partial:
-            with _explained(f"cannot write the checkpoint {partial}"):
+            with _plain_errors():
                 writer = dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True)
                 dcp.save(tensors, storage_writer=writer, no_dist=self._world.size == 1)
             self._world.wait()
@@ -38,13 +41,11 @@ class Checkpoints:
         if self._world.leads:
             for old in self._steps()[: -self._keep]:
                 remove(self._path(old))
-            for leftover in self._folder.glob(f"*{UNFINISHED}"):
-                shutil.rmtree(leftover)
 
     def load(self, step: int, tensors: dict[str, Tensor]) -> None:
         """In place."""
         path = self._path(step)
-        with _explained(f"cannot read the checkpoint {path} (remove it to go back to the one before)"):
+        try:
             state = json.loads((path / "state.json").read_text())
             if state["format"] != _FORMAT:
                 raise ValueError(f"it has format {state['format']}, and this release reads {_FORMAT}")
@@ -52,7 +53,12 @@ class Checkpoints:
             for name, size in state["files"].items():
                 if not (path / name).exists() or (path / name).stat().st_size != size:
                     raise ValueError(f"{name} is missing or truncated")
-            dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(path)), no_dist=self._world.size == 1)
+            with _plain_errors():
+                dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(path)), no_dist=self._world.size == 1)
+        except (OSError, ValueError) as error:
+            raise OSError(
+                f"cannot read the checkpoint {path} (remove it to go back to the one before): {error}"
+            ) from error
 
     def _steps(self) -> list[int]:
         names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
@@ -63,13 +69,12 @@ class Checkpoints:
 
 
 @contextmanager
-def _explained(problem: str) -> Iterator[None]:
+def _plain_errors() -> Iterator[None]:
+    """torch's own error holds every rank's traceback."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             yield
     except dcp.CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
-        raise OSError(f"{problem}: {cause}") from error
-    except (OSError, ValueError) as error:
-        raise OSError(f"{problem}: {error}") from error
+        raise OSError(str(cause)) from error

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from posttrain.training.world import World
 
 UNFINISHED = ".partial"
@@ -23,19 +25,26 @@ def write_atomically(path: Path, text: str) -> None:
 def publishing(folder: Path, world: World) -> Iterator[Path]:
     """An empty folder for all ranks to fill, which then takes the place of `folder`."""
     partial = folder.with_name(folder.name + UNFINISHED)
-    if world.leads:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+    with world.together():
+        if world.leads:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+    try:
+        yield partial
+    except Exception as error:
+        shutil.rmtree(partial, ignore_errors=True)  # the disk may be full
+        # tokenizers reports a failed write as a bare Exception.
+        if isinstance(error, OSError | SafetensorError) or type(error) is Exception:
+            raise OSError(f"cannot write {folder}: {error}") from error
+        raise
     world.wait()
-    yield partial
-    world.wait()
-    if world.leads:
-        for path in [*partial.iterdir(), partial]:
-            sync(path)
-        remove(folder)
-        partial.rename(folder)
-        sync(folder.parent)
-    world.wait()
+    with world.together():
+        if world.leads:
+            for path in [*partial.iterdir(), partial]:
+                sync(path)
+            remove(folder)
+            partial.rename(folder)
+            sync(folder.parent)
 
 
 def remove(folder: Path) -> None:

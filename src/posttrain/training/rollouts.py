@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from posttrain import rollout
-from posttrain.rollout import Engine, LocalEngine, Preempted, Request, Rollout, RolloutClient
+from posttrain.rollout import Engine, LocalEngine, Preempted, Request, Rollout, RolloutClient, WalBusy, WalDamaged
 from posttrain.training.config import TrainingConfig
 from posttrain.training.files import publishing
 from posttrain.training.stopping import StopSignal
@@ -38,19 +38,14 @@ class RolloutLogs:
         ]
         parts = begun[0] if begun else engine.ranks
         rollouts: list[Rollout] = []
-        with suppress(Preempted):
-            for part in (
-                range(self._world.rank, min(parts, len(requests)), engine.ranks)
-                if self._world.rank < engine.ranks
-                else ()
-            ):
-                folder = self._folder / f"{prefix}{parts}" / f"part-{part}"
-                with (
-                    engine.open() as opened,
-                    RolloutClient(opened, folder) as client,
-                    self._stop.interrupting(client.preempt),
-                ):
-                    rollouts += client.generate(requests[part::parts])
+        own = (
+            range(self._world.rank, min(parts, len(requests)), engine.ranks) if self._world.rank < engine.ranks else ()
+        )
+        with self._world.together(), suppress(Preempted):
+            for part in own:
+                rollouts += self._sample(
+                    self._folder / f"{prefix}{parts}" / f"part-{part}", engine, requests[part::parts]
+                )
         self._stop.check()
         return rollouts
 
@@ -60,6 +55,19 @@ class RolloutLogs:
             for path in self._folder.glob("step-*"):
                 if int(path.name.split("-")[1]) <= step:
                     shutil.rmtree(path)
+
+    def _sample(self, folder: Path, engine: EngineSource, requests: Sequence[Request]) -> list[Rollout]:
+        try:
+            with (
+                engine.open() as opened,
+                RolloutClient(opened, folder) as client,
+                self._stop.interrupting(client.preempt),
+            ):
+                return client.generate(requests)
+        except WalDamaged as error:
+            raise ValueError(f"{error} Or remove {folder} to sample its rollouts again.") from error
+        except WalBusy as error:  # a rank of a killed run may have outlived the first one
+            raise OSError(str(error)) from error
 
 
 class StudentEngine:
@@ -98,9 +106,10 @@ class StudentEngine:
         folder = self._folder / "serving" / f"step-{version:06}"
         with publishing(folder, self._world) as partial:
             self._student.save(partial, self._end_ids, packed=self._config.qat)
-        if self._world.leads:
-            kind = rollout.VLLMEngine if self._config.engine == "vllm" else rollout.SGLangEngine
-            self._engine = self._engine or kind(self._config.servers, api_key=os.environ.get("POSTTRAIN_API_KEY"))
-            self._engine.update_weights(folder, version)
-            for older in set(folder.parent.iterdir()) - {folder}:
-                shutil.rmtree(older)
+        with self._world.together():
+            if self._world.leads:
+                kind = rollout.VLLMEngine if self._config.engine == "vllm" else rollout.SGLangEngine
+                self._engine = self._engine or kind(self._config.servers, api_key=os.environ.get("POSTTRAIN_API_KEY"))
+                self._engine.update_weights(folder, version)
+                for older in set(folder.parent.iterdir()) - {folder}:
+                    shutil.rmtree(older)

@@ -37,32 +37,47 @@ class RunFolder:
     @contextmanager
     def claimed(self, world: World) -> Iterator[None]:
         """Make the folder, and keep other runs out of it."""
+        if not world.agrees(json.dumps(self._settings, sort_keys=True)):
+            raise ValueError("the ranks were given different settings, models or prompts")
         with ExitStack() as stack:
-            if world.leads:
-                try:
-                    self.path.mkdir(parents=True, exist_ok=True)
-                    descriptor = os.open(self.path, os.O_RDONLY)
-                    stack.callback(os.close, descriptor)
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError as error:
-                    raise ValueError(f"another run is using {self.path}") from error
-                except OSError as error:
-                    raise ValueError(f"cannot write to {self.path}: {error.strerror}") from error
-            world.wait()
+            with world.together():
+                if world.leads:
+                    self._lock(stack)
             yield
 
     def begin(self, step: int) -> None:
         """Record the run, and drop the metrics of the steps after `step`, which will be done again."""
         record = {"format": _FORMAT, "settings": self._settings, "choices": self.choices}
         write_atomically(self.path / _RECORD, json.dumps(record, indent=2) + "\n")
-        rows = metrics_file.read_metrics(self.path) if (self.path / metrics_file.NAME).exists() else []
-        kept = "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step)
-        write_atomically(self.path / metrics_file.NAME, kept)
+        self._write_rows([row for row in self._rows() if row["step"] <= step])
+
+    def logged(self, step: int) -> dict[str, float]:
+        return next((row for row in self._rows() if row["step"] == step), {})
+
+    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._write_rows([{**row, **metrics} if row["step"] == step else row for row in self._rows()])
 
     def log(self, metrics: Mapping[str, float]) -> None:
         with (self.path / metrics_file.NAME).open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
         sync(self.path / metrics_file.NAME)
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return metrics_file.read_metrics(self.path) if (self.path / metrics_file.NAME).exists() else []
+
+    def _write_rows(self, rows: list[dict[str, Any]]) -> None:
+        write_atomically(self.path / metrics_file.NAME, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def _lock(self, stack: ExitStack) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise ValueError(f"another run is using {self.path}") from error
+        except OSError as error:
+            raise ValueError(f"cannot write to {self.path}: {error.strerror}") from error
 
     def _read_record(self) -> None:
         try:

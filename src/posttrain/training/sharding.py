@@ -1,4 +1,4 @@
-"""FSDP2 and gradient checkpointing for a model whose head is used outside its forward pass."""
+"""FSDP2, autocast and gradient checkpointing for a model whose head is used outside its forward pass."""
 
 from collections.abc import Callable
 from functools import partial
@@ -51,6 +51,22 @@ def whole(tensor: Tensor) -> Tensor:
 def recompute_in_backward(layer: nn.Module) -> None:
     """Unlike transformers' own switch, this works in eval mode, where dropout is off."""
     layer.forward = partial(_checkpointed, layer)
+
+
+def follow_autocast(experts: nn.Module) -> None:
+    """Grouped products ignore autocast, and would multiply in the masters' fp32. QAT must be enabled after this."""
+    experts.forward = partial(_with_cast_weights, experts)
+
+
+def _with_cast_weights(experts: Any, *arguments: Any, **options: Any) -> Any:
+    weights, device = dict(experts._parameters), experts.down_proj.device.type
+    try:
+        if torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+            experts._parameters.update({name: each.to(dtype) for name, each in weights.items() if each is not None})
+        return type(experts).forward(experts, *arguments, **options)
+    finally:
+        experts._parameters.update(weights)
 
 
 def _checkpointed(layer: nn.Module, *arguments: Any, **options: Any) -> Any:

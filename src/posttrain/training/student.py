@@ -22,7 +22,7 @@ from posttrain.quant.indexer import attach_indexer, indexer_loss
 from posttrain.quant.selection import is_experts
 from posttrain.training.config import TrainingConfig
 from posttrain.training.progress import without_library_bars
-from posttrain.training.sharding import Root, recompute_in_backward, sharder, whole
+from posttrain.training.sharding import Root, follow_autocast, recompute_in_backward, sharder, whole
 from posttrain.training.world import World
 
 T = TypeVar("T")
@@ -52,6 +52,8 @@ class Student:
     def __init__(self, description: Description, config: TrainingConfig, world: World) -> None:
         self._description, self._config, self._world = description, config, world
         self.dtype = compute_dtype(config, world.device)
+        # Sharded weights arrive in the compute dtype; whole ones are cast as they are used.
+        self._casts = world.size == 1 and self.dtype != torch.float32
         self._sampler: Any = None
         shard = sharder(world, self.dtype)
 
@@ -152,22 +154,21 @@ class Student:
             model.save_pretrained(folder)
 
     def _run(self, function: Callable[[], T]) -> T:
-        # Sharded weights arrive in the compute dtype; whole ones are cast as they are used.
-        casts = self._world.size == 1 and self.dtype != torch.float32
-        with torch.autocast(self._world.device.type, self.dtype if casts else None, enabled=casts):
+        with torch.autocast(self._world.device.type, self.dtype if self._casts else None, enabled=self._casts):
             return self._root(function)
 
     def _load(
         self, dtype: torch.dtype, device: torch.device, on_layer: Callable[[nn.Module], None] = lambda layer: None
     ) -> tuple[Any, Any]:
         wrappers = []
-        model = load_model(
-            self._description,
-            dtype,
-            device,
-            prepare=lambda bare: wrappers.append(adapt(bare, self._config)),
-            on_layer=on_layer,
-        )
+
+        def prepare(bare: Any) -> None:
+            if self._casts and dtype == torch.float32:
+                for experts in filter(is_experts, bare.modules()):
+                    follow_autocast(experts)
+            wrappers.append(adapt(bare, self._config))
+
+        model = load_model(self._description, dtype, device, prepare=prepare, on_layer=on_layer)
         return model, wrappers[0]
 
     @torch.no_grad()

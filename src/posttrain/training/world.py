@@ -1,6 +1,7 @@
 """This process's place among those that torchrun started, or alone."""
 
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,22 @@ class World:
         """For every rank to get here."""
         self.max(0)
 
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Around work that uses no collective. All ranks wait at its end, and if it fails on one, all raise."""
+        try:
+            yield
+        except (OSError, ValueError):
+            self.max(self.rank + 1)
+            raise
+        if failed := self.max(0):
+            raise OSError(f"rank {self.rank} stops because rank {failed - 1} failed")
+
+    def agrees(self, text: str) -> bool:
+        """Whether all ranks pass the same."""
+        checksum = zlib.crc32(text.encode())
+        return self.max(checksum) == -self.max(-checksum)
+
     def _reduce(self, values: Sequence[float], operation: dist.ReduceOp.RedOpType) -> list[float]:
         if self.size == 1:
             return list(values)
@@ -52,6 +69,8 @@ def choose_device(name: str | None) -> torch.device:
     except RuntimeError as error:
         raise ValueError(f"device must be such as cpu, cuda or cuda:1, got {name!r}") from error
     if device.type == "cuda":
+        if device.index is not None and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            raise ValueError(f"ranks cannot share {device}; with device cuda, each takes its own")
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index)
         if device.index >= torch.cuda.device_count():
             raise ValueError(f"there is no {device}: torch sees {torch.cuda.device_count()} CUDA devices")
