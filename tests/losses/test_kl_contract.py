@@ -154,6 +154,25 @@ def test_autocast_rounds_the_inputs_and_nothing_else(device, dtype):
     assert_accurate(problem, answer)
 
 
+def test_masters_get_gradients_too_small_for_fp16(device):
+    weights = torch.full((6,), 1e-6, device=device)
+    problem = random_problem(6, 16, 300, dtype=torch.float16, device=device, noise=0.05, token_weight=weights)
+    masters = Problem(problem.hidden.float(), Head(problem.head.weight.float()), problem.targets, problem.options)
+    with torch.autocast(device.type, torch.float16):
+        answer = masters.fused()
+    assert_accurate(problem, answer)
+
+
+@pytest.mark.parametrize("narrow", ["hidden", "head"])
+def test_a_student_in_two_dtypes(device, narrow):
+    problem = random_problem(6, 16, 700, dtype=torch.bfloat16, device=device)
+    hidden, weight = problem.hidden, problem.head.weight
+    hidden, weight = (hidden, weight.float()) if narrow == "hidden" else (hidden.float(), weight)
+    answer = Problem(hidden, Head(weight), problem.targets).fused()
+    assert [grad.dtype for grad in answer.grads] == [hidden.dtype, weight.dtype]
+    assert_accurate(problem, answer)
+
+
 def test_teachers_in_other_dtypes(device):
     problem = random_problem(6, 16, 300, teachers=2, device=device)
     first, second = problem.targets
@@ -228,6 +247,7 @@ BAD_INPUTS = {
     r"^targets\[0\].head has a vocabulary of 21": lambda p: with_target(p, head=Head(torch.randn(21, 8))),
     r"^targets\[0\].weight must be finite": lambda p: with_target(p, weight=-1.0),
     r"^targets\[0\].weight .* at token 2": lambda p: with_target(p, weight=torch.tensor([1, 1, -1, 1])),
+    r"^targets\[0\].weight must be a number or a tensor": lambda p: with_target(p, weight=[1.0] * 4),
     r"^targets\[0\].weight must have shape": lambda p: with_target(p, weight=torch.ones(3)),
     r"^token_weight must have shape": lambda p: {"token_weight": torch.ones(4, 1)},
     r"^token_weight .* not negative": lambda p: {"token_weight": -torch.ones(4)},

@@ -29,6 +29,27 @@ def problems():
         yield awkward
 
 
+def solve_padded_shards(rank):
+    torch.manual_seed(0)
+    problem = random_problem(4, 8, 64, vocab_size=50)
+    (teacher,) = problem.targets
+
+    def solve(teacher_bounds, vocab_size):
+        rows, teacher_rows = (slice(*bounds[rank : rank + 2]) for bounds in ([0, 28, 56], teacher_bounds))
+        targets = [replace(teacher, head=Head(teacher.head.weight[teacher_rows]))]
+        shard = Problem(problem.hidden, Head(problem.head.weight[rows]), targets)
+        return shard.fused(group=dist.group.WORLD, vocab_size=vocab_size)
+
+    for bounds, vocab_size in [([0, 28, 64], None), ([0, 32, 64], 50)]:
+        with pytest.raises(ValueError, match=r"targets\[0\].head has shards"):
+            solve(bounds, vocab_size)
+    torch.testing.assert_close(solve([0, 28, 64], 50).loss.double(), problem.plain().loss, rtol=1e-5, atol=0)
+
+
+def test_shards_may_differ_only_in_padding_and_every_rank_is_told():
+    on_ranks(2, solve_padded_shards)
+
+
 def solve_own_shard(rank, backend):
     os.environ["POSTTRAIN_BACKEND"] = backend
     rows = slice(BOUNDS[rank], BOUNDS[rank + 1])

@@ -1,6 +1,7 @@
 """Checks that need only shapes, dtypes and devices, and so also run while torch.compile traces."""
 
 import math
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def check_positive(name: str, value: float) -> None:
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number above zero, got {value!r}")
 
 

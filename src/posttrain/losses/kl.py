@@ -1,7 +1,8 @@
-"""`fused_kl`: the checks and casts in front of the operator."""
+"""`fused_kl`: the checks in front of the operator."""
 
 import math
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributed import ProcessGroup
 from posttrain.losses.checks import check_head, check_positive, check_tensor
 from posttrain.losses.gradients import KnownGradients
 from posttrain.losses.head import Head, Target
-from posttrain.losses.kl_op import fused_kl_op
+from posttrain.losses.kl_op import fused_kl_op, result_dtype
 
 
 class KLOutput(NamedTuple):
@@ -62,7 +63,6 @@ def fused_kl(
     """
     options = _Options(token_weight, direction, temperature, vocab_size, workspace_bytes, group)
     _check_student(hidden, head, options)
-    hidden, head = _as_operands(hidden, head)
     return KLOutput(*_call_operator(hidden, head, targets, _needs_grad(hidden, head), options)[:3])
 
 
@@ -85,7 +85,6 @@ def fused_kl_in_rounds(
     """
     options = _Options(token_weight, direction, temperature, vocab_size, workspace_bytes, group)
     _check_student(hidden, head, options)
-    hidden, head = _as_operands(hidden, head)
     needs_grad = _needs_grad(hidden, head)
     sums = None
     for targets in rounds:
@@ -119,16 +118,15 @@ def _call_operator(
     hidden: Tensor, head: Head, targets: Sequence[Target], needs_grad: list[bool], options: _Options
 ) -> tuple[Tensor, ...]:
     token_weight, direction, temperature, vocab_size, workspace_bytes, group = options
-    _check_targets(hidden, head, targets, vocab_size if group is None else None)
-    teachers = [_as_operands(target.hidden, target.head) for target in targets]
-    heads = [head, *(each for _, each in teachers)]
-    tokens, dtype = hidden.shape[0], torch.promote_types(hidden.dtype, torch.float32)
+    _check_targets(hidden, head, targets, vocab_size, sharded=group is not None)
+    heads = [head, *(target.head for target in targets)]
+    tokens, dtype, device_type = hidden.shape[0], result_dtype(hidden, head.weight), hidden.device.type
     ones = hidden.new_ones(tokens, dtype=dtype)
     return fused_kl_op(
         hidden,
         head.weight,
         head.bias,
-        [teacher_hidden.detach() for teacher_hidden, _ in teachers],
+        [target.hidden.detach() for target in targets],
         [each.weight.detach() for each in heads[1:]],
         [ones.new_empty(0) if each.bias is None else each.bias.detach() for each in heads[1:]],
         torch.stack([ones * target.weight for target in targets]).to(dtype).detach(),
@@ -137,19 +135,12 @@ def _call_operator(
         [float(each.softcap or 0.0) for each in heads],
         direction == "reverse",
         float(temperature),
+        torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
         vocab_size or 0,
         int(workspace_bytes or 0),
         "" if group is None else group.group_name,
         needs_grad,
     )
-
-
-def _as_operands(hidden: Tensor, head: Head) -> tuple[Tensor, Head]:
-    """Both in the dtype that `F.linear` would use under autocast, or else in the wider of their two."""
-    dtype = torch.promote_types(hidden.dtype, head.weight.dtype)
-    if dtype != torch.float64 and torch.is_autocast_enabled(hidden.device.type):
-        dtype = torch.get_autocast_dtype(hidden.device.type)
-    return hidden.to(dtype), Head(head.weight.to(dtype), head.bias, head.scale, head.softcap)
 
 
 def _check_student(hidden: Tensor, head: Head, options: _Options) -> None:
@@ -165,15 +156,18 @@ def _check_student(hidden: Tensor, head: Head, options: _Options) -> None:
         check_positive("workspace_bytes", workspace_bytes)
 
 
-def _check_targets(hidden: Tensor, head: Head, targets: Sequence[Target], vocab_size: int | None) -> None:
+def _check_targets(
+    hidden: Tensor, head: Head, targets: Sequence[Target], vocab_size: int | None, sharded: bool
+) -> None:
+    """Shards' sizes are compared in the operator, where all ranks learn of a mismatch and none is left waiting."""
     tokens, device = hidden.shape[0], hidden.device
     if not isinstance(targets, Sequence) or not targets or not all(isinstance(each, Target) for each in targets):
         raise ValueError("targets must be a list of at least one Target")
     for index, target in enumerate(targets):
         name = f"targets[{index}]"
         check_tensor(f"{name}.hidden", target.hidden, (tokens, "H"), device)
-        check_head(f"{name}.head", target.head, target.hidden, vocab_size)
-        if vocab_size is None and target.head.weight.shape[0] != head.weight.shape[0]:
+        check_head(f"{name}.head", target.head, target.hidden, None if sharded else vocab_size)
+        if not sharded and vocab_size is None and target.head.weight.shape[0] != head.weight.shape[0]:
             raise ValueError(
                 f"{name}.head has a vocabulary of {target.head.weight.shape[0]} and head one of "
                 f"{head.weight.shape[0]}; if the extra rows are padding, pass the tokenizer's size as vocab_size"
@@ -181,5 +175,7 @@ def _check_targets(hidden: Tensor, head: Head, targets: Sequence[Target], vocab_
         if isinstance(target.weight, Tensor):
             shape, place = ((tokens,), device) if target.weight.ndim else ((), None)
             check_tensor(f"{name}.weight", target.weight, shape, place, floating=False)
-        elif not 0 <= target.weight < math.inf:
+        elif not isinstance(target.weight, Real):
+            raise ValueError(f"{name}.weight must be a number or a tensor, got {type(target.weight).__name__}")
+        elif not 0 <= float(target.weight) < math.inf:
             raise ValueError(f"{name}.weight must be finite and not negative, got {target.weight}")

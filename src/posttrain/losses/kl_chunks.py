@@ -33,6 +33,16 @@ class KLProblem:
     temperature: float
     vocab_size: int  # of this rank's shard, if there is a group
     group: ProcessGroup | None = None
+    autocast: torch.dtype | None = None  # the heads are already rounded to it
+
+    def operand(self, hidden: Tensor, head: Head, tokens: Tensor) -> Tensor:
+        """Rows of `hidden` in the dtype of their product with `head`. A narrower head is widened tile by tile."""
+        rows = hidden.index_select(0, tokens).to(autocast_dtype(hidden, self.autocast))
+        return rows.to(torch.promote_types(rows.dtype, head.weight.dtype))
+
+
+def autocast_dtype(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
+    return tensor.dtype if autocast is None or tensor.dtype == torch.float64 else autocast
 
 
 def solve_in_chunks(
@@ -43,7 +53,8 @@ def solve_in_chunks(
     dtype, device = problem.token_weight.dtype, hidden.device
     backend, group = choose_backend(device, dtype), problem.group
     steps = RowSteps(backend, problem.reverse) if group is None else ShardedSteps(backend, problem.reverse, group)
-    grad_dtype = backend.gradient_dtype(hidden.dtype) if any(needs_grad) else None
+    operand_dtype = torch.promote_types(autocast_dtype(hidden, problem.autocast), head.weight.dtype)
+    grad_dtype = backend.gradient_dtype(operand_dtype) if any(needs_grad) else None
     buffer_dtypes = [dtype, dtype] if grad_dtype is None else [dtype, dtype, grad_dtype]
     width = max(each.shape[1] for each in (hidden, *(target.hidden for target in problem.targets)))
     height = chunk_height(workspace_bytes, vocab_size, width, buffer_dtypes, device)
@@ -65,7 +76,7 @@ def solve_in_chunks(
         for chunk in chunks:
             student, teacher, *own_grad = (buffer[: len(chunk.tokens)] for buffer in buffers)
             grad = None if not any(needs_grad) else own_grad[0] if own_grad else student
-            rows = hidden.index_select(0, chunk.tokens)
+            rows = problem.operand(hidden, head, chunk.tokens)
             results = scorer.score(chunk, rows, row_weight.index_select(0, chunk.tokens), student, teacher, grad)
             per_token.index_copy_(0, chunk.tokens, results.loss)
             entropy.index_copy_(0, chunk.tokens, results.entropy)
@@ -116,7 +127,7 @@ class _ChunkScorer:
 
     def _project_teacher(self, index: int, tokens: Tensor, out: Tensor) -> Logits:
         target = self._problem.targets[index]
-        return self._project(target.hidden.index_select(0, tokens), target.head, out)
+        return self._project(self._problem.operand(target.hidden, target.head, tokens), target.head, out)
 
     def _project(self, hidden: Tensor, head: Head, out: Tensor) -> Logits:
         products.project(hidden, head.weight[: self._problem.vocab_size], out)

@@ -8,12 +8,16 @@ from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 
 from posttrain.losses.gradients import scale_saved_gradients
 from posttrain.losses.head import Head, Target
-from posttrain.losses.kl_chunks import KLProblem, solve_in_chunks
+from posttrain.losses.kl_chunks import KLProblem, autocast_dtype, solve_in_chunks
 from posttrain.losses.kl_plan import find_active
 from posttrain.losses.shards import rows_of_shard
 
 # loss, per_token, entropy; then the gradients for hidden, weight and bias, and the factor that they all lack
 _Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def result_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    return torch.float64 if torch.float64 in (hidden.dtype, weight.dtype) else torch.float32
 
 
 @torch.library.custom_op("posttrain::fused_kl", mutates_args=())
@@ -30,19 +34,26 @@ def fused_kl_op(
     softcaps: list[float],
     reverse: bool,
     temperature: float,
+    autocast: torch.dtype | None,
     vocab_size: int,
     workspace_bytes: int,
     group_name: str,
     needs_grad: list[bool],
 ) -> _Outputs:
-    """`scales` and `softcaps` begin with the student's. What is empty or 0 stands for None."""
+    """`scales` and `softcaps` begin with the student's. What is empty or 0 stands for None.
+
+    Autocast's rounding happens in here, so that fp32 masters get gradients that never passed through 16 bits.
+    """
+    matrices = [each.to(autocast_dtype(each, autocast)) for each in (weight, *teacher_heads)]
     biases = [bias, *(each if len(each) else None for each in teacher_biases)]
-    parts = zip([weight, *teacher_heads], biases, scales, softcaps, strict=True)
+    parts = zip(matrices, biases, scales, softcaps, strict=True)
     head, *heads = (Head(matrix, offsets, scale, softcap or None) for matrix, offsets, scale, softcap in parts)
     targets = [Target(*each) for each in zip(teacher_hiddens, heads, teacher_weight, strict=True)]
     group = _resolve_process_group(GroupName(group_name)) if group_name else None
-    rows = vocab_size or len(weight) if group is None else rows_of_shard(weight, vocab_size, group)
-    problem = KLProblem(hidden, head, targets, teacher_weight, token_weight, reverse, temperature, rows, group)
+    rows = vocab_size or len(weight) if group is None else rows_of_shard(matrices, vocab_size, group)
+    problem = KLProblem(
+        hidden, head, targets, teacher_weight, token_weight, reverse, temperature, rows, group, autocast
+    )
     with torch.autocast(hidden.device.type, enabled=False):
         active = find_active(teacher_weight, token_weight)
         per_token, entropy, gradients = solve_in_chunks(problem, active, needs_grad, workspace_bytes or None)
@@ -55,7 +66,7 @@ def _shapes(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> 
     tokens = hidden.shape[:1]
     wanted = zip((hidden.shape, weight.shape, weight.shape[:1]), rest[-1], strict=True)
     shapes = [(), tokens, tokens, *(shape if needed else (0,) for shape, needed in wanted), ()]
-    return tuple(hidden.new_empty(shape, dtype=torch.promote_types(hidden.dtype, torch.float32)) for shape in shapes)
+    return tuple(hidden.new_empty(shape, dtype=result_dtype(hidden, weight)) for shape in shapes)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Outputs) -> None:

@@ -5,12 +5,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-def rows_of_shard(weight: Tensor, vocab_size: int, group: dist.ProcessGroup) -> int:
-    """How many of this rank's rows lie within the first `vocab_size` of the whole head (0: all of it)."""
-    sizes = gather(torch.tensor(len(weight), device=weight.device), group).tolist()
-    if vocab_size and not sum(sizes[:-1]) < vocab_size <= sum(sizes):
-        raise ValueError(f"vocab_size must end within the last shard, of shards of {sizes} rows; got {vocab_size}")
-    return min(len(weight), vocab_size - sum(sizes[: group.rank()])) if vocab_size else len(weight)
+def rows_of_shard(weights: list[Tensor], vocab_size: int, group: dist.ProcessGroup) -> int:
+    """How many of this rank's rows lie within the first `vocab_size` (0: all). The student's head comes first."""
+    own = torch.tensor([len(weight) for weight in weights], device=weights[0].device)
+    by_head = gather(own, group).T.tolist()
+    scored = []
+    for index, sizes in enumerate(by_head):
+        name = f"targets[{index - 1}].head" if index else "head"
+        before_last = sum(sizes[:-1])
+        if vocab_size and not before_last < vocab_size <= sum(sizes):
+            raise ValueError(f"vocab_size must end within the last shard of {name}, of {sizes} rows; got {vocab_size}")
+        scored.append([*sizes[:-1], vocab_size - before_last] if vocab_size else sizes)
+        if scored[-1] != scored[0]:
+            raise ValueError(
+                f"{name} has shards of {sizes} rows and head has shards of {by_head[0]}; split them at the same "
+                "tokens, and if the last shards differ by padding, pass the tokenizer's size as vocab_size"
+            )
+    return scored[0][group.rank()]
 
 
 def least_over_shards(value: int, device: torch.device, group: dist.ProcessGroup | None) -> int:
