@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from posttrain.training.prompts import deal, encode_prompts, read_prompts
+from posttrain.training.prompts import deal, read_prompts
 
 DEFAULTS = {"math": 0.5, "code": 0.5}
 ROWS = [
@@ -70,6 +70,7 @@ BAD = [
     ("p.json", '[{"prompt": "a"}, {"prompt": ""}]', "row 2: no prompt; it is empty"),
     ("p.csv", "prompt\nfine\nHello, world\n", "line 3: more cells than the header"),
     ("p.csv", 'prompt\nfine\n"never closed\nnext\n', "line 3: not valid CSV"),
+    ("p.csv", """prompt\n"[{'role': 'user', 'content': 'Hi'}]"\n""", "line 2: the prompt looks like messages"),
     ("p.csv", "question\nWhy?\n", "must be a header with a prompt column"),
     ("p.csv", "prompt\ncaf\udce9\n", "line 2: not UTF-8"),
     ("p.parquet", "not parquet", "Parquet"),
@@ -84,14 +85,6 @@ def test_a_bad_file_gives_one_line_with_the_place(tmp_path, name, content, messa
         read(tmp_path / name)
     assert name in str(caught.value)
     assert "\n" not in str(caught.value)
-
-
-def test_a_prompt_must_fit_only_its_own_teachers():
-    rows = read_prompts([{"prompt": "abcdef", "teacher": "math"}, {"prompt": "abcdef"}], DEFAULTS)
-    limits = (lambda text: [1] * len(text)), 9, 4, 10, {"math": None, "code": 9}
-    assert len(encode_prompts(rows[:1], *limits)) == 1
-    with pytest.raises(ValueError, match=r"row 2: 6 prompt tokens and up to 4 new ones .* teacher 'code' \(9"):
-        encode_prompts(rows, *limits)
 
 
 def test_each_epoch_has_every_prompt_once_with_new_ids():

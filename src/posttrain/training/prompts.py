@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import random
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from typing import Any
 from posttrain.training.tables import read_rows
 
 PromptSource = str | PathLike[str] | Iterable[Mapping[str, Any]]
+
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ def _prompt(value: Any) -> str | list[Mapping[str, Any]]:
     if isinstance(value, str) and not (isinstance(parsed, list) and parsed and all(map(_is_message, parsed))):
         if not value.strip():
             raise ValueError("the prompt is blank")
+        if _WRITTEN_MESSAGES.match(value):  # as pandas and datasets write a list into a CSV cell
+            raise ValueError("the prompt looks like messages, but is not a JSON list of them; write it with json.dumps")
         value.encode()  # a lone surrogate, which JSON allows, fails here with its position
         return value
     if not isinstance(parsed, list | tuple) or not parsed or not all(map(_is_message, parsed)):
