@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, LlamaConfig
 
 from benchmarks import harness
-from posttrain.models.decoding import linear
 from posttrain.rollout import LocalEngine, Request, RolloutClient
 
 SMOLLM2_135M = {
@@ -106,12 +105,9 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--case", nargs=4, action="append", metavar=("mixed|equal", "REQUESTS", "PROMPT", "NEW"))
     parser.add_argument("--layers", type=int, default=SMOLLM2_135M["num_hidden_layers"])
-    parser.add_argument("--linear", choices=["stock", "plain", "swapped", "packed"], help="one CPU product for all")
     parser.add_argument("--only", nargs="+", default=[""], help="beside posttrain, contenders whose names start so")
     options = parser.parse_args()
     device, report = options.device, harness.Report(options)
-    if options.linear:
-        linear.METHOD_BY_ROWS = [(math.inf, options.linear)]
     torch.manual_seed(0)
     config = LlamaConfig(**SMOLLM2_135M | {"num_hidden_layers": options.layers}, eos_token_id=None)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32

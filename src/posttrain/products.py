@@ -34,7 +34,7 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight.T` in their common dtype, without autograd."""
     if uses_onednn(inputs):
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
     return torch.nn.functional.linear(inputs, weight)
 
 

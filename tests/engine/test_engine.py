@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from posttrain import products
 from posttrain.memory import GIB
-from posttrain.models.decoding import linear
+from posttrain.models import linear
 from posttrain.rollout.local import LocalEngine
 from posttrain.rollout.request import Request
 from tests.engine.driving import Transcript, assert_sampled_from, mixed_requests, prompt, run
@@ -209,10 +209,11 @@ def test_autocast():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("method", ["stock", "plain", "swapped", "packed"])
-def test_each_linear_product(method, monkeypatch):
+@pytest.mark.parametrize("free", [0, 1 << 40], ids=["no room to pack", "packed"])
+def test_onednn_products(free, monkeypatch):
     monkeypatch.setattr(products, "_PREFER_ONEDNN", True)
-    monkeypatch.setattr(linear, "METHOD_BY_ROWS", [(10**6, method)])
+    monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(linear, "free_bytes", lambda _: free)
     model, requests = tiny_model("llama", attention_bias=True), mixed_requests()[:3]
     engine = LocalEngine(model)
     assert engine.decoder == "paged"

@@ -191,7 +191,5 @@ def test_a_bad_call_changes_nothing(architecture, config, options, message):
 
 
 def test_importing_loads_neither_transformers_nor_triton():
-    check = (
-        "import sys, posttrain.quant.indexer; assert not {'transformers', 'triton'} & set(sys.modules)"
-    )
+    check = "import sys, posttrain.quant.indexer; assert not {'transformers', 'triton'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

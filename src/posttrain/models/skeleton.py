@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from posttrain.models.checkpoint import Checkpoint
 from posttrain.models.errors import explained
 from posttrain.models.head import output_layer
+from posttrain.models.linear import speed_up_linears
 from posttrain.models.packed_rules import packed_rules
 from posttrain.models.weight_rules import Rule, dense_rules
 
@@ -108,6 +109,7 @@ class Skeleton:
         self.model.initialize_weights()  # fills those buffers; on meta tensors it does nothing
         for part in self.parts:
             self.detach(part)
+        speed_up_linears(self.model)
 
 
 def put(module: nn.Module, attribute: str, tensor: Tensor) -> None:

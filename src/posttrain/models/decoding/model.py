@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from posttrain.models.decoding.linear import faster_forwards
+from posttrain.models.linear import decoding_forwards
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -59,7 +59,9 @@ class Borrowed:
 
     def __init__(self, model: Any) -> None:
         self._modules = [vars(module) for module in model.modules()]
-        self._forwards = [(vars(module), forward) for module, forward in faster_forwards(model)]
+        self._forwards = [
+            (vars(module), forward, vars(module).get("forward")) for module, forward in decoding_forwards(model)
+        ]
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
@@ -71,16 +73,19 @@ class Borrowed:
         try:
             for module in training:
                 module["training"] = False
-            for module, forward in self._forwards:
-                module.setdefault("forward", forward)
+            for module, forward, own in self._forwards:
+                if module.get("forward") is own:
+                    module["forward"] = forward
             with torch.no_grad():
                 yield
         finally:
             for module in training:
                 module["training"] = True
-            for module, forward in self._forwards:
+            for module, forward, own in self._forwards:
                 if module.get("forward") is forward:
                     del module["forward"]
+                    if own is not None:
+                        module["forward"] = own
 
 
 class Caller:

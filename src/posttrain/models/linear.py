@@ -1,0 +1,84 @@
+"""fp32 linear layers on the CPUs where oneDNN is much faster than torch's default."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from posttrain import products
+from posttrain.memory import free_bytes
+
+# Below this, a call's overhead counts for more than its product.
+_LEAST_WEIGHTS = 1 << 16
+# Rearranging a weight for oneDNN costs about what this many decoding steps gain from it.
+_CALLS_BEFORE_PACKING = 4
+
+
+def speed_up_linears(model: nn.Module) -> None:
+    """In place and for good, for a model of our own. It still trains, and its weights may be replaced."""
+    for layer in _gaining(model):
+        layer.forward = partial(_forward, layer)
+
+
+def decoding_forwards(model: nn.Module) -> list[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
+    """Stand-ins for the forward methods of linear layers, good for as long as the weights stay as they are."""
+    # A hook may replace the weight just before the product, as sharding and offloading do.
+    layers = [layer for layer in _gaining(model) if type(layer.weight) is nn.Parameter and not layer._forward_pre_hooks]
+    if torch.is_autocast_enabled("cpu") or not layers:
+        return []
+    has_room = sum(layer.weight.nbytes for layer in layers) < free_bytes(torch.device("cpu")) / 4
+    return [(layer, _Packing(layer) if has_room else partial(_forward, layer)) for layer in layers]
+
+
+def _gaining(model: nn.Module) -> Iterator[nn.Linear]:
+    for layer in model.modules():
+        wrapper = vars(layer).get("forward")
+        if type(layer) is not nn.Linear or (wrapper is not None and getattr(wrapper, "func", None) is not _forward):
+            continue
+        if layer.weight.numel() >= _LEAST_WEIGHTS and products.uses_onednn(layer.weight):
+            yield layer
+
+
+def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    weight = layer.weight
+    if not (products.uses_onednn(input) and weight.is_contiguous()) or torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(input, weight, layer.bias)
+    if torch.is_grad_enabled():
+        output = _Product.apply(input.reshape(-1, input.shape[-1]), weight).view(*input.shape[:-1], -1)
+    else:
+        output = products.linear(input, weight)
+    return output if layer.bias is None else output + layer.bias
+
+
+class _Packing:
+    """oneDNN rearranges a weight in every call, which with few rows takes longer than the product. This keeps a copy."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer, self._bias, self._calls = layer, layer.bias, 0
+        self._packed: Tensor | None = None
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if self._packed is None or not input.numel():
+            self._calls += 1
+            if self._calls == _CALLS_BEFORE_PACKING:
+                self._packed = torch.ops.mkldnn._reorder_linear_weight(self._layer.weight.contiguous(), 8)
+            return _forward(self._layer, input)
+        output = products.linear(input, self._packed)
+        return output if self._bias is None else output.add_(self._bias)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return products.linear(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        inputs, weight = ctx.saved_tensors
+        weight_grad = None if inputs is None else torch.empty_like(weight)
+        if weight_grad is not None:
+            products.add_weight_gradient(weight_grad, grad, inputs, overwrite=True)
+        return products.linear(grad, weight.T) if ctx.needs_input_grad[0] else None, weight_grad

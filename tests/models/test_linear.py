@@ -1,0 +1,47 @@
+from copy import deepcopy
+
+import pytest
+import torch
+
+from posttrain import products
+from posttrain.models import linear
+from posttrain.quant import enable_qat
+from posttrain.rollout import LocalEngine, Request, RolloutClient
+from tests.tiny_models import tiny_model
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+
+@pytest.fixture
+def pair(monkeypatch):
+    monkeypatch.setattr(products, "_PREFER_ONEDNN", True)
+    monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
+    plain = tiny_model("llama", attention_bias=True)
+    plain.model.layers[0].self_attn.q_proj.requires_grad_(False)
+    linear.speed_up_linears(fast := deepcopy(plain))
+    assert "forward" in vars(fast.lm_head)
+    return plain, fast
+
+
+def assert_same_training(plain, fast):
+    ids = torch.randint(100, (2, 9))
+    for model in (plain, fast):
+        model(ids, labels=ids).loss.backward()
+    for ours, theirs in zip(fast.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("qat", [False, True])
+def test_gradients_equal_torchs(pair, qat):
+    for model in pair if qat else ():
+        enable_qat(model, experts=False, linears="down_proj")
+    assert_same_training(*pair)
+
+
+def test_no_packed_weight_outlives_sampling(pair, tmp_path):
+    plain, fast = pair
+    with RolloutClient(LocalEngine(fast), tmp_path) as client:
+        client.generate([Request("a", [3, 4], 8)])
+    for model in pair:
+        model.lm_head.weight.data.mul_(2)
+    assert_same_training(plain, fast)
