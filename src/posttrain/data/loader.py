@@ -24,7 +24,7 @@ from posttrain.prefetch import Load, Prefetcher, to_device
 
 _STATE_VERSION = 1
 # One load brings a mini-batch, or a run of its micro-batches of up to this size: enough to spread the fixed costs.
-_LOAD_BYTES = 4 << 20
+_LOAD_BYTES = 8 << 20
 _DEEPEST = 16
 _MEMORY = 0.8  # how much of its past a measured time keeps at each load
 
@@ -132,12 +132,11 @@ class Loader:
         for index in indices:
             rows = self._plan[index].rows[self._rank]
             samples, sizes = np.concatenate(rows), [len(row) for row in rows]
-            bounds = np.cumsum([0, *sizes])
+            bounds, table = np.cumsum([0, *sizes]), self._plan.metadata.take(samples)
             places, first = np.append(0, lengths[samples].cumsum())[bounds] * width, 0
             while first < len(rows):
                 end = max(first + 1, int(places.searchsorted(places[first] + limit, side="right")) - 1)
-                nbytes, metadata = int(places[end] - places[first]), self._plan.metadata
-                metadata = metadata.take(samples[bounds[first] : bounds[end]])
+                nbytes, metadata = int(places[end] - places[first]), table[bounds[first] : bounds[end]]
                 yield Load(nbytes, partial(self._load, metadata, kinds, sizes[first:end], nbytes))
                 first = end
 

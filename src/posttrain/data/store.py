@@ -5,14 +5,16 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
 from posttrain.data import shard
-from posttrain.data.packing import members
+from posttrain.data.packing import Integers, members
 from posttrain.data.sample import Sample
 from posttrain.data.shard import Kind, Layout
 from posttrain.data.writer import Writer
@@ -102,16 +104,12 @@ class Store:
         # Reads go straight from the page cache to their place. Through a mapping, each short sample would cost a
         # page fault and keep its neighbours resident, and a cold disk would hold the interpreter's lock.
         for shard_name, chosen in zip(shards.dictionary.to_pylist(), members(shards.indices.to_numpy()), strict=True):
-            spans = list(zip(starts[chosen].tolist(), places[chosen].tolist(), lengths[chosen].tolist(), strict=True))
+            chosen = chosen[starts[chosen].argsort()]  # in the file's order, which caches and disks both prefer
             with self._existing(shard_name) as path, path.open("rb", buffering=0) as file:
-                offsets, descriptor = shard.read_layout(path).offsets, file.fileno()
+                offsets = shard.read_layout(path).offsets
                 for name, width, target in columns:
-                    for start, place, length in spans:
-                        piece, offset = target[place * width : (place + length) * width], offsets[name] + start * width
-                        while (count := os.preadv(descriptor, (piece,), offset)) < len(piece):
-                            if not count:
-                                raise ValueError(f"{path} is damaged: it has been cut short")
-                            piece, offset = piece[count:], offset + count
+                    spans = offsets[name] + starts[chosen] * width, places[chosen] * width, lengths[chosen] * width
+                    _read_into(target, file, *spans)
         return {name: kind.view(data[name], tokens) for name, kind in kinds.items()}
 
     def drop(self, rows: pa.Table) -> int:
@@ -160,3 +158,13 @@ class Store:
             yield self._path(name)
         except FileNotFoundError as error:
             raise ValueError(f"{self._path(name)} has been dropped, or these rows are from another store") from error
+
+
+def _read_into(target: memoryview, file: FileIO, offsets: Integers, places: Integers, sizes: Integers) -> None:
+    descriptor, read = file.fileno(), os.preadv
+    spans = zip(offsets.tolist(), places.tolist(), (places + sizes).tolist(), strict=True)
+    counts = np.array([read(descriptor, (target[low:high],), offset) for offset, low, high in spans])
+    if (short := counts < sizes).any():  # one call reads at most 2 GiB
+        if not counts[short].all():
+            raise ValueError(f"{file.name} is damaged: it has been cut short")
+        _read_into(target, file, *(each[short] for each in (offsets + counts, places + counts, sizes - counts)))

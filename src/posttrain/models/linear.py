@@ -53,7 +53,7 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
 
 
 class _Packing:
-    """oneDNN rearranges a weight in every call, which with few rows takes longer than the product. This keeps a copy."""
+    """Keeps the rearranged weight that oneDNN would make in every call, which with few rows is most of the work."""
 
     def __init__(self, layer: nn.Linear) -> None:
         self._layer, self._bias, self._calls = layer, layer.bias, 0
