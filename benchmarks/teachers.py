@@ -91,7 +91,7 @@ def oversized(folder, size):
 
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[12, 48])
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[48, 144])
     options = parser.parse_args()
     report = harness.Report(options)
     random.seed(0)

@@ -1,11 +1,14 @@
-"""How much memory is free, for budgets that the user did not set."""
+"""How much memory is free, and memory that really is free again once it is dropped."""
 
+import mmap
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
 
 GIB = 1 << 30
+_LEAST_MAPPED = 1 << 20
 
 # A container's limit and its statistics, under cgroup v2 and v1. Page cache can be reclaimed, so it counts as free.
 _CGROUPS = [
@@ -24,3 +27,13 @@ def free_bytes(device: torch.device) -> int:
             statistics = dict(line.split() for line in limit_file.with_name("memory.stat").read_text().splitlines())
             free = min(free, int(limit) - int(statistics.get(used, 0)))
     return max(free, 0)
+
+
+def returnable_bytes(size: int, device: torch.device) -> torch.Tensor:
+    """An uninitialised uint8 tensor. On CPU it bypasses malloc, whose heap grows without bound as layers come and go."""
+    if device.type != "cpu" or size < _LEAST_MAPPED:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # huge pages are quicker to touch, where the system has them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)

@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 from transformers.utils import cached_file
 
-from posttrain import products
+from posttrain.memory import returnable_bytes
 from posttrain.models.errors import explained
 
 _ALIGNMENT = 64
@@ -99,17 +99,13 @@ class Checkpoint:
 
     def span(self, names: Sequence[str]) -> int:
         """The length of the byte string that holds these tensors, each aligned."""
-        return sum(_aligned(self.tensors[name].nbytes) for name in names)
+        return sum(aligned(self.tensors[name].nbytes) for name in names)
 
     def read(self, names: Sequence[str], share: int = 0, shares: int = 1, pinned: bool = False) -> tuple[Tensor, int]:
         """One of `shares` equal pieces of that byte string, and the number of bytes read from storage."""
-        size = _aligned(-(-self.span(names) // shares))
+        size = aligned(-(-self.span(names) // shares))
         cpu = torch.device("cpu")
-        piece = (
-            torch.empty(size, dtype=torch.uint8, pin_memory=True)
-            if pinned
-            else products.allocate((size,), torch.uint8, cpu)
-        )
+        piece = torch.empty(size, dtype=torch.uint8, pin_memory=True) if pinned else returnable_bytes(size, cpu)
         total = 0
         for path, ranges in self._ranges(names, share * size, size).items():
             with self._fs.open(path, "rb", cache_type="none") as file:
@@ -134,7 +130,7 @@ class Checkpoint:
         offset = 0
         for name in sorted(names, key=lambda name: self.tensors[name][:2]):
             yield name, self.tensors[name], offset
-            offset += _aligned(self.tensors[name].nbytes)
+            offset += aligned(self.tensors[name].nbytes)
 
     def _ranges(self, names: Sequence[str], first: int, size: int) -> dict[str, list[list[int]]]:
         """By file: [start in the file, offset in the piece, length], with neighbours joined into one request."""
@@ -206,5 +202,5 @@ class Checkpoint:
         return str([info.get(key) for key in ("size", "mtime", "ETag", "etag", "generation", "blob_id")])
 
 
-def _aligned(nbytes: int) -> int:
+def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

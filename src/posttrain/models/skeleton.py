@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from posttrain.models.checkpoint import Checkpoint
+from posttrain.memory import returnable_bytes
+from posttrain.models.checkpoint import Checkpoint, aligned
 from posttrain.models.errors import explained
 from posttrain.models.head import output_layer
 from posttrain.models.linear import speed_up_linears
@@ -41,16 +42,28 @@ class Part:
         return sum(template.nbytes for template in self.templates.values())
 
     def build(self, data: Tensor, own_memory: bool = False) -> list[Tensor]:
-        """The model's tensors, from the bytes of `sources` and on their device. They may share those bytes."""
-        stored = self.checkpoint.unpack(self.sources, data)
+        """The model's tensors, from the bytes of `sources` and on their device.
+
+        Unless each is to have its `own_memory`, they share one block: those bytes, if nothing has to be converted.
+        """
+        stored, likes = self.checkpoint.unpack(self.sources, data), list(self.templates.values())
         built = (tensor for rule in self.rules for tensor in rule.build([stored[name] for name in rule.sources]))
-        tensors = [each.to(like.dtype).contiguous() for each, like in zip(built, self.templates.values(), strict=True)]
-        is_view = [tensor.untyped_storage().data_ptr() == data.untyped_storage().data_ptr() for tensor in tensors]
-        # One view would keep all of the bytes alive, beside the copies of the rest.
-        return (
-            tensors
-            if all(is_view) and not own_memory
-            else [each.clone() if view else each for each, view in zip(tensors, is_view, strict=True)]
+        if own_memory:
+            targets = [data.new_empty(like.shape, dtype=like.dtype) for like in likes]
+        elif self._is_stored_as_used:
+            return list(built)
+        else:
+            sizes = [aligned(like.nbytes) for like in likes]
+            pieces = zip(returnable_bytes(sum(sizes), data.device).split(sizes), likes, strict=True)
+            targets = [piece[: like.nbytes].view(like.dtype).view(like.shape) for piece, like in pieces]
+        return [target.copy_(tensor) for target, tensor in zip(targets, built, strict=True)]
+
+    @cached_property
+    def _is_stored_as_used(self) -> bool:
+        return all(
+            rule.build is list
+            and self.checkpoint.tensors[rule.sources[0]].dtype == self.templates[rule.targets[0]].dtype
+            for rule in self.rules
         )
 
 
@@ -62,6 +75,7 @@ class Skeleton:
 
     def __init__(self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device: torch.device) -> None:
         self._device = device
+        self._detached: dict[Part, list[Tensor]] = {}
         self.overridden: set[tuple[nn.Module, str]] = set()  # tensors that an adapter supplies instead
         with explained("a model", checkpoint.source):
             stored = {
@@ -99,7 +113,7 @@ class Skeleton:
                 put(*self._slots[name], tensor)
 
     def detach(self, part: Part) -> None:
-        self.attach(part, (placeholder(template, self._device) for template in part.templates.values()))
+        self.attach(part, self._detached[part])
 
     def finish(self) -> None:
         """Move from the meta device to the real one. Call it once, after any change to the model's structure."""
@@ -108,21 +122,22 @@ class Skeleton:
             put(self.model.get_submodule(module), attribute, torch.empty_like(buffer, device=self._device))
         self.model.initialize_weights()  # fills those buffers; on meta tensors it does nothing
         for part in self.parts:
-            self.detach(part)
+            self.attach(part, (placeholder(template, self._device) for template in part.templates.values()))
+            # Made once: small objects that outlive the activations around them would keep the heap from shrinking.
+            self._detached[part] = [getattr(*self._slots[name]) for name in part.templates]
         speed_up_linears(self.model)
 
 
 def put(module: nn.Module, attribute: str, tensor: Tensor) -> None:
-    if attribute in module._parameters:
-        module._parameters[attribute] = nn.Parameter(tensor, requires_grad=False)
-    else:
+    if attribute not in module._parameters:
         module._buffers[attribute] = tensor
+    else:
+        module._parameters[attribute] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
 
 
 def placeholder(like: Tensor, device: torch.device) -> Tensor:
-    return torch.full((), math.nan if like.is_floating_point() else 0, dtype=like.dtype, device=device).expand(
-        like.shape
-    )
+    value = torch.full((), math.nan if like.is_floating_point() else 0, dtype=like.dtype, device=device)
+    return value.expand(like.shape)
 
 
 def _on_meta(config: Any, dtype: torch.dtype) -> Any:

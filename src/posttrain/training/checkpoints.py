@@ -1,5 +1,6 @@
 """Checkpoints: torch.distributed.checkpoint shards in safetensors, which any number of ranks can load."""
 
+import itertools
 import json
 import shutil
 import warnings
@@ -14,6 +15,7 @@ from posttrain.training.files import UNFINISHED, publishing, remove
 from posttrain.training.world import World
 
 _FORMAT = 1
+_FILE_BYTES = 128 << 20
 
 
 class Checkpoints:
@@ -32,7 +34,7 @@ class Checkpoints:
                 shutil.rmtree(leftover)
         with publishing(self._path(step), self._world) as partial:
             with _plain_errors():
-                writer = dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True)
+                writer = dcp.HuggingFaceStorageWriter(str(partial), self._files(tensors), save_distributed=True)
                 dcp.save(tensors, storage_writer=writer, no_dist=self._world.size == 1)
             self._world.wait()
             if self._world.leads:
@@ -59,6 +61,11 @@ class Checkpoints:
             raise OSError(
                 f"cannot read the checkpoint {path} (remove it to go back to the one before): {error}"
             ) from error
+
+    def _files(self, tensors: dict[str, Tensor]) -> dict[str, int]:
+        """Each tensor's file number. The writer holds a whole file in memory twice, so files are kept small."""
+        ends = itertools.accumulate(tensor.numel() * tensor.itemsize // self._world.size for tensor in tensors.values())
+        return {name: 1 + end // _FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
 
     def _steps(self) -> list[int]:
         names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
