@@ -30,7 +30,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def returnable_bytes(size: int, device: torch.device) -> torch.Tensor:
-    """An uninitialised uint8 tensor. On CPU it bypasses malloc, whose heap grows without bound as layers come and go."""
+    """A uint8 tensor. On CPU it bypasses malloc, whose heap keeps growing as layers come and go."""
     if device.type != "cpu" or size < _LEAST_MAPPED:
         return torch.empty(size, dtype=torch.uint8, device=device)
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)

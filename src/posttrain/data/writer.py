@@ -21,6 +21,7 @@ from posttrain.data import shard
 from posttrain.data.packing import check_count
 from posttrain.data.sample import Sample
 from posttrain.data.shard import Kind
+from posttrain.disk import sync_path
 
 _PARTIAL = ".partial"
 _ROW_BYTES = 512  # roughly what a sample's metadata takes while it waits
@@ -78,11 +79,7 @@ class Writer:
             del self._pending[kinds]
         self._held = 0
         if self._durable:
-            folder = os.open(self._folder, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            sync_path(self._folder)
 
     def __enter__(self) -> Self:
         return self

@@ -19,7 +19,7 @@ _CALLS_BEFORE_PACKING = 4
 def speed_up_linears(model: nn.Module) -> None:
     """In place and for good, for a model of our own. It still trains, and its weights may be replaced."""
     for layer in _gaining(model):
-        layer.forward = partial(_forward, layer)
+        vars(layer)["forward"] = partial(_forward, layer)
 
 
 def decoding_forwards(model: nn.Module) -> list[tuple[nn.Module, Callable[[Tensor], Tensor]]]:

@@ -31,7 +31,7 @@ from posttrain.training.progress import say, without_library_bars
 from posttrain.training.world import World
 
 _CPU = torch.device("cpu")
-_BASE_STEPS, _SPECIALIST_STEPS, _WARM_UP_STEPS, _ON_POLICY_STEPS = 100, 500, 200, 200
+_BASE_STEPS, _SPECIALIST_STEPS, _WARM_UP_STEPS, _ON_POLICY_STEPS = 100, 400, 320, 200
 _LABELS = {
     "specialist": "each task's specialist",
     "weight_average": "average of their weights",

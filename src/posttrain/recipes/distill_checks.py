@@ -80,7 +80,7 @@ def unreachable_end_tokens(inputs: Inputs, student: Student) -> list[str]:
     return [
         f"warning: the student gives {inputs.tokenizer.convert_ids_to_tokens(end)}, the end token of teacher {name!r}, "
         f"a probability of {probabilities[end]:.0e} after a finished reply. The reverse KL cannot teach a token that "
-        "is never sampled, so replies will run on; begin with --teacher-warmup-steps."
+        "is never sampled; if the student should learn to end with it, begin with --teacher-warmup-steps."
         for name, end in foreign.items()
         if probabilities[end] < _NEXT_TO_NOTHING
     ]

@@ -1,6 +1,5 @@
 """Files and folders that appear whole or not at all, even after a power cut."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from posttrain.disk import sync_path
 from posttrain.training.world import World
 
 UNFINISHED = ".partial"
@@ -16,9 +16,9 @@ UNFINISHED = ".partial"
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(path.name + UNFINISHED)
     partial.write_text(text, encoding="utf-8")
-    sync(partial)
+    sync_path(partial)
     partial.replace(path)
-    sync(path.parent)
+    sync_path(path.parent)
 
 
 @contextmanager
@@ -41,10 +41,10 @@ def publishing(folder: Path, world: World) -> Iterator[Path]:
     with world.together():
         if world.leads:
             for path in [*partial.iterdir(), partial]:
-                sync(path)
+                sync_path(path)
             remove(folder)
             partial.rename(folder)
-            sync(folder.parent)
+            sync_path(folder.parent)
 
 
 def remove(folder: Path) -> None:
@@ -53,11 +53,3 @@ def remove(folder: Path) -> None:
     shutil.rmtree(doomed, ignore_errors=True)
     if folder.exists():
         shutil.rmtree(folder.rename(doomed))
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -9,8 +9,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from posttrain.disk import sync_path
 from posttrain.training import metrics_file
-from posttrain.training.files import UNFINISHED, sync, write_atomically
+from posttrain.training.files import UNFINISHED, write_atomically
 from posttrain.training.world import World
 
 _FORMAT = 1
@@ -60,7 +61,7 @@ class RunFolder:
     def log(self, metrics: Mapping[str, float]) -> None:
         with (self.path / metrics_file.NAME).open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
-        sync(self.path / metrics_file.NAME)
+        sync_path(self.path / metrics_file.NAME)
 
     def _rows(self) -> list[dict[str, Any]]:
         return metrics_file.read_metrics(self.path) if (self.path / metrics_file.NAME).exists() else []

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
+from posttrain.disk import sync_path
 from posttrain.rollout.wal.framing import FILE_HEADER, SYNCED, Kind, Record, frame
 
 LOG_NAME = "tokens.wal"
@@ -39,14 +40,6 @@ def lock_folder(folder: Path) -> io.FileIO:
         raise WalBusy(f"another writer has the log in {folder} open; give each client its own folder") from None
     _held_locks.add(lock)
     return lock
-
-
-def sync_path(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class LogFile:

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
+from posttrain.disk import sync_path
 from posttrain.rollout.engine import Tokens
 from posttrain.rollout.request import Request, Rollout
 from posttrain.rollout.wal.contents import Contents
-from posttrain.rollout.wal.file import LOG_NAME, LogFile, lock_folder, sync_path
+from posttrain.rollout.wal.file import LOG_NAME, LogFile, lock_folder
 from posttrain.rollout.wal.framing import FILE_HEADER, Record, WalDamaged, replay
 
 Folder = str | os.PathLike[str]
