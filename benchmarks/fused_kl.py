@@ -19,7 +19,7 @@ CASES = {
         (256, 7168, 32768, 1),
         (256, 2048, 151936, 1),
         (256, 1152, 262144, 1),
-        (8192, 576, 32768, 1),
+        (4096, 576, 32768, 1),
     ],
     "cuda": [
         (8192, 4096, 151936, 1),
@@ -151,6 +151,9 @@ def main():
     options = parser.parse_args()
     device, report = options.device, harness.Report(options)
     dtype = options.dtype or ("bfloat16" if device.type == "cuda" else "float32")
+    # So that no timed call pays for an import.
+    warm_up = contenders(random_problem(16, 16, 64, dtype=getattr(torch, dtype), device=device))
+    harness.race({name: warm_up[name] for name in ("posttrain", "TRL")}, device, rounds=1)
     for tokens, width, vocab, teachers in options.case or CASES[device.type][: 2 if options.quick else None]:
         torch.manual_seed(0)
         torch.compiler.reset()

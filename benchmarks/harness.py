@@ -59,7 +59,7 @@ def race(contenders, device, score=None, seconds=6.0, rounds=7):
             output, elapsed, results[name].peak_mib = measure(run, device)
             results[name].score = score(output) if score and output is not None else None
             del output
-            if elapsed > 5 * seconds and not getattr(run, "compiles", False):
+            if elapsed > seconds and not getattr(run, "compiles", False):
                 results[name].times.append(elapsed)
             else:
                 release_workspace()

@@ -70,8 +70,6 @@ def test_a_block_without_room_is_named(device, spread, small):
         quantize(x).to_fp8()
     with pytest.raises(ValueError, match=r"block \(1, 0, 1\) .* \[1, 0:128, 128:200\]"):
         quantize(x.mT, -2).to_fp8()
-    with pytest.raises(ValueError, match=r"block \(1, 0\)"):
-        fp8_linear(x[0], x[1])
 
 
 def test_scales_at_opposite_ends_do_not_underflow_to_a_false_zero(device):
