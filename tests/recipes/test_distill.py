@@ -287,3 +287,8 @@ def test_one_sample_of_32768_tokens(config, tmp_path):
     distill(run := config(student=student, teachers={"a": teacher}, prompts=prompts, **options))
     assert column(run, "tokens") == [32768 - 2]
     assert column(run, "grad_norm")[0] > 0
+
+
+def test_a_prompt_need_fit_only_its_own_teachers(config):
+    long_for_b = {"teacher_system_prompts": {"b": "x" * 500}}
+    assert estimate_memory(config(prompts=[{"prompt": "one two", "teacher": "a"}], **long_for_b))["total"] > 0
