@@ -170,6 +170,8 @@ class Checkpoint:
         if single := self._find(f"{stem}.safetensors"):
             return [single]
         if not (index := self.read_json(f"{stem}.safetensors.index.json")):
+            if not self._root and not self.has("config.json"):
+                raise ValueError("there is no such folder, and the hub has no such model")
             raise ValueError(f"there is no {stem}.safetensors, and weights in pickles are never loaded")
         paths = []
         for name in sorted(set(index["weight_map"].values())):
