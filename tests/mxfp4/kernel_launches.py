@@ -23,7 +23,7 @@ def launch_all():
 
     has_fp8 = triton.runtime.driver.active.get_current_target().arch >= 89
     with patch.object(fp8_matmul, "is_supported", lambda _: has_fp8):
-        fp8_linear(x.clone().requires_grad_(), x).sum().backward()
+        fp8_linear(x.clone().requires_grad_(), x.clone().requires_grad_()).sum().backward()
 
     # One call for each tiling. A width of 2880 is gpt-oss's, which leaves rows of scales unaligned.
     experts, offsets = packed(32, 512, 2880), torch.zeros(32, dtype=torch.int32)
