@@ -10,6 +10,7 @@ from posttrain.rollout.wal import WalBusy, WalDamaged, WriteAheadLog, describe_w
 
 if TYPE_CHECKING:
     from posttrain.rollout.local import LocalEngine
+    from posttrain.rollout.samples import to_sample
     from posttrain.rollout.servers import LlamaCppEngine, ServerError, SGLangEngine, VLLMEngine
 
 __all__ = [
@@ -31,10 +32,12 @@ __all__ = [
     "describe_wal",
     "read_wal",
     "salvage_wal",
+    "to_sample",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:  # the engines, which load torch and transformers, or aiohttp
-        return getattr(import_module(f"{__name__}.{'local' if name == 'LocalEngine' else 'servers'}"), name)
+    if name in __all__:  # what loads torch, transformers or aiohttp
+        module = {"LocalEngine": "local", "to_sample": "samples"}.get(name, "servers")
+        return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

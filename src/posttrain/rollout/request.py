@@ -82,6 +82,8 @@ class Rollout:
     policy_versions: list[int]
     finish_reason: FinishReason | None  # None only where an unfinished request is read from the log
     fields: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
+    # One entry for each prompt token but the first, so that `fields` continues them.
+    prompt_fields: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
 
     @property
     def request_id(self) -> str:

@@ -1,0 +1,226 @@
+"""Records which experts a transformers MoE model chooses, and makes it choose them again.
+
+A MoE layer is a module with a child `experts` that is called with each token's experts. Replay answers the router's
+own `topk` with the given choice, so the model computes and normalises the gate weights in its own way.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from posttrain.prefetch import to_device
+
+# Where transformers' layers and torch's checkpoint wrapper keep the function that checkpoints them.
+_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+
+class _Layer(NamedTuple):
+    name: str
+    experts: nn.Module
+    chooser: nn.Module  # the choice is made during its forward
+    count: int  # of experts; 0 where they do not say
+    hashed: bool  # the token id alone decides
+
+
+def has_routing(model: nn.Module) -> bool:
+    """Whether the model has MoE layers."""
+    return bool(_layers(model))
+
+
+class Recorder:
+    """Made once for a model, to record any number of its forward passes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = _required_layers(model)
+
+    def __call__(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+        """The result of one forward pass, and its routing: int16 [tokens, MoE layers, experts per token].
+
+        Nothing waits for the device, so it can be part of a CUDA graph.
+        """
+        seen: list[Tensor] = []
+
+        def note(layer: _Layer, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+            seen.append(_chosen(layer, arguments, options))
+
+        with ExitStack() as stack:
+            for layer in self._layers:
+                stack.enter_context(layer.experts.register_forward_pre_hook(partial(note, layer), with_kwargs=True))
+            result = forward()
+        if len(seen) != len(self._layers) or len({each.shape for each in seen}) > 1:
+            raise ValueError(
+                "routing is recorded only where each MoE layer runs once, on all tokens, with as many experts for each"
+            )
+        return result, torch.stack(seen, 1).to(torch.int16)
+
+
+def probe_routing(model: nn.Module, forward: Callable[[], Tensor]) -> tuple[int, int]:
+    """MoE layers and experts per token, from two passes. Raises ValueError unless they can be recorded and replayed."""
+    _, routing = Recorder(model)(forward)
+    with replay_routing(model, routing.roll(1, 0)):
+        forward()
+    return routing.shape[1], routing.shape[2]
+
+
+@contextmanager
+def replay_routing(model: nn.Module, routing: Tensor) -> Iterator[None]:
+    """In one forward pass, send the tokens to the experts in `routing` [tokens, MoE layers, experts per token].
+
+    The tokens are the pass's, flattened, padding included. Where a token's entry for a layer holds -1, the router
+    chooses. A checkpointed layer keeps this routing for its recomputation, whenever that happens. A layer that turns
+    out not to follow raises ValueError.
+    """
+    layers = _required_layers(model)
+    _check(routing, layers)
+    routing = to_device(routing, next(model.parameters()).device)
+    choices = list(zip(layers, routing.unbind(1), strict=True))
+    with ExitStack() as stack:
+        stack.enter_context(_forced(choices))
+        for name, module in model.named_modules():
+            for attribute in vars(module).keys() & _CHECKPOINTERS:
+                inside = [each for each in choices if not name or f"{each[0].name}.".startswith(f"{name}.")]
+                stack.enter_context(_replaced(module, attribute, partial(_checkpoint, vars(module)[attribute], inside)))
+        yield
+
+
+def _checkpoint(
+    own: Callable[..., Any], choices: Any, function: Callable[..., Any], *arguments: Any, **options: Any
+) -> Any:
+    first = True
+
+    def again(*arguments: Any, **options: Any) -> Any:
+        nonlocal first
+        forced, first = () if first else choices, False  # the first run is inside `replay_routing`
+        with _forced(forced):
+            return function(*arguments, **options)
+
+    return own(again, *arguments, **options)
+
+
+@contextmanager
+def _forced(choices: Sequence[tuple[_Layer, Tensor]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for layer, wanted in choices:
+            force = _Force(layer, wanted)
+            forward = layer.chooser.forward
+            if getattr(forward, "func", None) is _run_forced:  # a backward pass inside another pass's replay
+                forward = forward.args[1]
+            stack.enter_context(_replaced(layer.chooser, "forward", partial(_run_forced, force, forward)))
+            stack.enter_context(layer.experts.register_forward_pre_hook(force.confirm, with_kwargs=True))
+        yield
+
+
+def _run_forced(force: "_Force", forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    with force.scope:
+        force.scope.enter_context(force)
+        force.started = True
+        return forward(*arguments, **options)
+
+
+class _Force(TorchFunctionMode):
+    """Active from the start of a layer's chooser until its experts are called."""
+
+    def __init__(self, layer: _Layer, wanted: Tensor) -> None:
+        super().__init__()
+        self._layer, self._wanted, self.scope, self.started = layer, wanted, ExitStack(), False
+        self._given: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.masked_fill, Tensor.masked_fill) and len(args) > 1 and self._scores_experts(args[1]):
+            # Routing by groups hides the other groups' scores, which some models then use as gate weights.
+            wanted, known = self._on(args[1].device)
+            mask = args[1].reshape(len(wanted), -1)
+            mask = mask.scatter(1, wanted.clamp(min=0), False).where(known, mask)
+            args = (args[0], mask.view_as(args[1]), *args[2:])
+        result = func(*args, **kwargs)
+        if func not in (torch.topk, Tensor.topk) or not self._scores_experts(scores := args[0] if args else None):
+            return result
+        if result.indices.shape != (*scores.shape[:-1], self._wanted.shape[1]):
+            return result
+        wanted, known = self._on(scores.device)
+        self._given = wanted.where(known, result.indices.reshape_as(wanted)).view_as(result.indices)
+        return torch.return_types.topk((scores.gather(-1, self._given), self._given))
+
+    def confirm(self, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if not self.started:
+            return
+        self.scope.close()
+        layer, given, self._given, self.started = self._layer, self._given, None, False
+        chosen = _chosen(layer, arguments, options)
+        if chosen.shape != self._wanted.shape:
+            raise ValueError(
+                f"routing has {len(self._wanted)} tokens with {self._wanted.shape[1]} experts each, "
+                f"but {layer.name} routes {len(chosen)} tokens to {chosen.shape[1]}"
+            )
+        # Comparing addresses spares a wait for the device.
+        follows = given is not None and (given.data_ptr() == chosen.data_ptr() or given.view_as(chosen).equal(chosen))
+        if not (follows or layer.hashed):
+            raise ValueError(f"routing cannot be replayed: {layer.name} does not choose by a top-k over its experts")
+
+    def _scores_experts(self, values: object) -> bool:
+        count = self._layer.count
+        return (
+            isinstance(values, Tensor) and values.shape[-1:] == (count,) and values.numel() == len(self._wanted) * count
+        )
+
+    def _on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        wanted = self._wanted.to(device, torch.long, memory_format=torch.contiguous_format)
+        return wanted, (wanted >= 0).all(1, keepdim=True)
+
+
+def _layers(model: nn.Module) -> list[_Layer]:
+    layers = []
+    for name, block in model.named_modules():
+        if (experts := block._modules.get("experts")) is None:
+            continue
+        router = block._modules.get("router") or block._modules.get("gate") or block
+        # Some decoder layers hold their experts themselves, and their checkpoint would not include a wrapper.
+        chooser = router if hasattr(block, "gradient_checkpointing") else block
+        counts = (vars(each).get(key) for each in experts.modules() for key in ("total_experts", "num_experts"))
+        hashed = any("tid2eid" in each._buffers for each in router.modules())
+        layers.append(_Layer(name, experts, chooser, next(filter(None, counts), 0), hashed))
+    return layers
+
+
+def _required_layers(model: nn.Module) -> list[_Layer]:
+    if not (layers := _layers(model)):
+        raise ValueError(f"{type(model).__name__} has no MoE layers, so it has no routing to record or replay")
+    return layers
+
+
+def _chosen(layer: _Layer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    """[tokens, experts per token], from the arguments of the layer's experts."""
+    for value in (*arguments, *options.values()):
+        if isinstance(value, Tensor) and value.ndim > 1 and value.dtype in (torch.int32, torch.int64) and layer.count:
+            return value.flatten(0, -2)
+    raise ValueError(f"routing cannot be recorded or replayed: {layer.name} does not hand its experts their indices")
+
+
+def _check(routing: Tensor, layers: Sequence[_Layer]) -> None:
+    """On CUDA, an index past the experts would end the process."""
+    if routing.ndim != 3 or routing.shape[1] != len(layers) or routing.is_floating_point():
+        raise ValueError(
+            f"routing must hold integers [tokens, {len(layers)} MoE layers, experts per token], "
+            f"got {routing.dtype} {list(routing.shape)}"
+        )
+    for layer, largest in zip(layers, routing.amax((0, 2)).tolist() if routing.numel() else (), strict=False):
+        if largest >= layer.count > 0:
+            raise ValueError(f"routing names expert {largest}, but {layer.name} has {layer.count}")
+
+
+@contextmanager
+def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(module)
+    own, attributes[name] = attributes.get(name), value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        if own is not None:
+            attributes[name] = own
