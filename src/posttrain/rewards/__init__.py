@@ -1,0 +1,26 @@
+"""Rewards: plain functions, verifiers, a length penalty and a generative judge. Importing this loads no torch."""
+
+from posttrain.rewards.attempt import Attempt
+from posttrain.rewards.judge import Judge, JudgeConfig
+from posttrain.rewards.judging import is_judging_row, judging_reward, judging_task, verdict_line
+from posttrain.rewards.length import LengthPenalty
+from posttrain.rewards.loading import load_reward
+from posttrain.rewards.scorer import Scorer, Scores
+from posttrain.rewards.verifiers import exact_match, final_box, math
+
+__all__ = [
+    "Attempt",
+    "Judge",
+    "JudgeConfig",
+    "LengthPenalty",
+    "Scorer",
+    "Scores",
+    "exact_match",
+    "final_box",
+    "is_judging_row",
+    "judging_reward",
+    "judging_task",
+    "load_reward",
+    "math",
+    "verdict_line",
+]

@@ -1,0 +1,44 @@
+"""What a reward is given."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = Mapping[str, Any]
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One answer to one prompt. A reward's parameters are filled from these fields, and then from the row."""
+
+    id: str
+    group: str  # shared by the attempts at one prompt
+    prompt: str | Sequence[Message]
+    completion: str  # the answer's text, without reasoning; an agent's last reply
+    reasoning: str = ""
+    token_ids: Sequence[int] = ()  # what was sampled, without the prompt
+    reasoning_tokens: int = 0
+    finish_reason: str | None = "stop"
+    effort: str | None = None
+    row: Row = field(default_factory=dict)
+    messages: Sequence[Message] = ()  # an agent's whole conversation
+    workspace: bytes | None = field(default=None, repr=False)  # an agent's final files, where its row has tests
+    best_position: int | None = None  # for a labelled judging row, the label that `judging_task` returned
+
+    @property
+    def replies(self) -> list[Message]:
+        """The messages that follow the prompt."""
+        if self.messages:
+            return list(self.messages[1 if isinstance(self.prompt, str) else len(self.prompt) :])
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return [{"role": "assistant", "content": self.completion, **reasoning}]
+
+
+def from_cell(value: Any) -> Any:
+    """A CSV cell holds a list or an object as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
+    except (json.JSONDecodeError, RecursionError):
+        return value

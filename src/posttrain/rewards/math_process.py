@@ -1,0 +1,109 @@
+"""math-verify in a warm process, since one answer can keep it in a C loop for hours or take all memory.
+
+Run as a program, this file is that process. It reads a JSON line [gold, answer] and writes a verdict or a reason.
+"""
+
+import atexit
+import json
+import logging
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import lru_cache
+
+CPU_SECONDS = 5.0  # not wall time, so that a busy machine gives the same verdicts
+_MEMORY_BYTES = 4 << 30
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+        atexit.register(self.stop)
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ask(self, gold: str, answer: str) -> bool | str:
+        with self._lock:
+            try:
+                if self._process is None or self._process.poll() is not None:
+                    self._process = subprocess.Popen(
+                        [sys.executable, "-P", __file__],
+                        stdin=subprocess.PIPE,
+                        stdout=subprocess.PIPE,
+                        start_new_session=True,
+                    )
+                assert self._process.stdin and self._process.stdout
+                self._process.stdin.write(json.dumps([gold, answer, CPU_SECONDS]).encode() + b"\n")
+                self._process.stdin.flush()
+                if not (line := self._process.stdout.readline()):
+                    raise RuntimeError("the process that runs math-verify has ended")
+                return json.loads(line)
+            except BaseException:  # or the next question would get this one's verdict
+                self.stop()
+                raise
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            with suppress(ProcessLookupError, BrokenPipeError), process:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+_checker = _Checker()
+
+
+@lru_cache(maxsize=4096)  # a group's answers are often the same
+def _verdict(gold: str, answer: str) -> bool | str:
+    return _checker.ask(gold, answer)
+
+
+def equivalent(gold: str, answer: str) -> bool:
+    """Both are LaTeX without delimiters. Raises ValueError where there is no verdict."""
+    verdict = _verdict(gold, answer)
+    if isinstance(verdict, str):
+        raise ValueError(verdict)
+    return verdict
+
+
+def _compare(gold: str, answer: str) -> bool | str:
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    config = [LatexExtractionConfig(boxed_match_priority=0)]  # the other kind of extraction evaluates its text
+    wanted, given = (
+        parse(f"\\boxed{{{latex}}}", config, "no_fallback", "first_match", parsing_timeout=0) if latex else []
+        for latex in (gold, answer)
+    )
+    if not wanted:
+        return f"the gold answer {gold[:200]!r} cannot be read as LaTeX"
+    return bool(verify(wanted, given, timeout_seconds=None))
+
+
+def _serve() -> None:
+    logging.disable()  # math-verify warns that its own time limits are off
+    verdicts = os.dup(1)
+    os.dup2(2, 1)  # whatever a library prints
+    _compare("\\frac{1}{2} + x", "x + 0.5")  # loads the parser and the simplifier once, for every fork
+    with suppress(ValueError):  # macOS has no such limit
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    while child := os.fork():
+        if os.waitpid(child, 0)[1] == 0:
+            return
+        os.write(verdicts, b'"math-verify ran out of time or memory"\n')
+    for line in sys.stdin:
+        gold, answer, seconds = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal has no handler, so it ends this fork even in C
+        verdict = _compare(gold, answer)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        with suppress(BrokenPipeError):  # the trainer was killed
+            os.write(verdicts, json.dumps(verdict).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,136 @@
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from posttrain.rewards import Attempt, LengthPenalty, Scorer, exact_match, final_box, math, math_process
+
+ENDLESS = r"\boxed{9^{9^{9^{9}}} + 1}"
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        (" Paris\n", "Paris", 1),
+        ("paris", "Paris", 0),
+        ("It is Paris", "Paris", 0),
+        ("", "Paris", 0),
+        ("b", ["a", "b"], 1),
+        ("4", 4.0, 1),
+        ("4.0", 4, 1),
+        ("4.0", "4", 0),
+        ("0", 0, 1),
+        ("four", 4, 0),
+        ("sNaN", 4, 0),
+        ("9007199254740992", 9007199254740993, 0),
+    ],
+)
+def test_exact_match(completion, answer, reward):
+    assert exact_match(completion, answer) == reward
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        (r"So $\boxed{\frac{1}{2}}$.", "0.5", 1),
+        (r"\boxed{\dfrac12}", r"$\frac{1}{2}$", 1),
+        (r"\boxed{(x+1)^2}", r"\(x^2+2x+1\)", 1),
+        (r"\boxed{\{2, 1\}}", r"\{1,2\}", 1),
+        (r"\boxed{2\sqrt{2}}", r"First square it. Hence $\boxed{\sqrt{8}}$.", 1),
+        (r"\boxed{1,000}", "She has 10 * 100 = 1000.\n#### 1000", 1),
+        (r"\boxed{10^{-7}}", 1e-7, 1),
+        (r"\boxed{0}", 0, 1),
+        (r"\boxed{18}", r"\$18", 1),
+        (r"\boxed{\text{B}}", "B", 1),
+        (r"\boxed{3}", ["2", "3"], 1),
+        (r"\boxed{3} no, \boxed{4}", 4, 1),
+        (r"\boxed{4} no, \boxed{3}", 4, 0),
+        (r"\boxed{4} no, \boxed{3", 4, 0),
+        (r"\boxed{3}. The final answer is $4$. I hope it is correct.", 4, 0),
+        (r"\boxed{3, 4, 5}", 4, 0),
+        ("The answer is $4$", 4, 0),
+        (r"\boxed{}", 4, 0),
+        (r"\boxed{\frac{}{+}}", 4, 0),
+        ("\\boxed{\ud800}", 4, 0),
+        pytest.param(r"\boxed{" + "1+" * 50_000 + "1}", 4, 0, id="huge"),
+    ],
+)
+def test_math(completion, answer, reward):
+    assert math(completion, answer) == reward
+
+
+@pytest.mark.parametrize("verifier", [exact_match, math])
+@pytest.mark.parametrize("answer", [None, "", " ", [], float("nan"), {"value": 1}, ["1", None]])
+def test_an_unfit_gold_answer_raises(verifier, answer):
+    with pytest.raises(ValueError, match="gold answer"):
+        verifier(r"\boxed{1}", answer)
+
+
+@pytest.mark.parametrize("completion", [r"\boxed{1}", "no box"])
+def test_unreadable_gold_fails_whatever_the_completion(completion):
+    with pytest.raises(ValueError, match="cannot be read"):
+        math(completion, r"\frac{}{+")
+
+
+def test_final_box_matches_braces():
+    assert final_box(r"\boxed{1} \boxed {\left\{ a^{2} \right.} }") == r"\left\{ a^{2} \right."
+    assert final_box("\\boxed{" * 100_000) is None
+
+
+def test_an_endless_answer_fails_alone(monkeypatch):
+    monkeypatch.setattr(math_process, "CPU_SECONDS", 0.5)
+    attempts = [
+        Attempt(str(i), "g", "p", text, row={"answer": 17}) for i, text in enumerate([ENDLESS, r"\boxed{16+1}"])
+    ]
+    scores = Scorer({"math": math}).score(attempts)
+    assert scores.totals == [None, 1.0]
+    assert "out of time" in scores.errors[0]
+
+
+def test_an_interrupted_check_leaves_no_process_and_no_stale_verdict():
+    assert math(r"\boxed{5}", 5) == 1
+    server = psutil.Process(math_process._checker._process.pid)
+    processes = [server, *server.children()]
+    attempt = Attempt("a", "g", "p", ENDLESS, row={"answer": 18})
+    assert Scorer({"math": math}, timeout=0.2).score([attempt]).totals == [None]
+    assert_ended(processes)
+    assert math(r"\boxed{17+1}", 18) == 1
+
+
+def test_the_process_ends_with_a_killed_trainer_and_no_torch_is_loaded():
+    program = (
+        "import os, sys; from posttrain.rewards import math, math_process\n"
+        "assert math('\\\\boxed{1}', 1) and not {'torch', 'sympy'} & set(sys.modules)\n"
+        "print(math_process._checker._process.pid, flush=True); input(); os._exit(137)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
+        server = psutil.Process(int(trainer.stdout.readline()))
+        processes = [server, *server.children()]
+        trainer.communicate(b"\n")
+    assert trainer.returncode == 137
+    assert_ended(processes)
+
+
+def assert_ended(processes):
+    def lives(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 30
+    while any(map(lives, processes)):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_length_penalty():
+    penalty = LengthPenalty(weight=2.0, cap=0.5)
+    assert [penalty(tokens, 1000) for tokens in (0, 100, 250, 1000)] == [0, 0.2, 0.5, 0.5]
+    for weight, cap in [(-1, 1), (1, -1), (float("nan"), 1), (1, float("nan"))]:
+        with pytest.raises(ValueError, match="length penalty"):
+            LengthPenalty(weight, cap)
+    with pytest.raises(ValueError, match="window"):
+        penalty(1, 0)
