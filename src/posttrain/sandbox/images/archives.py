@@ -1,0 +1,164 @@
+"""Reads OCI layouts and `docker save` archives, as folders or tar files, and checks them against their digests."""
+
+import gzip
+import hashlib
+import io
+import json
+import platform
+import re
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, cast
+
+from posttrain.sandbox.images.layers import tar_entries
+from posttrain.sandbox.images.upper import Entry
+
+_MAX_JSON, _MAX_MANIFESTS = 16 << 20, 4096
+_ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+_NAME_KEYS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tags: list[str]
+    config: str  # this and the layers are paths in the archive
+    layers: list[str]
+
+
+class _Hashed(io.RawIOBase):
+    def __init__(self, source: IO[bytes]) -> None:
+        self._source, self._hash = source, hashlib.sha256()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._source.read(len(buffer))
+        self._hash.update(chunk)
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+    def check(self, expected: str | None, name: str) -> None:
+        while self.read(1 << 20):
+            pass
+        if expected not in (None, self._hash.hexdigest()):
+            raise ValueError(f"{name} does not match its digest sha256:{expected}")
+
+
+class Archive:
+    def __init__(self, path: Path, tar: tarfile.TarFile | None) -> None:
+        self._path, self._tar = path, tar
+        self._members = {member.name.removeprefix("./"): member for member in tar or ()}
+
+    def choose(self, tag: str | None) -> tuple[Manifest, dict[str, Any]]:
+        """The one image with this tag, or the only one, with its configuration."""
+        found = list(self._manifests())
+        matching = [one for one in found if tag is None or any(f"/{name}".endswith(f"/{tag}") for name in one.tags)]
+        if len({one.config for one in matching}) != 1:
+            tags = sorted({name for one in found for name in one.tags})
+            raise ValueError(f"{len(matching)} images for linux/{_ARCHITECTURE} match; choose a tag from {tags}")
+        config = self._json(matching[0].config)
+        if not _runs_here(config):
+            raise ValueError(f"the image is for {config['os']}/{config['architecture']}, not linux/{_ARCHITECTURE}")
+        if len(config["rootfs"]["diff_ids"]) != len(matching[0].layers):
+            raise ValueError("the image's manifest and configuration list different numbers of layers")
+        return matching[0], config
+
+    def entries(self, name: str, diff_id: str) -> Iterator[Entry]:
+        """A layer's entries. The digests of its packed and plain bytes are checked after the last."""
+        with self._open(name) as file:
+            magic = file.read(4)
+            file.seek(0)
+            packed = _Hashed(file)
+            plain = _Hashed(_decompressed(cast(IO[bytes], packed), magic))
+            yield from tar_entries(io.BufferedReader(plain, 1 << 20))
+            plain.check(_hex(diff_id), f"layer {name}")
+            packed.check(_digest_in(name), f"layer {name}")
+
+    def _manifests(self) -> Iterator[Manifest]:
+        # Docker 25 and later write both files, and the index may list platforms that were left out of the archive.
+        if self._has("manifest.json"):
+            for image in self._json("manifest.json"):
+                yield Manifest(image.get("RepoTags") or [], image["Config"], image["Layers"])
+            return
+        if not self._has("index.json"):
+            raise ValueError("it has neither an OCI layout's index.json nor the manifest.json of `docker save`")
+        pending: list[tuple[str, list[str]]] = [("index.json", [])]
+        for name, tags in pending:
+            if "manifests" not in (document := self._json(name)):
+                yield Manifest(tags, _blob(document["config"]), [_blob(layer) for layer in document["layers"] or ()])
+            for child in document.get("manifests") or ():
+                if _runs_here(child.get("platform") or {}):
+                    notes = child.get("annotations") or {}
+                    pending.append((_blob(child), tags + [notes[key] for key in _NAME_KEYS if key in notes]))
+            if len(pending) > _MAX_MANIFESTS:
+                raise ValueError(f"it has more than {_MAX_MANIFESTS} manifests")
+
+    def _json(self, name: str) -> Any:
+        with self._open(name) as file:
+            if len(text := file.read(_MAX_JSON + 1)) > _MAX_JSON:
+                raise ValueError(f"{name} is larger than {_MAX_JSON >> 20} MiB")
+        _Hashed(io.BytesIO(text)).check(_digest_in(name), name)
+        return json.loads(text)
+
+    def _has(self, name: str) -> bool:
+        return name.removeprefix("./") in self._members if self._tar else (self._path / name).is_file()
+
+    def _open(self, name: str) -> IO[bytes]:
+        if not self._has(name):
+            raise ValueError(f"{name} is missing")
+        if self._tar:
+            return cast(IO[bytes], self._tar.extractfile(self._members[name.removeprefix("./")]))
+        if not (path := (self._path / name).resolve()).is_relative_to(self._path.resolve()):
+            raise ValueError(f"{name} lies outside the image's folder")
+        return path.open("rb")
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[Archive]:
+    """Whatever is wrong with the archive, now or while it is read, is a ValueError that names it."""
+    if not path.exists():
+        raise ValueError(f"cannot import {path}: no such file or folder")
+    try:
+        with ExitStack() as stack:
+            yield Archive(path, None if path.is_dir() else stack.enter_context(tarfile.open(path)))
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"cannot import {path}: malformed manifest or configuration ({error!r})") from error
+    except (ValueError, EOFError, OSError, tarfile.TarError, zlib.error) as error:
+        if getattr(error, "errno", None):  # the host's fault, such as a full disk; decompressors set none
+            raise
+        raise ValueError(f"cannot import {path}: {error}") from error
+
+
+def _decompressed(packed: IO[bytes], magic: bytes) -> IO[bytes]:
+    if magic.startswith(b"\x1f\x8b"):
+        return cast(IO[bytes], gzip.GzipFile(fileobj=packed))
+    if magic == b"\x28\xb5\x2f\xfd":
+        import pyarrow  # slow to import, and only zstd needs it
+
+        return cast(IO[bytes], pyarrow.CompressedInputStream(io.BufferedReader(_Hashed(packed)), "zstd"))
+    return packed
+
+
+def _runs_here(described: dict[str, Any]) -> bool:
+    return (described.get("os") or "linux", described.get("architecture") or _ARCHITECTURE) == ("linux", _ARCHITECTURE)
+
+
+def _hex(digest: str) -> str:
+    if not re.fullmatch("sha256:[0-9a-f]{64}", digest):
+        raise ValueError(f"{digest[:100]!r} is no SHA-256 digest")
+    return digest.removeprefix("sha256:")
+
+
+def _blob(descriptor: dict[str, Any]) -> str:
+    return f"blobs/sha256/{_hex(descriptor['digest'])}"
+
+
+def _digest_in(name: str) -> str | None:
+    """The digest that a file's name promises. The old `docker save` names only its configuration so."""
+    match = re.fullmatch(r"blobs/sha256/([0-9a-f]{64})|([0-9a-f]{64})\.json", name)
+    return match and (match[1] or match[2])
