@@ -1,0 +1,34 @@
+"""Conversations as text and as token ids: DeepSeek-V4's format, or a model's own template. Loads no torch."""
+
+from posttrain.chat.controls import CONTROLS, EFFORTS, Effort
+from posttrain.chat.deepseek import DeepSeekFormat
+from posttrain.chat.formats import FormatName, chat_format
+from posttrain.chat.interface import ChatFormat, Reply, TrainingSequence
+from posttrain.chat.messages import Message, Messages, Tools
+from posttrain.chat.parsing import Delta, StreamParser, parse
+from posttrain.chat.prose import Prose
+from posttrain.chat.rendering import render
+from posttrain.chat.special_tokens import add_special_tokens
+from posttrain.chat.template import TemplateFormat
+
+__all__ = [
+    "CONTROLS",
+    "EFFORTS",
+    "ChatFormat",
+    "DeepSeekFormat",
+    "Delta",
+    "Effort",
+    "FormatName",
+    "Message",
+    "Messages",
+    "Prose",
+    "Reply",
+    "StreamParser",
+    "TemplateFormat",
+    "Tools",
+    "TrainingSequence",
+    "add_special_tokens",
+    "chat_format",
+    "parse",
+    "render",
+]

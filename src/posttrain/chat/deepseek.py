@@ -1,0 +1,91 @@
+"""DeepSeek-V4's format in token ids."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from posttrain.chat.codec import Codec
+from posttrain.chat.controls import CONTROLS, END, END_THINK, thinks
+from posttrain.chat.interface import NOTHING_TO_TRAIN, Reply, TrainingSequence, check_text_prompt
+from posttrain.chat.messages import Messages, Tools
+from posttrain.chat.parsing import StreamParser
+from posttrain.chat.prose import Prose
+from posttrain.chat.rendering import lay_out, pieces_of
+
+
+def missing_controls(tokenizer: Any) -> list[str]:
+    added = {token.content for token in tokenizer.added_tokens_decoder.values()}
+    return [str(each) for each in CONTROLS if each not in added]
+
+
+class DeepSeekFormat:
+    """See `ChatFormat`."""
+
+    def __init__(self, tokenizer: Any, prose: Prose | None = None) -> None:
+        if missing := missing_controls(tokenizer):
+            raise ValueError(
+                f"the tokenizer lacks {len(missing)} control tokens of the deepseek-v4 format, such as {missing[0]}; "
+                "posttrain.chat.add_special_tokens adds them"
+            )
+        self._codec, self._prose = Codec(tokenizer), prose or Prose()
+        self.stop_ids: tuple[int, ...] = (self._codec.ids[END],)
+
+    def prompt(self, prompt: str | Messages, tools: Tools | None = None, effort: str | None = None) -> list[int]:
+        effort = _effort(effort)
+        if isinstance(prompt, str):
+            check_text_prompt(tools)
+            return self._codec.raw(prompt)
+        return self._codec.encode(pieces_of(lay_out(prompt, tools, effort, self._prose), effort))
+
+    def sequences(
+        self, messages: Messages, tools: Tools | None = None, effort: str | None = None
+    ) -> list[TrainingSequence]:
+        effort = _effort(effort)
+        exchanges = lay_out(messages, tools, effort, self._prose)
+
+        @cache
+        def encoded(index: int, thinking: bool) -> tuple[list[int], list[int]]:
+            prompt, reply = exchanges[index].prompt(thinking), exchanges[index].reply(thinking)
+            prompt_ids = self._codec.encode_after(END, prompt) if index else self._codec.encode(prompt)
+            return prompt_ids, self._codec.encode_after(prompt[-1], reply)
+
+        # Replies that see the same earlier reasoning share a sequence, which ends with the last of them.
+        ends = {exchange.remembers_from: index for index, exchange in enumerate(exchanges) if exchange.trained}
+        if not ends:
+            raise ValueError(NOTHING_TO_TRAIN)
+        sequences = []
+        for first, last in sorted(ends.items(), key=lambda each: each[1]):
+            sequences.append(sequence := TrainingSequence([], []))
+            for index, exchange in enumerate(exchanges[: last + 1]):
+                prompt_ids, reply_ids = encoded(index, thinks(effort) and index >= first)
+                sequence.extend(prompt_ids, False)
+                sequence.extend(reply_ids, exchange.trained and exchange.remembers_from == first)
+        return sequences
+
+    def completion(self, text: str) -> list[int]:
+        return self._codec.encode([str.__str__(text)])
+
+    def reply(self, token_ids: Sequence[int], effort: str | None = None) -> Reply:
+        effort, ids = _effort(effort), list(map(int, token_ids))
+        parser = StreamParser(effort)
+        parser.feed_pieces(self._codec.decode(ids))
+        parser.finish()
+        return Reply(parser.message, ids.index(self._codec.ids[END_THINK]) if thinks(effort) else 0)
+
+    def tool_results(self, messages: Messages, effort: str | None = None) -> list[int]:
+        """Results keep their order, unless the reply that made the calls is given before them."""
+        effort = _effort(effort)
+        *earlier, last = lay_out(messages, None, effort, self._prose, start=False)
+        if len(earlier) > 1 or (earlier and earlier[0].context) or not last.asked:
+            raise ValueError("expected the tool or user messages that follow one reply")
+        return self._codec.encode_after(END, last.prompt(thinks(effort)))
+
+    def answer(self, token_ids: Sequence[int]) -> str:
+        """The text that answers a Quick Instruction, up to the first control token."""
+        ids = [*token_ids, *self.stop_ids]
+        return "".join(self._codec.decode(ids[: [each in self._codec.controls for each in ids].index(True)]))
+
+
+def _effort(effort: str | None) -> str:
+    thinks(effort := "high" if effort is None else effort)
+    return effort

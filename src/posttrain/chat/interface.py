@@ -1,0 +1,52 @@
+"""What a recipe needs from a chat format."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from posttrain.chat.messages import Messages, Tools
+
+NOTHING_TO_TRAIN = "the conversation has no assistant message to train on"
+
+
+class Reply(NamedTuple):
+    message: dict[str, Any]
+    reasoning_tokens: int  # between the think tokens, which do not count
+
+
+class TrainingSequence(NamedTuple):
+    token_ids: list[int]
+    loss_mask: list[bool]  # true at the tokens that the assistant wrote
+
+    def extend(self, token_ids: Sequence[int], trained: bool) -> None:
+        self.token_ids.extend(token_ids)
+        self.loss_mask.extend([trained] * len(token_ids))
+
+
+class ChatFormat(Protocol):
+    """Conversations to token ids and back. An effort of None is "high", or a template's own default."""
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens that end a reply."""
+
+    def prompt(self, prompt: str | Messages, tools: Tools | None = None, effort: str | None = None) -> list[int]:
+        """Ready for a reply. Text is used as it is, control tokens included."""
+
+    def sequences(
+        self, messages: Messages, tools: Tools | None = None, effort: str | None = None
+    ) -> list[TrainingSequence]:
+        """Each reply is trained once, with its end token, after the very ids that `prompt` gives for it."""
+
+    def completion(self, text: str) -> list[int]:
+        """Plain text, in which the spelling of a control token stays text."""
+
+    def reply(self, token_ids: Sequence[int], effort: str | None = None) -> Reply:
+        """Reads sampled ids, with or without the end token. Raises ValueError if they are malformed."""
+
+    def tool_results(self, messages: Messages, effort: str | None = None) -> list[int]:
+        """The ids from after a reply's end token to the start of the next reply. A template raises ValueError."""
+
+
+def check_text_prompt(tools: Tools | None) -> None:
+    if tools:
+        raise ValueError("tools need a prompt that is a list of messages; text is used as it is")

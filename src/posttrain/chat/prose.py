@@ -1,0 +1,70 @@
+"""The two passages of a prompt that are wording rather than structure."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from posttrain.chat.controls import DSML, END_THINK, THINK
+
+SCHEMAS = "{tool_schemas}"
+_FORMAT = 1
+
+_TOOLS = f"""# Tools
+
+These tools are at hand, one JSON schema to a line:
+
+{SCHEMAS}
+
+To call some, end your reply with a blank line and one block of this form:
+
+<{DSML}tool_calls>
+<{DSML}invoke name="TOOL">
+<{DSML}parameter name="NAME" string="true">text, unquoted and unescaped</{DSML}parameter>
+<{DSML}parameter name="NAME" string="false">any other value, as JSON</{DSML}parameter>
+</{DSML}invoke>
+</{DSML}tool_calls>
+
+Write one invoke for each call, and keep to the schemas. A reply that opens with {THINK} closes its reasoning with \
+{END_THINK} before it answers or calls.
+"""
+_THINK_MAX = (
+    "Reason for as long as the problem deserves. Write out each step, try the other approaches that could work, "
+    "look for cases that would break your answer, and check it before you give it."
+)
+
+
+@dataclass(frozen=True)
+class Prose:
+    """It is part of the format, so the spelling of a control token in it is that token."""
+
+    tools: str = _TOOLS  # used as it is, with the schemas in place of {tool_schemas}
+    think_max: str = _THINK_MAX  # one blank line follows it
+
+    def __post_init__(self) -> None:
+        for name, text in asdict(self).items():
+            if not isinstance(text, str) or not text.strip():
+                raise ValueError(f"{name} must be text that is not empty, got {text!r}")
+        if (count := self.tools.count(SCHEMAS)) != 1:
+            raise ValueError(f"tools must hold {SCHEMAS} once, where the schemas go, but holds it {count} times")
+
+    @property
+    def think_max_paragraph(self) -> str:
+        return self.think_max.rstrip("\n") + "\n\n"
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Prose":
+        """From a JSON object with "tools", "think_max" or both. What it leaves out keeps its default."""
+        try:
+            content = json.loads(Path(path).read_bytes())
+            if not isinstance(content, dict):
+                raise ValueError("expected a JSON object")
+            if (version := content.pop("format", _FORMAT)) != _FORMAT:
+                raise ValueError(f"it has format {version!r}, and this version reads format {_FORMAT}")
+            if unknown := content.keys() - {each.name for each in fields(cls)}:
+                raise ValueError(f"unknown key {min(unknown)!r}; the keys are 'tools' and 'think_max'")
+            return cls(**content)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"cannot load prose from {path}: {error}") from error
+
+    def save(self, path: str | Path) -> None:
+        Path(path).write_text(json.dumps({"format": _FORMAT, **asdict(self)}, ensure_ascii=False, indent=1), "utf-8")

@@ -1,0 +1,180 @@
+"""Lays a conversation out in DeepSeek-V4's format, as pieces that become text or token ids."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from posttrain.chat.controls import (
+    ASSISTANT,
+    BEGIN,
+    DSML,
+    END,
+    END_THINK,
+    EXTRACTED_URL,
+    REMINDER,
+    TASKS,
+    THINK,
+    USER,
+    split_controls,
+    thinks,
+)
+from posttrain.chat.messages import (
+    Message,
+    Messages,
+    Tools,
+    arguments_of,
+    function_of,
+    in_message,
+    is_trained,
+    objects,
+    reasoning_of,
+    text_of,
+    to_json,
+)
+from posttrain.chat.prose import SCHEMAS, Prose
+
+_ROLES = {"system": [], "developer": [USER], "latest_reminder": [REMINDER]}
+
+
+@dataclass
+class Exchange:
+    """A reply, and all that lies between it and the reply before."""
+
+    context: list[str] = field(default_factory=list)
+    asked: bool = False  # the context has a user turn
+    task: list[str] = field(default_factory=list)  # what opens the reply, if it answers a Quick Instruction
+    remembers_from: int = 0  # the first exchange whose reasoning this reply sees
+    reasoning: str = ""
+    answer: list[str] = field(default_factory=list)  # with the end token; empty for the reply that is still to come
+    trained: bool = False
+
+    def prompt(self, thinking: bool) -> list[str]:
+        return [*self.context, *(self.task or [ASSISTANT, THINK if thinking else END_THINK])]
+
+    def reply(self, thinking: bool) -> list[str]:
+        return [self.reasoning, END_THINK, *self.answer] if thinking and self.answer and not self.task else self.answer
+
+
+def render(messages: Messages, tools: Tools | None = None, effort: str = "high", *, prose: Prose | None = None) -> str:
+    """The conversation as text. If it ends with a user turn or a task, the text ends where the reply begins.
+
+    Text cannot tell a control token from its spelling in a message. For token ids, use `chat_format`.
+    """
+    *finished, last = exchanges = lay_out(messages, tools, effort, prose or Prose())
+    if last.asked or last.task:
+        return "".join(pieces_of(exchanges, effort))
+    return "".join([*pieces_of(finished, effort), *last.context])
+
+
+def pieces_of(exchanges: Sequence[Exchange], effort: str) -> Iterator[str]:
+    for index, exchange in enumerate(exchanges):
+        thinking = thinks(effort) and index >= exchanges[-1].remembers_from
+        yield from exchange.prompt(thinking)
+        yield from exchange.reply(thinking)
+
+
+def lay_out(messages: Messages, tools: Tools | None, effort: str, prose: Prose, start: bool = True) -> list[Exchange]:
+    """One exchange for each reply, and one for the reply to come. Without `start`, earlier turns are taken as given."""
+    thinking, exchanges = thinks(effort), [Exchange()]
+    if not objects("messages", messages):
+        raise ValueError("there are no messages")
+    if start:
+        exchanges[0].context += [BEGIN, *split_controls(prose.think_max_paragraph if effort == "max" else "")]
+    if tools and messages[0].get("role") != "system":
+        exchanges[0].context += _tools(tools, prose)
+    elif tools and messages[0].get("tools"):
+        raise ValueError("tools are given twice: as an argument and in the system message")
+    elif tools:
+        messages = [{**messages[0], "tools": tools}, *messages[1:]]
+    interleaved, last_asked = bool(tools), 0
+    call_order: dict[str, int] = {}
+    for fused, turn in itertools.groupby(enumerate(messages), lambda each: each[1].get("role") in ("user", "tool")):
+        for place, (index, message) in enumerate(_in_call_order(list(turn), call_order)):
+            with in_message(index):
+                exchange, role = exchanges[-1], message.get("role")
+                if role == "assistant":
+                    call_order = _add_reply(exchange, message)
+                    exchanges.append(exchange := Exchange())
+                elif fused:
+                    exchange.context += ["\n\n" if place else USER, _user_text(message)]
+                elif isinstance(role, str) and role in _ROLES:
+                    exchange.context += [*_ROLES[role], text_of(message), *_tools(message.get("tools"), prose)]
+                else:
+                    raise ValueError(f"role must be user, assistant, tool, {', '.join(_ROLES)}, got {role!r}")
+                _check_extras(message)
+                if fused or role == "developer":
+                    exchange.asked, last_asked = True, len(exchanges) - 1
+                interleaved |= bool(message.get("tools"))
+                exchange.remembers_from = 0 if interleaved or not thinking else last_asked
+                exchange.task = _task(message, thinking)
+    return exchanges
+
+
+def _check_extras(message: Message) -> None:
+    """Keys that would change what the model is told, where the format has no place for them."""
+    for key, roles in (("tools", ("system", "developer")), ("tool_calls", ("assistant",)), ("response_format", ())):
+        if message.get(key) and message["role"] not in roles:
+            raise ValueError(f"a {message['role']} message cannot have {key}")
+
+
+def _in_call_order(turn: list[tuple[int, Message]], order: dict[str, int]) -> list[tuple[int, Message]]:
+    results = [each for each in turn if each[1].get("role") == "tool"]
+    ordered = iter(sorted(results, key=lambda each: order.get(str(each[1].get("tool_call_id")), 0)))
+    return [next(ordered) if each[1].get("role") == "tool" else each for each in turn]
+
+
+def _user_text(message: Message) -> str:
+    if message["role"] == "user":
+        return text_of(message)
+    # The tags are ordinary text, so a result could close itself and go on as the user. In JSON, \/ still means /.
+    result = text_of(message).replace("</tool_result", "<\\/tool_result")
+    return f"<tool_result>{result}</tool_result>"
+
+
+def _tools(tools: Tools | None, prose: Prose) -> list[str]:
+    if not tools:
+        return []
+    before, after = prose.tools.split(SCHEMAS)
+    schemas = "\n".join(to_json(dict(function_of(tool))) for tool in objects("tools", tools))
+    return ["\n\n", *split_controls(before), schemas, *split_controls(after)]
+
+
+def _add_reply(exchange: Exchange, message: Message) -> dict[str, int]:
+    """Returns the place of each call by its id."""
+    calls = objects("tool_calls", message.get("tool_calls") or [])
+    exchange.reasoning, exchange.trained = reasoning_of(message), is_trained(message)
+    exchange.answer = [text_of(message)]
+    if calls:
+        invokes = [piece for call in calls for piece in _invoke(function_of(call))]
+        exchange.answer += ["\n\n<", DSML, "tool_calls>\n", *invokes, "</", DSML, "tool_calls>"]
+    exchange.answer.append(END)
+    return {str(call["id"]): place for place, call in enumerate(calls) if call.get("id") is not None}
+
+
+def _invoke(function: Message) -> list[str]:
+    lines = []
+    for key, value in arguments_of(function).items():
+        string, text = ("true", value) if isinstance(value, str) else ("false", to_json(value))
+        lines += ["<", DSML, f'parameter name={_quoted(key)} string="{string}">{text}</', DSML, "parameter>\n"]
+    return ["<", DSML, f"invoke name={_quoted(function['name'])}>\n", *(lines or ["\n"]), "</", DSML, "invoke>\n"]
+
+
+def _quoted(name: object) -> str:
+    if not isinstance(name, str) or '"' in name or "\n" in name:
+        raise ValueError(f"the name of a tool or an argument must be text without quotes or newlines, got {name!r}")
+    return f'"{name}"'
+
+
+def _task(message: Message, thinking: bool) -> list[str]:
+    if (task := message.get("task")) is None:
+        return []
+    if not isinstance(task, str) or task not in TASKS:
+        raise ValueError(f"task must be one of {', '.join(TASKS)}, got {task!r}")
+    roles = ("assistant",) if task == "title" else ("user", "developer")
+    if message["role"] not in roles:
+        raise ValueError(f"the task {task!r} belongs on a message with the role {roles[0]!r}")
+    if task == "read_url":
+        if not (url := text_of(message, "url")):
+            raise ValueError("the task 'read_url' needs a url")
+        return [EXTRACTED_URL, url, TASKS[task]]
+    return [ASSISTANT, THINK if thinking else END_THINK, TASKS[task]] if task == "action" else [TASKS[task]]

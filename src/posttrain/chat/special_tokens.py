@@ -1,0 +1,63 @@
+"""Teaches another model's tokenizer, and its embeddings, the tokens of DeepSeek-V4's format."""
+
+import json
+import re
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+from posttrain.chat.controls import BEGIN, CONTROLS, DSML, END, END_THINK, THINK
+from posttrain.chat.deepseek import missing_controls
+from posttrain.chat.prose import SCHEMAS, Prose
+
+
+def add_special_tokens(tokenizer: Any, model: Any = None, *, prose: Prose | None = None) -> list[str]:
+    """Changes both in place, and returns the tokens that were new. Call it before wrapping or sharding the model.
+
+    The format's end token becomes the end token of both, and the format becomes the tokenizer's chat template.
+    """
+    from tokenizers import AddedToken
+
+    known, added = tokenizer.get_vocab(), missing_controls(tokenizer)
+    # A new token starts out like those that say the same in words, and the two ends like the model's own.
+    words = {each: " ".join(re.findall("[A-Za-z]+", each.replace("/", "end "))) for each in CONTROLS}
+    like = {each: tokenizer.encode(text, add_special_tokens=False) for each, text in words.items()}
+    ends = {BEGIN: tokenizer.bos_token_id, END: tokenizer.eos_token_id}
+    like |= {each: [index] for each, index in ends.items() if index is not None}
+    # Decoding that skips special tokens must leave what the parser needs.
+    tokens = [AddedToken(each, special=each not in (THINK, END_THINK, DSML), normalized=False) for each in added]
+    tokenizer.add_tokens(tokens)
+    tokenizer.eos_token, tokenizer.chat_template = str(END), _template(prose or Prose())
+    if model is not None:
+        rows = model.get_input_embeddings().weight.shape[0]
+        ids = {each: tokenizer.convert_tokens_to_ids(str(each)) for each in CONTROLS}
+        new = {index: like[each] for each, index in ids.items() if each not in known or index >= rows}
+        _add_rows(model, new, trained=min([rows, *new]))
+        for config in (model.config.get_text_config(), getattr(model, "generation_config", None)):
+            if config is not None:
+                config.eos_token_id = ids[END]
+    return added
+
+
+def _add_rows(model: Any, like: Mapping[int, list[int]], trained: int) -> None:
+    """Each new row lies halfway between the mean row and its likes: distinct, and with a logit that never leads."""
+    import torch
+
+    if (size := max(like, default=-1) + 1) > model.get_input_embeddings().weight.shape[0]:
+        with torch.random.fork_rng(devices=[]):
+            model.resize_token_embeddings(size, mean_resizing=False)
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = {getattr(layer, name, None) for layer in layers for name in ("weight", "bias")} - {None}
+    with torch.no_grad():
+        for table in tables:
+            mean = table[:trained].mean(0, dtype=torch.float32)
+            for index, others in like.items():
+                others = [each for each in others if each < trained]
+                table[index] = (mean + table[others].mean(0, dtype=torch.float32)) / 2 if others else mean
+
+
+def _template(prose: Prose) -> str:
+    before, after = prose.tools.split(SCHEMAS)
+    settings = {"before_schemas": before, "after_schemas": after, "think_max": prose.think_max_paragraph}
+    lines = [f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in settings.items()]
+    return "".join(lines) + files(__package__).joinpath("deepseek_v4.jinja").read_text("utf-8")

@@ -1,0 +1,115 @@
+"""Runs a model's own chat template so that only the template can produce a control token."""
+
+import re
+import uuid
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from posttrain.chat.codec import Codec
+from posttrain.chat.controls import Control, any_of, split_controls, thinks
+from posttrain.chat.messages import Message, Messages, Tools, arguments_of, function_of, in_message, objects
+
+QUESTION = {"role": "user", "content": "?"}
+
+
+class TemplateText:
+    """In its texts, each spelling that came from a message is replaced by a secret number until `pieces`."""
+
+    def __init__(self, tokenizer: Any, codec: Codec, arguments: Mapping[str, Any]) -> None:
+        self._tokenizer, self._codec, self._arguments = tokenizer, codec, arguments
+        self.source = str(tokenizer.chat_template or "")
+        self.secret = f"{uuid.uuid4().int:039}"  # digits pass through any filter
+        self._spellings = ["", *codec.ids]
+        self._numbers = {each: f"{self.secret}{index:07}" for index, each in enumerate(self._spellings)}
+        self._number, self._special = re.compile(self.secret + r"(\d{7})"), any_of(codec.special)
+        self._starts = tuple({each[:length] for each in codec.ids for length in range(1, len(each))})
+
+    def options(self, tools: Tools | None, effort: str | None) -> dict[str, Any]:
+        options = dict(self._arguments)
+        if tools:
+            if self.source and "tools" not in self.source:
+                raise ValueError("the model's chat template has no place for tools; the deepseek-v4 format has")
+            options["tools"] = self._disguise(tools, keep_none=True)
+        if effort is not None:
+            thinking, least = thinks(effort), "none" if re.search("[\"']none[\"']", self.source) else "low"
+            switches = {
+                "enable_thinking": thinking,
+                "thinking": thinking,
+                "thinking_mode": "thinking" if thinking else "chat",
+                "thinking_budget": -1 if thinking else 0,
+                "reasoning_effort": "high" if thinking else least,
+            }
+            options |= {name: value for name, value in switches.items() if name in self._variables}
+        return options
+
+    def disguise(self, messages: Messages) -> list[Message]:
+        disguised = []
+        for index, message in enumerate(objects("messages", messages)):
+            with in_message(index):
+                disguised.append(self._disguise_message(message))
+        return disguised
+
+    def render(self, disguised: Messages, options: Mapping[str, Any], for_reply: bool) -> str:
+        if not self.source:
+            raise ValueError("the prompt is a list of messages, but no model has a chat template")
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(disguised), tokenize=False, add_generation_prompt=for_reply, **options
+            )
+        except (TemplateError, TypeError, IndexError) as error:
+            raise ValueError(f"the chat template refuses these messages: {error}") from error
+
+    def probe(self, *messages: Message, effort: str | None = None) -> str:
+        """How the template writes a question and these messages, or its prompt. Empty if it refuses."""
+        options = self.options(None, effort)
+        try:
+            return self.render([QUESTION, *messages], options, for_reply=not messages)
+        except ValueError:
+            return ""
+
+    def pieces(self, text: str) -> list[str]:
+        return [
+            piece if isinstance(piece, Control) else self._number.sub(lambda each: self._spellings[int(each[1])], piece)
+            for piece in split_controls(text, self._codec.spelling)
+        ]
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        """The bare names in the template's tags, which leaves out attributes such as `message.thinking`."""
+        tags = " ".join(re.findall(r"\{[{%](.*?)[%}]\}", self.source, re.DOTALL))
+        return set(re.findall(r"(?<![.\w'\"])\w+", tags))
+
+    @cached_property
+    def _takes_json_arguments(self) -> bool:
+        """Most templates want an object, and would quote JSON text a second time."""
+        function = {"name": "f", "arguments": f'{{"a": {self.secret}}}'}
+        call = {"id": "0" * 9, "type": "function", "function": function}
+        return function["arguments"] in self.probe({"role": "assistant", "content": "", "tool_calls": [call]})
+
+    def _disguise_message(self, message: Message) -> Message:
+        disguised, content = self._disguise(message), message.get("content")
+        if message.get("role") == "assistant" and isinstance(content, str):
+            # Data for such models has the reply's own <think> and <tool_call> here, and templates look for them.
+            disguised["content"] = self._special.sub(lambda match: self._numbers[match[0]], content)
+        elif isinstance(content, list | tuple):
+            for part in disguised["content"][:-1]:  # or two parts could spell a token between them
+                if isinstance(part, dict) and str(part.get("text")).rstrip().endswith(self._starts):
+                    part["text"] += self._numbers[""]
+        if disguised.get("tool_calls") and "tool_calls" in self.source:
+            for function in map(function_of, objects("tool_calls", disguised["tool_calls"])):
+                if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+                    arguments = function["arguments"] if self._takes_json_arguments else arguments_of(function)
+                    function["arguments"] = self._disguise(arguments, keep_none=True)
+        return disguised
+
+    def _disguise(self, value: Any, keep_none: bool = False) -> Any:
+        """Tables fill the keys that a message lacks with None."""
+        if isinstance(value, str):
+            return self._codec.spelling.sub(lambda match: self._numbers[match[0]], value)
+        if isinstance(value, Mapping):
+            kept = ((key, each) for key, each in value.items() if keep_none or each is not None)
+            return {self._disguise(key): self._disguise(each, keep_none) for key, each in kept}
+        return [self._disguise(each, keep_none) for each in value] if isinstance(value, list | tuple) else value
