@@ -24,4 +24,3 @@ class CallResult(ExecResult):
 class TerminalOutput:
     data: bytes
     exit_code: int | None = None  # None while the program runs
-    truncated: bool = False  # unread output passed the limit, and the oldest was dropped

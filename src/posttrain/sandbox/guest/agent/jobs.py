@@ -1,0 +1,184 @@
+"""A request under way: its input, its limited output, its deadline and its end."""
+
+import os
+import select
+import time
+
+from . import programs, wire
+from .loop import Loop
+from .trees import Tree
+
+KILLED = 137
+_LARGEST_PIPE = 1 << 20
+
+
+class Job:
+    def __init__(self, loop: Loop, table: "dict[int, Job]") -> None:
+        self.loop, self.table = loop, table
+        self.id = 0
+        self.outputs: dict[int, int] = {}  # descriptor -> kind of frame
+        self.room = self.value_room = 0
+        self.timed_out = self.truncated = False
+        self.stdin = -1
+        self._unwritten: list[tuple[memoryview, bool]] = []
+
+    def begin(self, id: int, timeout: float | None, output_bytes: int) -> None:
+        self.id, self.room, self.value_room = id, output_bytes, output_bytes
+        self.timed_out = self.truncated = False
+        self.table[id] = self
+        if timeout is not None:
+            self.loop.deadlines[self.expire] = time.monotonic() + timeout
+
+    def kill(self) -> None:
+        raise NotImplementedError
+
+    def expire(self) -> None:
+        self.timed_out = True
+        self.kill()
+
+    def disown(self) -> None:
+        """Its output is still read, so that a background job neither blocks nor dies of a broken pipe."""
+        self.table.pop(self.id, None)
+        self.id = 0
+
+    def report(self, code: int) -> None:
+        """Takes only what the pipes hold now: a child may keep them open for ever."""
+        for fd in list(self.outputs):
+            left = _LARGEST_PIPE
+            while left > 0 and (size := self.read(fd)):
+                left -= size
+        self.loop.deadlines.pop(self.expire, None)
+        ending = wire.ENDING.pack(KILLED if self.timed_out else code & 255, self.timed_out, self.truncated)
+        self.loop.send(wire.EXIT, self.id, ending)
+
+    def finish(self, code: int) -> None:
+        self.report(code)
+        self.disown()
+        self.close_input()
+
+    def refuse(self, error: OSError) -> None:
+        code, message = programs.refusal(error)
+        self.emit(wire.STDERR, message)
+        self.finish(code)
+
+    def add_output(self, fd: int, kind: int) -> None:
+        os.set_blocking(fd, False)
+        self.outputs[fd] = kind
+        self.listen(fd)
+
+    def listen(self, fd: int) -> None:
+        def ready() -> None:
+            self.read(fd)
+
+        self.loop.watch(fd, ready)
+
+    def read(self, fd: int, size: int = wire.CHUNK) -> int:
+        try:
+            data = os.read(fd, size)
+        except BlockingIOError:
+            return 0
+        except OSError:  # how a terminal ends
+            data = b""
+        if data:
+            self.emit(self.outputs[fd], data)
+        else:
+            del self.outputs[fd]
+            self.loop.close(fd)
+        return len(data)
+
+    def emit(self, kind: int, data: bytes) -> None:
+        if kind == wire.VALUE:
+            kept = data[: self.value_room]
+            self.value_room -= len(kept)
+        else:
+            kept = data[: self.room]
+            self.room -= len(kept)
+        self.truncated |= len(kept) < len(data)
+        if kept:
+            self.loop.send(kind, self.id, kept)
+
+    def add_input(self, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self.stdin = fd
+
+    def feed(self, data: bytes, last: bool) -> None:
+        """Each piece but the last is acknowledged once it is written, which paces the host."""
+        self._unwritten.append((memoryview(data), last))
+        self._write()
+
+    def close_input(self) -> None:
+        self._unwritten.clear()
+        if self.stdin >= 0:
+            self.loop.close(self.stdin)
+            self.stdin = -1
+
+    def written(self) -> None:
+        self.loop.send(wire.ACK, self.id)
+
+    def _write(self) -> None:
+        while self._unwritten and self.stdin >= 0:
+            data, last = self._unwritten[0]
+            try:
+                while data:
+                    data = data[os.write(self.stdin, data) :]
+            except BlockingIOError:
+                self._unwritten[0] = data, last
+                return self.loop.watch(self.stdin, self._write, select.EPOLLOUT)
+            except OSError:  # nobody reads it any more
+                last = True
+            del self._unwritten[0]
+            if last:
+                self.close_input()
+            else:
+                self.written()
+        self.loop.unwatch(self.stdin)
+
+
+class Process(Job):
+    """A job that is a child of the agent."""
+
+    tree: Tree | None = None
+    pid = 0
+
+    def spawn(self, arguments: list[str], env: dict[str, str], actions: list, oom_score: int) -> None:
+        self.release()
+        self.tree = Tree()
+        # Inherited: when memory runs out, the kernel picks a command and not the agent.
+        os.write(oom_score, b"1000")
+        try:
+            self.pid = programs.spawn(arguments, env, actions)
+        finally:
+            os.write(oom_score, b"0")
+        self.loop.children[self.pid] = self.ended
+
+    def spawn_piped(self, arguments: list[str], env: dict[str, str], kinds: list[int], oom_score: int) -> None:
+        """Descriptors 1, 2, ... become outputs of these kinds."""
+        ends = []
+        try:
+            theirs, ours = os.pipe()
+            ends.append(theirs)
+            self.add_input(ours)
+            for kind in kinds:
+                ours, theirs = os.pipe()
+                ends.append(theirs)
+                self.add_output(ours, kind)
+            self.spawn(arguments, env, [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(ends)], oom_score)
+        finally:
+            for fd in ends:
+                os.close(fd)
+
+    def ended(self, code: int) -> None:
+        self.finish(code)
+
+    def finish(self, code: int) -> None:
+        super().finish(code)
+        self.release()
+
+    def kill(self) -> None:
+        if self.tree is not None:
+            self.tree.kill()
+
+    def release(self) -> None:
+        if self.tree is not None:
+            self.tree.close()
+            self.tree = None

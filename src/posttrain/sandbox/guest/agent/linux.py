@@ -1,0 +1,87 @@
+"""System calls that Python lacks."""
+
+import ctypes
+import fcntl
+import os
+import struct
+
+import _socket
+
+NEWNS, NEWUTS, NEWIPC, NEWPID, NEWNET = 0x20000, 0x4000000, 0x8000000, 0x20000000, 0x40000000
+RDONLY, NOSUID, NODEV, NOEXEC, REMOUNT, NOATIME, BIND, RECURSIVE = 1, 2, 4, 8, 32, 1024, 4096, 16384
+SET_DUMPABLE, CAPBSET_DROP, SET_CHILD_SUBREAPER, SET_NO_NEW_PRIVS = 4, 24, 36, 38
+
+# What root needs to own its files, change user and serve on a low port.
+COMMAND_CAPABILITIES = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "NET_BIND_SERVICE": 10,
+}
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+def call(name: str, *arguments: object) -> None:
+    if getattr(_LIBC, name)(*arguments) < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name}: {os.strerror(number)}")
+
+
+def prctl(option: int, value: int) -> None:
+    call("prctl", option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    call("mount", os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), options.encode())
+
+
+def read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def write_all(fd: int, data: bytes | bytearray) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]
+
+
+def read_exactly(fd: int, size: int) -> bytes:
+    parts = []
+    while size:
+        if not (part := os.read(fd, size)):
+            raise EOFError
+        parts.append(part)
+        size -= len(part)
+    return b"".join(parts)
+
+
+def exit_code(status: int) -> int:
+    code = os.waitstatus_to_exitcode(status)
+    return code if code >= 0 else 128 - code
+
+
+def raise_loopback() -> None:
+    set_flags, up = 0x8914, 1
+    handle = _socket.socket(_socket.AF_UNIX)
+    fcntl.ioctl(handle.fileno(), set_flags, struct.pack("16sH22x", b"lo", up))
+    handle.close()
+
+
+def bound_capabilities() -> None:
+    """This process keeps its capabilities; every program that it starts has a command's at most."""
+    for capability in range(int(read("/proc/sys/kernel/cap_last_cap")) + 1):
+        if capability not in COMMAND_CAPABILITIES.values():
+            prctl(CAPBSET_DROP, capability)
+    prctl(SET_NO_NEW_PRIVS, 1)
+
+
+def drop_capabilities() -> None:
+    """Keep a command's only."""
+    mask, version = sum(1 << number for number in COMMAND_CAPABILITIES.values()), 0x20080522
+    call("capset", ctypes.create_string_buffer(struct.pack("Ii", version, 0)), struct.pack("2I16x", mask, mask))
