@@ -122,7 +122,7 @@ class Judge:
         if rollout.finish_reason != "stop":  # "1" may be the start of "10"
             raise ValueError(f"the judgement was cut off at {self.config.max_new_tokens} tokens")
         reply = self._chat.reply(rollout.token_ids, effort=self.config.effort)
-        return parse_verdict(reply.content, _texts(shown))
+        return parse_verdict(reply.message["content"], _texts(shown))
 
 
 def _texts(attempts: Sequence[Attempt]) -> list[str]:
