@@ -57,6 +57,20 @@ def test_streaming_changes_no_bit_and_reads_each_weight_once_a_wave(folders):
             assert torch.equal(pool.hidden_states("a", sample), resident.hidden_states("a", sample))
 
 
+def test_a_group_shares_its_prompt_while_streaming_and_its_routing_is_ignored(tmp_path):
+    folder, prompt = save_tiny(tmp_path, "qwen3_moe"), list(range(3, 23))
+    routing = {"routing": torch.tensor([0, 1]).expand(24, 2, 2)}
+    samples = [Sample.from_completion(f"s{n}", prompt, [n, 5, 6, 7], fields=routing) for n in range(8)]
+    # Whole, the samples would take 8 passes and 3 waves.
+    resident = open_pool({"t": folder}, batch_tokens=36)
+    streamed = open_pool({"t": folder}, memory_gb=0, batch_tokens=36, wave_tokens=72)
+    for pool in (resident, streamed):
+        pool.score(samples)
+    assert streamed.counters.bytes_read < (folder / "model.safetensors").stat().st_size
+    assert all(torch.equal(streamed.hidden_states("t", each), resident.hidden_states("t", each)) for each in samples)
+    assert_same_logits(streamed, "t", load(folder), samples)
+
+
 @pytest.mark.parametrize(
     "config",
     [{}, STREAMED, {"memory_gb": 0.001}, {"resident_heads": 1}, {"resident_heads": 2, "memory_gb": 0, "cache_gb": 0}],

@@ -1,6 +1,7 @@
 """Bin packing on the histogram of lengths: a row's pattern is found once, and used as often as the counts allow."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from numbers import Integral
 
 import numpy as np
@@ -42,6 +43,19 @@ def pack(lengths: ArrayLike, capacity: int) -> Integers:
     taken = per_row * repeats
     rows[order] = first_row.repeat(taken) + positions(taken) // per_row.repeat(taken)
     return rows
+
+
+def runs_within(sizes: Iterable[int], limit: int) -> list[list[int]]:
+    """Consecutive runs of numbers whose sizes keep within `limit`. A larger item is alone in its run."""
+    runs: list[list[int]] = []
+    room = 0
+    for index, size in enumerate(sizes):
+        if size > room or not runs:
+            runs.append([])
+            room = limit
+        runs[-1].append(index)
+        room -= size
+    return runs
 
 
 def positions(lengths: ArrayLike) -> Integers:

@@ -1,37 +1,49 @@
 """Runs samples through a model and keeps the hidden states that predict their trained tokens."""
 
+import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from posttrain.data import PackedBatch, Sample, pack
-from posttrain.data.packing import check_count, members
+from posttrain.data import PackedBatch, Sample
+from posttrain.data.packing import Integers, check_count, members
 from posttrain.models.head import last_hidden_states
 from posttrain.models.packed_forward import packed_hidden_states, probe_packing
+from posttrain.models.prefixes import common_prefixes, split_tree
+from posttrain.models.routing import replay_routing
+from posttrain.models.segments import Segments, take_rows
 from posttrain.prefetch import to_device
 
 # A bucket's padding may reach this share of its tokens, and a few more: a pass costs more than so few tokens do.
 _PADDING_SHARE = 0.2
 _FREE_PADDING = 64
+_RANDOM = re.compile("drop|jitter|noise")
 
 
 class Backbone:
     """Making one runs exactly one forward pass, to learn whether samples can share a row (`packs`).
 
     Where they cannot, each sample has its own row, and samples of about the same length share a forward pass.
+    With `replays_routing`, a sample's field "routing" ([L, MoE layers, k]; -1 leaves it free) chooses the experts.
     """
 
-    def __init__(self, model: Any, device: torch.device | None = None) -> None:
-        self._model, self._device = model, torch.device(device or model.device)
+    def __init__(self, model: Any, device: torch.device | None = None, *, replays_routing: bool = True) -> None:
+        self._model, self._device, self._replays = model, torch.device(device or model.device), replays_routing
         self._vocab_size = model.get_input_embeddings().weight.shape[0]
-        self.packs = probe_packing(model, self._device)
+        self.packs, self._shares = probe_packing(model, self._device)
         # LongRoPE changes every position's frequencies once the longest sample of a pass exceeds this length.
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         self._rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+
+    @property
+    def shares(self) -> bool:
+        """Whether a pass computes a common prefix once. Under dropout, each sample needs its own."""
+        return self._shares and not any(module.training and _is_random(module) for module in self._model.modules())
 
     def __call__(self, samples: Sequence[Sample] | PackedBatch, passes: int | None = None) -> Tensor:
         """[trained tokens, H], sample after sample.
@@ -62,36 +74,106 @@ class Backbone:
     def split(self, samples: Sequence[Sample] | PackedBatch, max_tokens: int | None = None) -> list[list[int]]:
         """Groups of ascending indices, each of which takes exactly one forward pass.
 
-        A group has at most `max_tokens` tokens, padding included. A sample longer than that has a group to itself.
+        A group computes at most `max_tokens` tokens: padding counts, and a common prefix counts once. A sample longer
+        than that has a group to itself. Samples with a common prefix stay together as far as they fit.
         """
-        lengths = np.array([len(sample) for sample in _as_samples(samples)], np.int64)
-        if max_tokens is None:
-            max_tokens = max(1, len(lengths) * int(lengths.max(initial=0)))
-        check_count("max_tokens", max_tokens)
+        samples = _as_samples(samples)
+        if self._replays:
+            _check_routings(samples)
+        lengths = np.array([len(sample) for sample in samples], np.int64)
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens)
+        limit = max_tokens or max(1, len(lengths) * int(lengths.max(initial=0)))
         is_long = (lengths - 1 > self._rope_switch) & (self._rope_switch > 0)
         groups = []
-        for chosen in members(is_long.astype(np.int64)):
-            sizes = lengths[chosen]
-            labels = pack(sizes.clip(max=max_tokens), max_tokens) if self.packs else _buckets(sizes, max_tokens)
-            groups += [chosen[group].tolist() for group in members(labels)]
+        for chosen in filter(len, members(is_long.astype(np.int64))):
+            if not self.packs:
+                groups += [chosen[group].tolist() for group in members(_buckets(lengths[chosen], limit))]
+            elif lengths[chosen].sum() <= limit:
+                groups.append(chosen.tolist())
+            else:
+                order, shared = self._tree([samples[index] for index in chosen])
+                parts = split_tree(lengths[chosen[order]].tolist(), shared, limit)
+                groups += [sorted(chosen[order[part]].tolist()) for part in parts]
         return groups
+
+    def tokens(self, samples: Sequence[Sample] | PackedBatch) -> int:
+        """What a group from `split` counts against its limit."""
+        samples = _as_samples(samples)
+        if not self.packs:
+            return len(samples) * max(map(len, samples), default=0)
+        return sum(map(len, samples)) - sum(self._tree(samples)[1])
+
+    def _tree(self, samples: Sequence[Sample]) -> tuple[Integers, list[int]]:
+        if len(samples) > 1 and self.shares:
+            token_ids = [each[:-1] for each in _on_host([sample.token_ids for sample in samples], torch.int32)]
+            order, shared = common_prefixes(token_ids, [self._routing(sample) for sample in samples])
+            if any(shared):
+                return np.array(order), shared
+        return np.arange(len(samples)), [0] * len(samples)
 
     def _forward(self, samples: Sequence[Sample]) -> Tensor:
         # A sample's last token predicts nothing, so it is left out.
-        token_ids = [sample.token_ids[:-1] for sample in samples if len(sample) > 1]
-        scored = [sample.loss_mask[1:] for sample in samples if len(sample) > 1]
-        if not token_ids:
-            token_ids, scored = [torch.zeros(1, dtype=torch.long)], [torch.zeros(1, dtype=torch.bool)]
-        if self.packs:
-            inputs, mask = torch.cat(token_ids), torch.cat(scored)
-        else:  # padding on the right needs no mask: no real token can see it
-            inputs, mask = pad_sequence(token_ids, batch_first=True), pad_sequence(scored, batch_first=True).flatten()
-        inputs, kept = to_device(inputs, self._device).long(), to_device(mask.nonzero().squeeze(1), self._device)
-        if self.packs:
-            hidden = packed_hidden_states(self._model, inputs, [len(each) for each in token_ids])
-        else:
-            hidden = last_hidden_states(self._model, inputs, use_cache=False).flatten(0, 1)
-        return hidden.index_select(0, kept)
+        samples = [sample for sample in samples if len(sample) > 1] or [Sample.from_completion("idle", [0, 0], [])]
+        return self._in_one_row(samples) if self.packs else self._in_padded_rows(samples)
+
+    def _in_one_row(self, samples: Sequence[Sample]) -> Tensor:
+        order, shared = self._tree(samples)
+        ordered = [samples[index] for index in order]
+        segments = Segments([len(sample) - 1 for sample in ordered], self._device, shared)
+        inputs = torch.cat([sample.token_ids[start:-1] for sample, start in zip(ordered, shared, strict=True)])
+        routings = [each[start:-1] for each, start in zip(self._routings(ordered), shared, strict=False)]
+        with self._replaying(torch.cat(routings) if routings else None):
+            hidden = packed_hidden_states(self._model, to_device(inputs, self._device).long(), segments)
+        if any(shared) and not segments.was_seen:  # since the probe, the model was compiled or given other attention
+            self._shares = False
+            return self._in_one_row(samples)
+        masks = _on_host([sample.loss_mask for sample in samples], torch.bool)
+        kept = np.concatenate(
+            [segments.paths[place][mask[1:]] for place, mask in zip(order.argsort(), masks, strict=True)]
+        )
+        return take_rows(hidden, to_device(torch.from_numpy(kept), hidden.device))
+
+    def _in_padded_rows(self, samples: Sequence[Sample]) -> Tensor:
+        """Padding on the right needs no mask: no real token can see it."""
+        inputs = pad_sequence([sample.token_ids[:-1] for sample in samples], batch_first=True)
+        mask = pad_sequence([sample.loss_mask[1:] for sample in samples], batch_first=True).flatten()
+        kept, routings = mask.nonzero().squeeze(1), [each[:-1] for each in self._routings(samples)]
+        with self._replaying(pad_sequence(routings, True, -1).flatten(0, 1) if routings else None):
+            hidden = last_hidden_states(self._model, to_device(inputs, self._device).long(), use_cache=False)
+        return hidden.flatten(0, 1).index_select(0, to_device(kept, hidden.device))
+
+    def _routing(self, sample: Sample) -> Tensor | None:
+        return sample.fields.get("routing") if self._replays else None
+
+    def _routings(self, samples: Sequence[Sample]) -> list[Tensor]:
+        """One for each sample, in a signed dtype; or none, if no sample has any."""
+        routings = [self._routing(sample) for sample in samples]
+        if (like := next((each for each in routings if each is not None), None)) is None:
+            return []
+        free = torch.full((), -1, dtype=torch.int32, device=like.device)
+        return [
+            free.expand(len(sample), *like.shape[1:]) if each is None else each.int()
+            for sample, each in zip(samples, routings, strict=True)
+        ]
+
+    def _replaying(self, routing: Tensor | None) -> AbstractContextManager[object]:
+        return nullcontext() if routing is None else replay_routing(self._model, routing)
+
+
+def _is_random(module: nn.Module) -> bool:
+    """Whether it draws random numbers in training. Many models keep a rate as a plain number, or in their config."""
+    if type(module).__module__ == nn.Dropout.__module__:
+        return bool(module.p)
+    settings = vars(module) | getattr(getattr(module, "config", None), "__dict__", {})
+    return any(isinstance(value, float) and value > 0 and _RANDOM.search(name) for name, value in settings.items())
+
+
+def _on_host(tensors: list[Tensor], dtype: torch.dtype) -> list[np.ndarray]:
+    """With one transfer for all of them."""
+    return np.split(
+        torch.cat(tensors).to("cpu", dtype).numpy(), np.cumsum([len(each) for each in tensors[:-1]], dtype=int)
+    )
 
 
 def _as_samples(samples: Sequence[Sample] | PackedBatch) -> Sequence[Sample]:
@@ -112,6 +194,16 @@ def _check_tokens(samples: Sequence[Sample], vocab_size: int) -> None:
     if samples and problem(samples):
         bad = next(each for each in samples if problem([each]))
         raise ValueError(f"sample {bad.id!r}: {problem([bad])}")
+
+
+def _check_routings(samples: Sequence[Sample]) -> None:
+    given = [(sample.id, sample.fields["routing"]) for sample in samples if "routing" in sample.fields]
+    for id, routing in given:
+        if routing.ndim != 3 or routing.is_floating_point() or routing.shape[1:] != given[0][1].shape[1:]:
+            raise ValueError(
+                f"sample {id!r}: routing must be integers [L, MoE layers, k], alike in all samples; "
+                f"got {routing.dtype} {list(routing.shape)}"
+            )
 
 
 def _buckets(lengths: np.ndarray, max_tokens: int) -> np.ndarray:

@@ -1,27 +1,17 @@
 """Causal attention over samples laid end to end. It costs the sum of their squares and builds no mask for the row."""
 
-from collections.abc import Sequence
-from functools import partial
-from itertools import accumulate
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from posttrain.prefetch import to_device
+from posttrain.models.segments import Run, Segments, take_rows
 
 # Queries taken at a time where a mask or the scores must be written out.
 _BLOCK = 512
-
-
-class Segments:
-    """The samples of a row. Not a dataclass or a tuple, which FSDP and its like would take apart and rebuild."""
-
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.lengths, self.longest = list(lengths), max(lengths)
-        self.bounds = to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
 
 
 class Variant(NamedTuple):
@@ -40,13 +30,30 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
     """[1, T, heads, D], from a query [1, heads, T, D], and a key and a value [1, key heads, T, D]."""
     if torch.amp.is_autocast_available(device := query.device.type) and torch.is_autocast_enabled(device):
         query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    if len(segments.runs) == 1:
+        return _attend_run(query, key, value, segments.runs[0], variant)[None]
+    # Copies of a long prefix are made again in the backward pass: kept, they would outweigh the row's activations.
+    pieces = zip(query.split([sum(run.queries) for run in segments.runs]), segments.runs, strict=True)
+    return torch.cat([_recomputed(_attend_run, piece, key, value, run, variant) for piece, run in pieces])[None]
+
+
+def _attend_run(query: Tensor, key: Tensor, value: Tensor, run: Run, variant: Variant) -> Tensor:
+    """All are [tokens, heads, D]: the run's queries, and the whole row's keys and values."""
+    if run.places is not None:
+        key, value = (take_rows(each, run.places.to(each.device)) for each in (key, value))
     if _has_flash_kernel(query, value, variant):
-        return _flash(query, key, value, segments, variant)
+        return _flash(query, key, value, run, variant)
     if query.is_cuda:  # of the fused kernels only flash takes grouped heads, and the unfused one keeps all the scores
         key, value = _for_each_head(key, query), _for_each_head(value, query)
     # One split, and not a slice for each sample: every slice's gradient would be as long as the row.
-    samples = zip(*(each.split(segments.lengths, dim=2) for each in (query, key, value)), strict=True)
-    return torch.cat([block.transpose(1, 2) for q, k, v in samples for block in _attend(q, k, v, variant)], dim=1)
+    samples = zip(
+        query[None].split(run.queries, 1), *(each[None].split(run.keys, 1) for each in (key, value)), strict=True
+    )
+    blocks = [
+        block for sample in samples for block in _attend(*(each.transpose(1, 2) for each in sample), variant=variant)
+    ]
+    return _joined([block.transpose(1, 2) for block in blocks], 1).squeeze(0)
 
 
 def _has_flash_kernel(query: Tensor, value: Tensor, variant: Variant) -> bool:
@@ -61,43 +68,62 @@ def _has_flash_kernel(query: Tensor, value: Tensor, variant: Variant) -> bool:
     )
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, variant: Variant) -> Tensor:
+def _flash(query: Tensor, key: Tensor, value: Tensor, run: Run, variant: Variant) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     # torch 2.11 takes no grouped heads here.
-    query, key, value = (_for_each_head(each, query)[0].transpose(0, 1) for each in (query, key, value))
-    bounds, longest = segments.bounds.to(query.device), segments.longest
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    # Where keys outnumber queries, this kernel aligns the last of each, for the window too. SDPA aligns the first.
     window = (-1 if variant.window is None else variant.window - 1, 0)
-    output = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=variant.scale, window_size=window)
+    starts, key_starts = run.bounds.to(query.device)
+    output = varlen_attn(
+        query, key, value, starts, key_starts, max(run.queries), max(run.keys), scale=variant.scale, window_size=window
+    )
     assert isinstance(output, Tensor)
-    return output[None]
+    return output
 
 
 def _for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
+    """Heads are the second axis of both."""
     groups = query.shape[1] // tensor.shape[1]
-    return tensor.unsqueeze(2).expand(-1, -1, groups, -1, -1).flatten(1, 2)
+    return tensor.unsqueeze(2).expand(-1, -1, groups, *tensor.shape[2:]).flatten(1, 2)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> list[Tensor]:
-    """One sample's output, in blocks of [1, heads, queries, D]."""
-    length = query.shape[2]
-    window = min(variant.window or length, length)
-    if window == length and not variant.needs_scores:
-        return [_fused(query, key, value, None, variant)]
-    if length <= _BLOCK:
+    """One sample's output, in blocks of [1, heads, queries, D]. The queries are the last of the keys' positions."""
+    length, earlier = query.shape[2], key.shape[2] - query.shape[2]
+    window = min(variant.window or key.shape[2], key.shape[2])
+    if window == key.shape[2] and not variant.needs_scores:
+        if not earlier:
+            return [_fused(query, key, value, None, variant)]
+        if length > max(_BLOCK, earlier):  # idle queries cost less than a mask, behind which nothing is skipped
+            return [_fused(pad(query, (0, 0, earlier, 0)), key, value, None, variant)[:, :, earlier:]]
+    if earlier >= window:
+        key, value, earlier = key[:, :, earlier - window + 1 :], value[:, :, earlier - window + 1 :], window - 1
+    if length <= _BLOCK and length * earlier <= _BLOCK**2:
         return [_attend_block(query, [key], [value], window, variant)]
-    queries, keys, values = (each.split(_BLOCK, dim=2) for each in (query, key, value))
-    # Computed again in the backward pass, so that only one block's scores and mask exist at a time.
-    attend = partial(checkpoint, _attend_block, use_reentrant=False) if torch.is_grad_enabled() else _attend_block
-    seen = (slice(max(0, index * _BLOCK - window + 1) // _BLOCK, index + 1) for index in range(len(queries)))
-    return [attend(block, keys[each], values[each], window, variant) for block, each in zip(queries, seen, strict=True)]
+    queries = query.split(_BLOCK, dim=2)
+    keys, values = (each.split([earlier, *(block.shape[2] for block in queries)], dim=2) for each in (key, value))
+    seen = (slice(max(0, (index * _BLOCK - window + 1) // _BLOCK + 1), index + 2) for index in range(len(queries)))
+    # Only one block's scores and mask exist at a time.
+    return [
+        _recomputed(_attend_block, block, keys[each], values[each], window, variant)
+        for block, each in zip(queries, seen, strict=True)
+    ]
+
+
+def _recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    return checkpoint(function, *arguments, use_reentrant=False) if torch.is_grad_enabled() else function(*arguments)
+
+
+def _joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
 
 
 def _attend_block(
     query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], window: int, variant: Variant
 ) -> Tensor:
-    """The queries are the last of the keys' positions."""
-    key, value = torch.cat(list(keys), dim=2), torch.cat(list(values), dim=2)
+    key, value = _joined(keys, 2), _joined(values, 2)
     earlier = key.shape[2] - query.shape[2]
     visible = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_(earlier).triu_(earlier - window + 1)
     if not variant.needs_scores:

@@ -6,21 +6,20 @@ there when a checkpointed layer runs again in the backward pass.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from posttrain.data.batch import position_ids
 from posttrain.models.head import last_hidden_states
-from posttrain.models.packed_attention import Segments, Variant, packed_attention
-from posttrain.prefetch import to_device
+from posttrain.models.packed_attention import Variant, packed_attention
+from posttrain.models.segments import Segments
 
 _NAMES = {"sdpa": "posttrain_sdpa", "eager": "posttrain_eager"}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -28,6 +27,14 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _UNDERSTOOD = {"scaling", "dropout", "softcap", "s_aux", "sliding_window"}
 _UNDERSTOOD |= {"position_ids", "is_causal", "return_dict", "output_hidden_states", "output_router_logits"}
 _PROBE_TOKENS = 16
+
+
+class Packing(NamedTuple):
+    packs: bool  # samples can share a row
+    shares: bool  # and in it, a common prefix
+
+    def __bool__(self) -> bool:
+        return self.packs
 
 
 class _PackedMask:
@@ -47,43 +54,46 @@ class _Probe:
 _ROW: ContextVar[Segments | _Probe | None] = ContextVar("packed_row", default=None)
 
 
-def packed_hidden_states(model: Any, token_ids: Tensor, lengths: Sequence[int]) -> Tensor:
+def packed_hidden_states(model: Any, token_ids: Tensor, segments: Segments) -> Tensor:
     """[T, H], for a model that `probe_packing` has passed."""
-    return _forward(model, token_ids, lengths, Segments(lengths, token_ids.device))
+    return _forward(model, token_ids, segments.positions, segments)
 
 
-def probe_packing(model: Any, device: torch.device) -> bool:
-    """Whether samples can share a row, from exactly one forward pass. If they cannot, the model is left as it was.
+def probe_packing(model: Any, device: torch.device) -> Packing:
+    """What samples can share, from exactly one forward pass. If nothing, the model is left as it was.
 
     The row is [B, A, B], and the two B must agree. A's embeddings are NaN, so a leak shows however faint it is and
     however coarse the dtype. The comparison is for what bypasses them: a use of the ids, or of the place in the row.
+    Then comes B's second half once more, as a branch from the first half, and it must agree too.
     """
     config, vocab_size = model.config.get_text_config(), model.get_input_embeddings().weight.shape[0]
     other, same = (torch.arange(2 * _PROBE_TOKENS, device=device) * 37 + 11).remainder(vocab_size).chunk(2)
-    token_ids, lengths, own = torch.cat([same, other, same]), [_PROBE_TOKENS] * 3, config._attn_implementation
+    own = config._attn_implementation
+    is_ours = own in _NAMES or own in _NAMES.values()
+    fork = _PROBE_TOKENS // 2 if is_ours else _PROBE_TOKENS
     if not _may_pack(model, config):
         with _inference(model):  # callers that stream the layers count on the pass
             last_hidden_states(model, same[None], use_cache=False)
-        return False
+        return Packing(False, False)
 
     def poison(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
         if _ROW.get() is not probe:  # another pass, interleaved with this one
             return embeddings
         return embeddings.index_fill(1, torch.arange(_PROBE_TOKENS, 2 * _PROBE_TOKENS, device=device), torch.nan)
 
-    probe, packs = _Probe(Segments(lengths, device)), False
+    probe, packs = _Probe(Segments([_PROBE_TOKENS] * 4, device, [0, 0, 0, fork])), False
     try:
         with _inference(model), model.get_input_embeddings().register_forward_hook(poison):
-            first, _, second = _forward(model, token_ids, lengths, probe).chunk(3)
-        coarse = first.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type)
-        error = (first - second).float().norm(dim=-1) / first.float().norm(dim=-1)
-        packs = bool(error.max() <= (2e-2 if coarse else 1e-4))
-        if config._attn_implementation in _NAMES.values():
-            packs = packs and bool(probe.understood) and all(probe.understood)
+            hidden = _forward(model, torch.cat([same, other, same, same[fork:]]), probe.segments.positions, probe)
+        coarse = hidden.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type)
+        first = torch.cat([hidden[:_PROBE_TOKENS], hidden[fork:_PROBE_TOKENS]]).float()
+        error = (first - hidden[2 * _PROBE_TOKENS :]).norm(dim=-1) / first.norm(dim=-1)
+        agrees = (error <= (2e-2 if coarse else 1e-4)).tolist()
+        packs = all(agrees[:_PROBE_TOKENS]) and (not is_ours or (bool(probe.understood) and all(probe.understood)))
     finally:
         if not packs:
             config._attn_implementation_internal = own
-    return packs
+    return Packing(packs, packs and is_ours and all(agrees))
 
 
 def _may_pack(model: Any, config: Any) -> bool:
@@ -92,15 +102,14 @@ def _may_pack(model: Any, config: Any) -> bool:
     return model._supports_attention_backend and not has_other_layers
 
 
-def _forward(model: Any, token_ids: Tensor, lengths: Sequence[int], row: Segments | _Probe) -> Tensor:
+def _forward(model: Any, token_ids: Tensor, positions: Tensor, row: Segments | _Probe) -> Tensor:
     # Flash and flex attention find the boundaries from the positions themselves, and are left alone.
     config = model.config.get_text_config()
     if config._attn_implementation in _NAMES:
         config._attn_implementation_internal = _NAMES[config._attn_implementation]
-    positions = to_device(position_ids(lengths), token_ids.device)
     token = _ROW.set(row)
     try:
-        return last_hidden_states(model, token_ids[None], position_ids=positions[None], use_cache=False)[0]
+        return last_hidden_states(model, token_ids[None], position_ids=positions[None], use_cache=False).squeeze(0)
     finally:
         _ROW.reset(token)
 
@@ -122,6 +131,7 @@ def _mask(own: str, **options: Any) -> Any:
     # A compiled graph cannot read a context variable. Under compilation, transformers' dense mask does the work.
     row, window = None if torch.compiler.is_compiling() else _ROW.get(), options.get("local_size")
     if isinstance(row, Segments):
+        row.was_seen = True
         return _PackedMask(row, window)
     mask = AttentionMaskInterface()[own](**options)
     if row is not None and isinstance(mask, Tensor) and not options.get("use_vmap"):  # vmap serves custom patterns
@@ -137,7 +147,7 @@ def _attention(
     if not torch.compiler.is_compiling() and isinstance(probe := _ROW.get(), _Probe):
         packed = next((packed for mask, packed in probe.masks if mask is attention_mask), None)
         given = [name for name, option in options.items() if option is not None and option is not False]
-        in_line = query.shape[2] == key.shape[2] == sum(probe.segments.lengths)
+        in_line = query.shape[2] == key.shape[2] == probe.segments.tokens
         probe.understood.append(packed is not None and in_line and set(given) <= _UNDERSTOOD)
         attention_mask = packed if probe.understood[-1] else attention_mask
     if not isinstance(attention_mask, _PackedMask):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from posttrain.data import Sample
+from posttrain.data.packing import runs_within
 from posttrain.losses import Head, KLOutput, Target, fused_kl_in_rounds
 from posttrain.memory import GIB, free_bytes
 from posttrain.models.description import Description
@@ -22,7 +23,7 @@ from posttrain.teachers.config import TeacherConfig
 from posttrain.teachers.counters import Counters
 from posttrain.teachers.feed import Feed, Need
 from posttrain.teachers.residency import divide_budget
-from posttrain.teachers.schedule import split_by_teacher, split_in_order
+from posttrain.teachers.schedule import split_by_teacher
 from posttrain.teachers.teacher import Teacher
 from posttrain.teachers.weights import PartStream
 
@@ -237,8 +238,8 @@ class TeacherPool:
         work = [(key, self._seen_by(name, sample)) for key, sample in wanted.items() if key not in self._cache]
         groups = self._teachers[name].backbone.split([sample for _, sample in work], self._config.batch_tokens)
         batches = [dict(work[index] for index in group) for group in groups]
-        sizes = (sum(map(len, batch.values())) for batch in batches)
-        return [[batches[index] for index in wave] for wave in split_in_order(sizes, self._config.wave_tokens)]
+        sizes = (self._teachers[name].backbone.tokens(list(batch.values())) for batch in batches)
+        return [[batches[index] for index in wave] for wave in runs_within(sizes, self._config.wave_tokens)]
 
     def _forward(self, teacher: Teacher, batch: Mapping[Key, Sample]) -> None:
         hidden = teacher.backbone(list(batch.values())).cpu()

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from posttrain.data.packing import runs_within
+
 K = TypeVar("K", bound=Hashable)
 
 
@@ -30,20 +32,7 @@ def choose_resident(sizes: Mapping[K, int], budget: float, window: int) -> set[K
 def split_by_teacher(heads: Sequence[frozenset[str]], lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
     """Micro-batches of sample numbers, in which samples that need the same heads follow one another."""
     order = sorted(range(len(heads)), key=lambda index: (len(heads[index]), sorted(heads[index])))
-    return [[order[each] for each in run] for run in split_in_order([lengths[each] for each in order], max_tokens)]
-
-
-def split_in_order(sizes: Iterable[int], limit: int) -> list[list[int]]:
-    """Consecutive runs of numbers whose sizes keep within `limit`. A larger item is alone in its run."""
-    runs: list[list[int]] = []
-    room = 0
-    for index, size in enumerate(sizes):
-        if size > room or not runs:
-            runs.append([])
-            room = limit
-        runs[-1].append(index)
-        room -= size
-    return runs
+    return [[order[each] for each in run] for run in runs_within([lengths[each] for each in order], max_tokens)]
 
 
 def plan_rounds(

@@ -76,7 +76,7 @@ class Teacher:
             self._scale, self._softcap = found.scale, found.softcap
 
         def backbone() -> None:
-            self.backbone = Backbone(self._skeleton.model, self._device)
+            self.backbone = Backbone(self._skeleton.model, self._device, replays_routing=False)
 
         self.run([head, backbone], stream, with_head=True)
 
