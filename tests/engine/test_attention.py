@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from posttrain.models.decoding import attention
-from posttrain.models.decoding.attention import Scoring, lay_out
+from posttrain.models.decoding import attention, page_reading, span_reading
+from posttrain.models.decoding.attention import lay_out
 from posttrain.models.decoding.model import Span
 from posttrain.models.decoding.pages import PagePool
+from posttrain.models.decoding.scoring import Scoring
 
 
 def plain_attention(query, keys, values, scoring):
@@ -31,9 +32,9 @@ def plain_attention(query, keys, values, scoring):
     ],
 )
 def test_ragged_attention(device, monkeypatch, dtype, heads, key_heads, key_size, value_size, window, softcap, sinks):
-    monkeypatch.setattr(attention, "_COPY_BELOW", 0.7)
+    monkeypatch.setattr(page_reading, "_COPY_BELOW", 0.7)
     monkeypatch.setattr(attention, "_SHORT_ROW", 4)
-    monkeypatch.setattr(attention, "_QUERY_BLOCK", 50)
+    monkeypatch.setattr(span_reading, "_QUERY_BLOCK", 50)
     scoring = Scoring(0.3, window, softcap, torch.randn(heads, device=device) if sinks else None)
     shapes = (heads, key_size), (key_heads, key_size), (key_heads, value_size)
     states = {row: [torch.randn(140, *shape).to(device, dtype) for shape in shapes] for row in "abcd"}

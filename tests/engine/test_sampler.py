@@ -26,7 +26,7 @@ def reference(logits, request):
 
 def draw(logits, request, seeds, positions):
     sampler = Sampler(len(logits), logits.device)
-    token_ids, logprobs = sampler(logits.expand(len(seeds), -1), [request] * len(seeds), seeds, positions)
+    token_ids, logprobs, _ = sampler(logits.expand(len(seeds), -1), [request] * len(seeds), seeds, positions)
     return torch.tensor(token_ids), torch.tensor(logprobs, dtype=torch.float64)
 
 
@@ -75,7 +75,7 @@ def test_rows_with_different_settings_do_not_affect_each_other(hardware):
     logits = torch.randn(6, 5000).to(hardware)
     options = [{}, {"temperature": 0}, {"top_k": 1}, {"top_p": 0.95}, {"top_k": 9000}, {"top_k": 300, "top_p": 0.1}]
     requests, seeds = [settings(**each) for each in options], [0, 1, 2, 3, 4, 2**63 - 1]
-    token_ids, logprobs = Sampler(5000, hardware)(logits, requests, seeds, [3] * 6)
+    token_ids, logprobs, _ = Sampler(5000, hardware)(logits, requests, seeds, [3] * 6)
     for row, request in enumerate(requests):
         assert token_ids[row] == draw(logits[row], request, [seeds[row]], [3])[0]
         expected = reference(logits[row], request if request.temperature else settings())

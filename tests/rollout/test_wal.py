@@ -346,8 +346,8 @@ def test_describing_changes_nothing_and_needs_no_lock(tmp_path):
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
-    (tmp_path / LOG).write_bytes(framing.file_header(2) + b"later")
-    with pytest.raises(ValueError, match="format version 2"):
+    (tmp_path / LOG).write_bytes(framing.file_header(3) + b"later")
+    with pytest.raises(ValueError, match="format version 3"):
         WriteAheadLog(tmp_path)
     assert (tmp_path / LOG).read_bytes().endswith(b"later")
 

@@ -13,10 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from posttrain.models.recomputation import around_recomputation
 from posttrain.prefetch import to_device
-
-# Where transformers' layers and torch's checkpoint wrapper keep the function that checkpoints them.
-_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
 class _Layer(NamedTuple):
@@ -78,48 +76,26 @@ def replay_routing(model: nn.Module, routing: Tensor) -> Iterator[None]:
     layers = _required_layers(model)
     _check(routing, layers)
     routing = to_device(routing, next(model.parameters()).device)
-    choices = list(zip(layers, routing.unbind(1), strict=True))
     with ExitStack() as stack:
-        stack.enter_context(_forced(choices))
-        for name, module in model.named_modules():
-            for attribute in vars(module).keys() & _CHECKPOINTERS:
-                inside = [each for each in choices if not name or f"{each[0].name}.".startswith(f"{name}.")]
-                stack.enter_context(_replaced(module, attribute, partial(_checkpoint, vars(module)[attribute], inside)))
+        for layer, wanted in zip(layers, routing.unbind(1), strict=True):
+            stack.enter_context(_forced(layer, wanted))
         yield
-
-
-def _checkpoint(
-    own: Callable[..., Any], choices: Any, function: Callable[..., Any], *arguments: Any, **options: Any
-) -> Any:
-    first = True
-
-    def again(*arguments: Any, **options: Any) -> Any:
-        nonlocal first
-        forced, first = () if first else choices, False  # the first run is inside `replay_routing`
-        with _forced(forced):
-            return function(*arguments, **options)
-
-    return own(again, *arguments, **options)
 
 
 @contextmanager
-def _forced(choices: Sequence[tuple[_Layer, Tensor]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for layer, wanted in choices:
-            force = _Force(layer, wanted)
-            forward = layer.chooser.forward
-            if getattr(forward, "func", None) is _run_forced:  # a backward pass inside another pass's replay
-                forward = forward.args[1]
-            stack.enter_context(_replaced(layer.chooser, "forward", partial(_run_forced, force, forward)))
-            stack.enter_context(layer.experts.register_forward_pre_hook(force.confirm, with_kwargs=True))
-        yield
-
-
-def _run_forced(force: "_Force", forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    with force.scope:
-        force.scope.enter_context(force)
-        force.started = True
-        return forward(*arguments, **options)
+def _forced(layer: _Layer, wanted: Tensor) -> Iterator[None]:
+    force, attributes = _Force(layer, wanted), vars(layer.chooser)
+    own, forward = attributes.get("forward"), layer.chooser.forward
+    if isinstance(forward, partial) and forward.func is _Force.run:  # a backward pass inside another pass's replay
+        forward = forward.args[1]
+    try:
+        attributes["forward"] = partial(_Force.run, force, forward)
+        with layer.experts.register_forward_pre_hook(force.confirm, with_kwargs=True):
+            yield
+    finally:
+        del attributes["forward"]
+        if own is not None:
+            attributes["forward"] = own
 
 
 class _Force(TorchFunctionMode):
@@ -127,8 +103,15 @@ class _Force(TorchFunctionMode):
 
     def __init__(self, layer: _Layer, wanted: Tensor) -> None:
         super().__init__()
-        self._layer, self._wanted, self.scope, self.started = layer, wanted, ExitStack(), False
+        self._layer, self._wanted, self._scope, self._choosing = layer, wanted, ExitStack(), False
         self._given: Tensor | None = None
+
+    def run(self, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        around_recomputation(partial(_forced, self._layer, self._wanted))
+        with self._scope:
+            self._scope.enter_context(self)
+            self._choosing = True
+            return forward(*arguments, **options)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -148,10 +131,10 @@ class _Force(TorchFunctionMode):
         return torch.return_types.topk((scores.gather(-1, self._given), self._given))
 
     def confirm(self, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if not self.started:
+        if not self._choosing:
             return
-        self.scope.close()
-        layer, given, self._given, self.started = self._layer, self._given, None, False
+        self._scope.close()
+        layer, given, self._given, self._choosing = self._layer, self._given, None, False
         chosen = _chosen(layer, arguments, options)
         if chosen.shape != self._wanted.shape:
             raise ValueError(
@@ -212,15 +195,3 @@ def _check(routing: Tensor, layers: Sequence[_Layer]) -> None:
     for layer, largest in zip(layers, routing.amax((0, 2)).tolist() if routing.numel() else (), strict=False):
         if largest >= layer.count > 0:
             raise ValueError(f"routing names expert {largest}, but {layer.name} has {layer.count}")
-
-
-@contextmanager
-def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(module)
-    own, attributes[name] = attributes.get(name), value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        if own is not None:
-            attributes[name] = own

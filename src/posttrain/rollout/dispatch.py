@@ -231,4 +231,5 @@ def _without(tokens: Tokens, rows: list[int]) -> Tokens:
         [tokens.logprobs[row] for row in kept],
         tokens.policy_version,
         {name: values[kept] for name, values in tokens.fields.items()},
+        tokens.prompt_fields,
     )

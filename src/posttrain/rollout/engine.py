@@ -19,6 +19,8 @@ class Tokens:
     logprobs: Sequence[float]  # after temperature, top-k and top-p; when greedy, the model's own
     policy_version: int
     fields: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [tokens, ...]
+    # By request id, with a request's first token: what `fields` would hold for the prompt's tokens but the first.
+    prompt_fields: Mapping[str, Mapping[str, np.ndarray]] = field(default_factory=dict)
 
 
 class Engine(Protocol):

@@ -5,11 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from posttrain.models.decoding import cache_state
-from posttrain.models.decoding.model import Caller, Span
+from posttrain.models.decoding.model import Caller, Output, Span
 
 # Joining rows holds their old caches and the new one at once.
 _COPIES = 2
@@ -27,13 +28,42 @@ class _Cohort:
         return len(set(self.lengths.values())) > 1
 
 
-class CachedDecoder:
+class _InGroups:
+    """A decoder that makes one call of the model for each shape of span."""
+
+    def __init__(self, model: Any) -> None:
+        self.call = Caller(model)
+        self.routing: list[np.ndarray] = []
+
+    def _in_groups(
+        self, spans: Sequence[Span], shape: Callable[[Span], Hashable], run: Callable[[Sequence[Span]], Output]
+    ) -> Tensor:
+        """Logits in the order of `spans`."""
+        groups = defaultdict(list)
+        for index, span in enumerate(spans):
+            groups[shape(span)].append(index)
+        parts, routings = [], {}
+        for group in groups.values():
+            logits, routing = run([spans[index] for index in group])
+            parts.append(logits[:, 0])
+            if routing is not None:
+                for index, own in zip(group, routing.unflatten(0, (len(group), -1)).cpu().numpy(), strict=True):
+                    routings[index] = own[spans[index].start - spans[index].stop :]
+        self.routing = [routings[index] for index in sorted(routings)]
+        if len(parts) == 1:
+            return parts[0]
+        order = torch.tensor([index for group in groups.values() for index in group])
+        return torch.cat(parts)[order.argsort()]
+
+
+class CachedDecoder(_InGroups):
     """Batches rows of equal length, and with `pads` all decoding rows. Caches are copied when a batch changes."""
 
     name, crops = "cached", False
 
     def __init__(self, model: Any, *, pads: bool, chunks: bool) -> None:
-        self._call, self._config = Caller(model), model.config
+        super().__init__(model)
+        self._config = model.config
         self._cohorts: dict[Hashable, _Cohort] = {}
         self.chunks, self._pads = chunks, pads
         # Llama 4. The effect begins thousands of tokens in, where no probe would see it.
@@ -59,7 +89,7 @@ class CachedDecoder:
             decoding = span.start and span.stop - span.start == 1
             return None if decoding and self._pads else (span.start, span.stop)
 
-        return _in_groups(spans, shape, self._run)
+        return self._in_groups(spans, shape, self._run)
 
     def fork(self, source: Hashable, row: Hashable, length: int) -> None:
         self._adopt(row, length, cache_state.join([self._state(source)], 0))
@@ -67,12 +97,12 @@ class CachedDecoder:
     def export(self, row: Hashable, length: int) -> tuple[dict[str, Tensor], Any]:
         tensors: dict[str, Tensor] = {}
         layout = cache_state.encode(self._state(row), tensors)
-        if any(tensor.ndim and tensor.device != self._call.device for tensor in tensors.values()):
+        if any(tensor.ndim and tensor.device != self.call.device for tensor in tensors.values()):
             raise ValueError("the cache spans several devices")
         return tensors, layout
 
     def load(self, row: Hashable, length: int, tensors: dict[str, Tensor], layout: Any) -> None:
-        self._adopt(row, length, cache_state.decode(layout, tensors, self._call.device))
+        self._adopt(row, length, cache_state.decode(layout, tensors, self.call.device))
 
     def drop(self, row: Hashable) -> None:
         self._cohorts.pop(row, None)
@@ -87,7 +117,7 @@ class CachedDecoder:
         cohort = self._cohorts[row]
         return cache_state.row_state(cohort.cache, list(cohort.lengths).index(row), cohort.lengths[row], cohort.padded)
 
-    def _run(self, spans: Sequence[Span]) -> Tensor:
+    def _run(self, spans: Sequence[Span]) -> Output:
         rows, starts = [span.row for span in spans], [span.start for span in spans]
         cohort, longest = self._cohorts.get(rows[0]), max(starts)
         if cohort is None or list(cohort.lengths) != rows or any(self._cohorts[row] is not cohort for row in rows):
@@ -95,23 +125,23 @@ class CachedDecoder:
             cohort = _Cohort(cache_state.new_cache(self._config, state), {})
             self._cohorts.update(dict.fromkeys(rows, cohort))
         cohort.lengths = {span.row: span.stop for span in spans}
-        device = self._call.device
+        device = self.call.device
         token_ids = torch.tensor([span.tokens[span.start : span.stop] for span in spans], device=device)
         positions = torch.tensor([range(span.start, span.stop) for span in spans], device=device)
         # Left to themselves, some models count from 0 whatever their cache holds.
-        inputs = {"position_ids": positions} if self._call.takes("position_ids") else {}
+        inputs = {"position_ids": positions} if self.call.takes("position_ids") else {}
         if cohort.padded:
             inputs["attention_mask"] = (torch.arange(longest + 1, device=device) >= longest - positions).long()
-        return self._call(token_ids, None, cohort.cache, **inputs)[:, 0]
+        return self.call(token_ids, None, cohort.cache, **inputs)
 
 
-class UncachedDecoder:
+class UncachedDecoder(_InGroups):
     """Runs each row from its first token, for models whose cache is of their own making or gives other logits."""
 
     name, crops, chunks = "uncached", True, False
 
     def __init__(self, model: Any) -> None:
-        self._call = Caller(model)
+        super().__init__(model)
         # No cache, but a pass holds several activations for every token.
         self._token_bytes = 64 * model.get_input_embeddings().weight.shape[1]
 
@@ -119,11 +149,11 @@ class UncachedDecoder:
         return self._token_bytes * sum(lengths)
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
-        def run(group: Sequence[Span]) -> Tensor:
-            token_ids = torch.tensor([span.tokens[: span.stop] for span in group], device=self._call.device)
-            return self._call(token_ids, None)[:, 0]
+        def run(group: Sequence[Span]) -> Output:
+            token_ids = torch.tensor([span.tokens[: span.stop] for span in group], device=self.call.device)
+            return self.call(token_ids, None)
 
-        return _in_groups(spans, lambda span: span.stop, run)
+        return self._in_groups(spans, lambda span: span.stop, run)
 
     def export(self, row: Hashable, length: int) -> tuple[dict[str, Tensor], Any]:
         return {}, None
@@ -132,17 +162,3 @@ class UncachedDecoder:
         """There is no cache to look after."""
 
     reserve = fork = load = drop = release = _keep_nothing
-
-
-def _in_groups(
-    spans: Sequence[Span], shape: Callable[[Span], Hashable], run: Callable[[Sequence[Span]], Tensor]
-) -> Tensor:
-    """Logits in the order of `spans`, from one `run` for each shape."""
-    groups = defaultdict(list)
-    for index, span in enumerate(spans):
-        groups[shape(span)].append(index)
-    parts = [run([spans[index] for index in group]) for group in groups.values()]
-    if len(parts) == 1:
-        return parts[0]
-    order = torch.tensor([index for group in groups.values() for index in group])
-    return torch.cat(parts)[order.argsort()]

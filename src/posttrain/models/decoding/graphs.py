@@ -6,13 +6,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from posttrain.models.decoding.attention import RaggedBatch, index_arrays, joins_launch
-from posttrain.models.decoding.model import Span
+from posttrain.models.decoding.model import Output, Span
 from posttrain.models.decoding.pages import PagePool
+
+T = TypeVar("T")
 
 # Up to this many tokens a step waits for the weights, so padding costs less than another capture.
 _FREE_TOKENS = 64
@@ -28,7 +31,7 @@ class _Graph:
     columns: Tensor
     table: Tensor
     keep: Tensor
-    replay: Callable[[], Tensor] | None = None
+    replay: Callable[[], Output] | None = None
 
 
 def worth_a_graph(spans: Sequence[Span]) -> bool:
@@ -40,7 +43,7 @@ def worth_a_graph(spans: Sequence[Span]) -> bool:
 class Graphs:
     """One graph for each power of two of tokens, captured on first use. They last as long as the pool's memory."""
 
-    def __init__(self, pool: PagePool, run: Callable[[RaggedBatch, Tensor], Tensor]) -> None:
+    def __init__(self, pool: PagePool, run: Callable[[RaggedBatch, Tensor], Output]) -> None:
         self._pool, self._run = pool, run
         self.release()
 
@@ -48,8 +51,8 @@ class Graphs:
         self._graphs: dict[int, _Graph] = {}
         self._capacity = self._pool.capacity
 
-    def replay(self, spans: Sequence[Span]) -> Tensor | None:
-        """The logits after each span, or None if the model cannot be captured."""
+    def replay(self, spans: Sequence[Span]) -> Output | None:
+        """The logits after each span and the routing of their tokens, or None if the model cannot be captured."""
         pool, ends = self._pool, list(itertools.accumulate(span.stop - span.start for span in spans))
         if self._capacity != pool.capacity:
             self.release()
@@ -68,10 +71,13 @@ class Graphs:
         if graph.replay is None:
             step = partial(self._run, RaggedBatch(pool, graph.columns, graph.table, size), graph.keep)
             graph.replay = capture(step, pool.device)
-        return None if graph.replay is None else graph.replay()[: len(spans)]
+        if graph.replay is None:
+            return None
+        logits, routing = graph.replay()
+        return Output(logits[: len(spans)], routing)
 
 
-def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor] | None:
+def capture(step: Callable[[], T], device: torch.device) -> Callable[[], T] | None:
     """A function that repeats `step` as a graph, or None if `step` waits for the GPU. `step` must be idempotent."""
     # Autocast's cache would hand the graph weights that are freed when the caller's block ends.
     autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
@@ -84,7 +90,7 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
                 if _waits(step):
                     return None
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                logits = step()
+                output = step()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:
@@ -92,15 +98,15 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
         finally:
             torch.cuda.current_stream().wait_stream(stream)
 
-    def replay() -> Tensor:
+    def replay() -> T:
         with torch.cuda.device(device):
             graph.replay()
-        return logits
+        return output
 
     return replay
 
 
-def _waits(step: Callable[[], Tensor]) -> bool:
+def _waits(step: Callable[[], object]) -> bool:
     """Run `step` and say whether it waited for the GPU. The mode is global, so "error" would break other threads."""
     mode, waiting_threads = torch.cuda.get_sync_debug_mode(), set()
 

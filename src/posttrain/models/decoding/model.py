@@ -1,14 +1,16 @@
 """What a decoder is, and how it borrows a model that may be in training."""
 
 import inspect
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from posttrain.models.linear import decoding_forwards
+from posttrain.models.routing import Recorder
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -22,10 +24,17 @@ class Span(NamedTuple):
     stop: int
 
 
+class Output(NamedTuple):
+    logits: Tensor
+    routing: Tensor | None  # [all tokens, MoE layers, k], if it is recorded
+
+
 class Decoder(Protocol):
     """Keeps a cache for each row and extends it. Call it inside `Borrowed.sampling`."""
 
     name: str
+    call: "Caller"
+    routing: list[np.ndarray]  # if `call` has a recorder: [tokens, MoE layers, k] for each span of the last pass
     crops: bool  # `fork` can take fewer tokens than its source holds
     chunks: bool  # a cache can be extended by several tokens at once
 
@@ -54,14 +63,35 @@ class Decoder(Protocol):
         """Forget all rows and free all memory."""
 
 
+class StandIns:
+    """Inside a `with` block, modules have these forward methods, except those that got another since this was made."""
+
+    def __init__(self, forwards: Sequence[tuple[nn.Module, Callable[..., Any]]]) -> None:
+        self._forwards = [(vars(module), forward, vars(module).get("forward")) for module, forward in forwards]
+
+    def __enter__(self) -> None:
+        try:
+            for module, forward, own in self._forwards:
+                if module.get("forward") is own:
+                    module["forward"] = forward
+        except BaseException:  # KeyboardInterrupt
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for module, forward, own in self._forwards:
+            if module.get("forward") is forward:
+                del module["forward"]
+                if own is not None:
+                    module["forward"] = own
+
+
 class Borrowed:
     """A model's modules as they are now. Make a new one after its weights or its structure change."""
 
     def __init__(self, model: Any) -> None:
         self._modules = [vars(module) for module in model.modules()]
-        self._forwards = [
-            (vars(module), forward, vars(module).get("forward")) for module, forward in decoding_forwards(model)
-        ]
+        self._forwards = StandIns(decoding_forwards(model))
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
@@ -73,19 +103,11 @@ class Borrowed:
         try:
             for module in training:
                 module["training"] = False
-            for module, forward, own in self._forwards:
-                if module.get("forward") is own:
-                    module["forward"] = forward
-            with torch.no_grad():
+            with self._forwards, torch.no_grad():
                 yield
         finally:
             for module in training:
                 module["training"] = True
-            for module, forward, own in self._forwards:
-                if module.get("forward") is forward:
-                    del module["forward"]
-                    if own is not None:
-                        module["forward"] = own
 
 
 class Caller:
@@ -93,6 +115,7 @@ class Caller:
 
     def __init__(self, model: Any) -> None:
         self.model, self.device = model, model.device
+        self.recorder: Recorder | None = None
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._names = set(inspect.signature(inner.forward).parameters)
         self._cache_name = next((name for name in _CACHE_ARGUMENTS if name in self._names), "past_key_values")
@@ -100,8 +123,13 @@ class Caller:
     def takes(self, name: str) -> bool:
         return name in self._names
 
-    def __call__(self, token_ids: Tensor, keep: Tensor | None, cache: Any = None, **inputs: Tensor) -> Tensor:
-        """[B, kept, V] logits at the positions `keep`, or at the last one."""
+    def __call__(self, token_ids: Tensor, keep: Tensor | None, cache: Any = None, **inputs: Tensor) -> Output:
+        """With [B, kept, V] logits at the positions `keep`, or at the last one."""
+        if self.recorder is None:
+            return Output(self.logits(token_ids, keep, cache, **inputs), None)
+        return Output(*self.recorder(lambda: self.logits(token_ids, keep, cache, **inputs)))
+
+    def logits(self, token_ids: Tensor, keep: Tensor | None, cache: Any = None, **inputs: Tensor) -> Tensor:
         options: dict[str, Any] = {"use_cache": cache is not None, "return_dict": True}
         if cache is not None:
             options[self._cache_name] = cache

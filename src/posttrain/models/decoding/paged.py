@@ -2,19 +2,23 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from posttrain.backend import use_triton
-from posttrain.models.decoding.attention import RaggedBatch, Scoring, lay_out
+from posttrain.models.decoding.attention import RaggedBatch, lay_out
 from posttrain.models.decoding.graphs import Graphs, worth_a_graph
-from posttrain.models.decoding.model import Caller, Span
+from posttrain.models.decoding.lean import LeanModules
+from posttrain.models.decoding.model import Caller, Output, Span
 from posttrain.models.decoding.pages import PagePool, Shape, pages_for
+from posttrain.models.decoding.scoring import Scoring
 
 _IMPLEMENTATION, _SURVEY = "posttrain_decode", "posttrain_survey"
 _MASK_WINDOWS: ContextVar[set[int | None]] = ContextVar("mask_windows")
@@ -41,14 +45,17 @@ class PagedDecoder:
 
     name, crops, chunks = "paged", True, True
 
-    def __init__(self, model: Any, cuda_graphs: bool = False) -> None:
-        self._call = Caller(model)
+    def __init__(self, model: Any, cuda_graphs: bool = False, *, lean: bool = True) -> None:
+        self.call = Caller(model)
         self._config = model.config.get_text_config(decoder=True)
         self._windows, shapes, dtype = self._survey()
-        self._pool = PagePool(shapes, dtype, self._call.device)
+        self._pool = PagePool(shapes, dtype, self.call.device)
         self._graphs = Graphs(self._pool, self._run)
         self.cuda_graphs = cuda_graphs
         self.probe_cache: Any = None
+        self.routing: list[np.ndarray] = []
+        self._lean = lean
+        self._modules: LeanModules | None = None
 
     def bytes_for(self, lengths: Sequence[int]) -> int:
         return self._pool.page_bytes * sum(map(pages_for, lengths))
@@ -64,23 +71,23 @@ class PagedDecoder:
     def forward(self, spans: Sequence[Span]) -> Tensor:
         for span in spans:
             self._pool.extend(span.row, span.stop)
-        if self.cuda_graphs and use_triton(self._pool.device) and worth_a_graph(spans):
-            logits = self._graphs.replay(spans)
-            if logits is not None:
-                return logits
-            self.cuda_graphs = False
-        return self._run(*lay_out(self._pool, spans))
+        (logits, routing), last = self._pass(spans)
+        if routing is not None:
+            places = zip(spans, (last + 1).tolist(), strict=True)
+            tokens = routing.cpu().numpy()
+            self.routing = [tokens[end - (span.stop - span.start) : end] for span, end in places]
+        return logits
 
     def fork(self, source: Hashable, row: Hashable, length: int) -> None:
         self._pool.fork(source, row, length)
 
     def export(self, row: Hashable, length: int) -> tuple[dict[str, Tensor], Any]:
-        slots = self._pool.slots(row, length)
+        slots = self._pool.send(self._pool.slots(row, length))
         return {str(index): plane.index_select(0, slots) for index, plane in enumerate(self._pool.planes)}, None
 
     def load(self, row: Hashable, length: int, tensors: dict[str, Tensor], layout: Any) -> None:
         self._pool.extend(row, length)
-        slots = self._pool.slots(row, length)
+        slots = self._pool.send(self._pool.slots(row, length))
         for index, plane in enumerate(self._pool.planes):
             plane.index_copy_(0, slots, tensors[str(index)].to(plane.device))
 
@@ -90,21 +97,38 @@ class PagedDecoder:
     def release(self) -> None:
         self._graphs.release()
         self._pool.release()
+        self._modules = None
 
-    def _run(self, batch: RaggedBatch, keep: Tensor) -> Tensor:
+    def _pass(self, spans: Sequence[Span]) -> tuple[Output, np.ndarray | Tensor]:
+        """The output, and the place of each span's last token in its routing."""
+        if self.cuda_graphs and use_triton(self._pool.device) and worth_a_graph(spans):
+            if (output := self._graphs.replay(spans)) is not None:
+                return output, np.cumsum([span.stop - span.start for span in spans]) - 1
+            self.cuda_graphs = False
+        batch, last = lay_out(self._pool, spans)
+        return self._run(batch, last), last
+
+    def _run(self, batch: RaggedBatch, keep: Tensor) -> Output:
         layers = itertools.count()
         # Where transformers lets SDPA run a model with capped scores, it drops the cap. So do wrappers of SDPA.
         caps = not self._config._attn_implementation.endswith("sdpa")
 
-        def attend(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any) -> Tensor:
-            layer, scale = next(layers), options.get("scaling")
-            scale = query.shape[-1] ** -0.5 if scale is None else scale
-            softcap = options.get("softcap") if caps else None
-            scoring = Scoring(scale, self._windows[layer], softcap, options.get("s_aux"))
-            query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
-            return batch.attend(layer, query, key, value, scoring).unsqueeze(0)
+        def attend_by_token(query: Tensor, key: Tensor, value: Tensor, scale: float, *extras: Any) -> Tensor:
+            layer = next(layers)
+            return batch.attend(layer, query, key, value, Scoring(scale, self._windows[layer], *extras))
 
-        return self._with_attention(_IMPLEMENTATION, attend, batch.token_ids, batch.positions, keep, self.probe_cache)
+        def attend(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any) -> Tensor:
+            scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+            query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
+            softcap = options.get("softcap") if caps else None
+            return attend_by_token(query, key, value, scale, softcap, options.get("s_aux")).unsqueeze(0)
+
+        if self._lean and self._modules is None:
+            self._modules = LeanModules(self.call.model)
+        with self._modules.standing_in(attend_by_token) if self._modules else nullcontext():
+            return self._with_attention(
+                _IMPLEMENTATION, attend, batch.token_ids, batch.positions, keep, self.probe_cache
+            )
 
     def _with_attention(
         self,
@@ -114,12 +138,13 @@ class PagedDecoder:
         positions: Tensor,
         keep: Tensor,
         cache: Any = None,
-    ) -> Tensor:
+    ) -> Output:
         # The public setter would also overwrite the choices of sub-configs.
         own, token = self._config._attn_implementation_internal, _ATTEND.set(attend)
         try:
             self._config._attn_implementation_internal = name
-            return self._call(token_ids[None], keep, cache, position_ids=positions[None])[0]
+            logits, routing = self.call(token_ids[None], keep, cache, position_ids=positions[None])
+            return Output(logits[0], routing)
         finally:
             self._config._attn_implementation_internal = own
             _ATTEND.reset(token)
@@ -140,7 +165,7 @@ class PagedDecoder:
             module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
         ) -> Tensor:
             unknown = [name for name in options.keys() - _UNDERSTOOD if isinstance(options[name], Tensor)]
-            if attention_mask is not None or unknown or key.device != self._call.device:
+            if attention_mask is not None or unknown or key.device != self.call.device:
                 raise NotImplementedError("its attention takes a mask or a bias of its own, or spans devices")
             index = getattr(module, "layer_idx", None)
             index = len(windows) if index is None else index
@@ -155,7 +180,7 @@ class PagedDecoder:
             states.extend((key, value))
             return _blank_output(query, value)
 
-        zero = torch.zeros(1, dtype=torch.long, device=self._call.device)
+        zero = torch.zeros(1, dtype=torch.long, device=self.call.device)
         try:
             self._with_attention(_IMPLEMENTATION, watch, zero, zero, zero)
         except (AttributeError, KeyError, TypeError) as error:

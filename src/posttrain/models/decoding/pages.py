@@ -22,7 +22,7 @@ class PagePool:
     """`planes[i]` is [pages * PAGE, heads, size], for `shapes[i]`: the keys or the values of one layer.
 
     Planes of one shape are slices of one tensor, so a page is cleared or copied in all layers at once. One page past
-    `capacity` takes the writes of padding rows.
+    `capacity` takes the writes of padding rows. A full page is never written again, so forks of a row share it.
     """
 
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> None:
@@ -36,6 +36,7 @@ class PagePool:
         self.capacity = self.used = self.expected = 0
         self._stores: dict[Shape, Tensor] = {}
         self._holes: list[int] = []
+        self._owners: Counter[int] = Counter()
 
     def extend(self, row: Hashable, length: int) -> list[int]:
         """The row's pages, after adding what `length` tokens need."""
@@ -48,37 +49,44 @@ class PagePool:
         return table
 
     def fork(self, source: Hashable, row: Hashable, length: int) -> None:
-        self.tables[row] = [self._take() for _ in range(pages_for(length))]
-        for old, new in zip(self.tables[source], self.tables[row], strict=False):
-            self._copy(old, new)
+        table = self.tables[row] = self.tables[source][: length // PAGE]
+        self._owners.update(table)
+        if length % PAGE:
+            table.append(self._take())
+            self._copy(self.tables[source][length // PAGE], table[-1])
 
     def drop(self, row: Hashable) -> None:
-        self._holes += self.tables.pop(row, ())
+        self._owners.subtract(table := self.tables.pop(row, []))
+        self._holes += [page for page in table if not self._owners[page]]
 
     def compact(self) -> None:
         """Move the last pages into the holes, so that exactly the first `used` are live."""
         if not self._holes:
             return
-        self.used -= len(self._holes)
-        holes, self._holes = [page for page in self._holes if page < self.used], []
-        for table in self.tables.values():
-            for index, page in enumerate(table):
-                if page >= self.used:
-                    table[index] = holes.pop()
-                    self._copy(page, table[index])
+        end, self.used = self.used, self.used - len(self._holes)
+        holes, self._holes = sorted(page for page in self._holes if page < self.used), []
+        moves = dict(zip((page for page in range(self.used, end) if self._owners[page]), holes, strict=True))
+        for old, new in moves.items():
+            self._copy(old, new)
+            self._owners[new] = self._owners.pop(old)
+        for table in self.tables.values() if moves else ():
+            table[:] = [moves.get(page, page) for page in table]
 
-    def slots(self, row: Hashable, length: int) -> Tensor:
+    def slots(self, row: Hashable, length: int) -> np.ndarray:
         """Where the row's first `length` tokens lie in a plane."""
-        slots = np.array(self.tables[row])[:, None] * PAGE + np.arange(PAGE)
-        return torch.from_numpy(slots.ravel()[:length]).to(self.device)
+        return (np.array(self.tables[row])[:, None] * PAGE + np.arange(PAGE)).ravel()[:length]
+
+    def send(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
 
     def _take(self) -> int:
-        if self._holes:
-            return self._holes.pop()
-        if self.used == self.capacity:
-            self._grow(self.expected if self.expected > self.capacity else 2 * self.capacity + 1)
-        self.used += 1
-        return self.used - 1
+        if not self._holes:
+            if self.used == self.capacity:
+                self._grow(self.expected if self.expected > self.capacity else 2 * self.capacity + 1)
+            self._holes.append(self.used)
+            self.used += 1
+        self._owners[self._holes[-1]] = 1
+        return self._holes.pop()
 
     def _grow(self, capacity: int) -> None:
         stores = {}

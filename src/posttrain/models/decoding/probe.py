@@ -10,8 +10,10 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from posttrain.models.decoding.general import CachedDecoder, UncachedDecoder
+from posttrain.models.decoding.lean import has_lean_modules
 from posttrain.models.decoding.model import Caller, Decoder, Span
 from posttrain.models.decoding.paged import PagedDecoder
+from posttrain.models.routing import probe_routing
 
 _log = logging.getLogger(__name__)
 
@@ -33,14 +35,16 @@ class _MisleadingCache(DynamicCache):
     get_query_offset = get_seq_length
 
 
-def choose_decoder(model: Any, cuda_graphs: bool) -> tuple[Decoder, int]:
+def choose_decoder(model: Any, cuda_graphs: bool, keep_routing: bool = False) -> tuple[Decoder, int]:
     """The decoder, and the number of logits. Takes five or six short forward passes for most models."""
     vocab_size = model.get_input_embeddings().weight.shape[0]
     token_ids = (torch.arange(2 * _TOKENS).view(2, _TOKENS) * 37 + 11) % min(vocab_size, 1000)
-    plain = partial(Caller(model), token_ids.to(model.device), torch.arange(_TOKENS, device=model.device))
+    plain = partial(Caller(model).logits, token_ids.to(model.device), torch.arange(_TOKENS, device=model.device))
     expected = plain()
     if expected.isnan().any():
         raise ValueError(f"{type(model).__name__} gives logits that are not numbers")
+    if keep_routing:
+        probe_routing(model, plain)
     kind = model.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
     if coarse := dtype.itemsize < 4:
@@ -64,8 +68,8 @@ def choose_decoder(model: Any, cuda_graphs: bool) -> tuple[Decoder, int]:
             raise NotImplementedError(f"the logits differ by {error:.2%}")
         return decoder
 
-    def paged() -> Decoder:
-        decoder = PagedDecoder(model)
+    def paged(lean: bool) -> Decoder:
+        decoder = PagedDecoder(model, lean=lean)
         decoder.probe_cache = _MisleadingCache(config=model.config)
         verified(decoder)
         decoder.probe_cache, decoder.cuda_graphs = None, cuda_graphs and expected.is_cuda
@@ -74,7 +78,8 @@ def choose_decoder(model: Any, cuda_graphs: bool) -> tuple[Decoder, int]:
     def cached(pads: bool, chunks: bool) -> Callable[[], Decoder]:
         return lambda: verified(CachedDecoder(model, pads=pads, chunks=chunks))
 
-    for make in (paged, *(cached(pads, chunks) for pads in (True, False) for chunks in (True, False))):
+    makers = [partial(paged, lean) for lean in ((True, False) if has_lean_modules(model) else (False,))]
+    for make in (*makers, *(cached(pads, chunks) for pads in (True, False) for chunks in (True, False))):
         try:
             return make(), expected.shape[-1]
         except torch.OutOfMemoryError:

@@ -8,15 +8,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from posttrain.memory import GIB, free_bytes
 from posttrain.models.context import context_length
 from posttrain.models.decoding.model import Borrowed, Decoder, Span
 from posttrain.models.decoding.probe import choose_decoder
+from posttrain.models.routing import Recorder
 from posttrain.rollout.engine import Tokens
 from posttrain.rollout.local import snapshots
-from posttrain.rollout.local.sampler import Sampler
+from posttrain.rollout.local.sampler import Drawn, Sampler, support_bound
 from posttrain.rollout.local.scheduler import Limits, Row, Scheduler
 from posttrain.rollout.local.weights import Tripwire, fingerprint
 from posttrain.rollout.request import Request
@@ -33,7 +35,7 @@ class Statistics:
     passes: int = 0
     computed_tokens: int = 0  # run through the model, in prefill or in decoding
     sampled_tokens: int = 0
-    shared_tokens: int = 0  # copied from another row's cache
+    shared_tokens: int = 0  # taken from another row's cache
     restored_tokens: int = 0  # read from a suspended cache
     evictions: int = 0
 
@@ -41,10 +43,9 @@ class Statistics:
 class _Shift:
     """All that is derived from the weights or holds memory. It ends when the engine is idle or the weights change."""
 
-    def __init__(self, model: Any, vocab_size: int, limits: Limits, setting: Hashable) -> None:
-        self.limits = limits
+    def __init__(self, model: Any, sampler: Sampler, limits: Limits, setting: Hashable) -> None:
+        self.limits, self.sampler = limits, sampler
         self.borrowed, self.tripwire = Borrowed(model), Tripwire(model)
-        self.sampler = Sampler(vocab_size, model.device)
         self.identity = cache(lambda: f"{fingerprint(model)} {setting}")
 
 
@@ -54,6 +55,9 @@ class LocalEngine:
     Ids from `vocab_size` up are never sampled. `memory_gb` bounds the caches (default: half of what is free when work
     begins), `max_batch_size` the rows in a pass and `prefill_tokens` the prompt tokens in a pass. `max_context`
     replaces the config's limit on a prompt and its completion. Nothing is read from the generation config.
+
+    `keep_support=K` adds the field "support", the up to K ids that each token was drawn from. `keep_routing` adds
+    "routing", the experts of a MoE model at the position before each token, the prompt's tokens included.
     """
 
     def __init__(
@@ -67,9 +71,11 @@ class LocalEngine:
         max_context: int | None = None,
         cuda_graphs: bool = True,
         policy_version: int = 0,
+        keep_support: int | None = None,
+        keep_routing: bool = False,
     ) -> None:
         counts = {"vocab_size": vocab_size, "max_batch_size": max_batch_size, "prefill_tokens": prefill_tokens}
-        for name, value in (counts | {"max_context": max_context}).items():
+        for name, value in (counts | {"max_context": max_context, "keep_support": keep_support}).items():
             if value is not None and not (isinstance(value, int) and value > 0):
                 raise ValueError(f"{name} must be a positive integer, got {value!r}")
         if memory_gb is not None and not 0 < memory_gb < math.inf:
@@ -80,6 +86,9 @@ class LocalEngine:
         self.max_context = max_context or context_length(model.config)
         self._vocab_size, self._memory_gb, self._cuda_graphs = vocab_size, memory_gb, cuda_graphs
         self._max_batch_size, self._prefill_tokens = max_batch_size, prefill_tokens
+        if keep_support is True:
+            raise ValueError("keep_support must be the largest top_k of the requests, got True")
+        self._keep_support, self._keep_routing = keep_support, keep_routing
         self._scheduler = Scheduler()
         self._shift: _Shift | None = None
         self._saved: Path | None = None
@@ -99,6 +108,7 @@ class LocalEngine:
     def check(self, request: Request) -> None:
         name, prompt = f"request {request.id!r}", request.prompt_ids
         self._check_ids(name, prompt)
+        self._check_support(request)
         length = len(prompt) + request.max_new_tokens
         sizes = f"{len(prompt)} prompt tokens and up to {request.max_new_tokens} new ones"
         if self.max_context and length > self.max_context:
@@ -123,17 +133,18 @@ class LocalEngine:
             shift = self._current_shift() or self._begin_shift()
             with shift.borrowed.sampling():
                 self._make_batch(shift)
-                rows, token_ids, logprobs = self._advance(shift)
+                rows, drawn = self._advance(shift)
         except BaseException:
             # A pass that broke off leaves caches half written. The tokens are all that is needed to go on.
             self._end_shift()
             raise
-        for row, token in zip(rows, token_ids, strict=True):
+        tokens = self._report(rows, drawn)
+        for row, token in zip(rows, drawn.token_ids, strict=True):
             row.tokens.append(token)
             if row.finished:
                 self.cancel(row.request.id)
         self.statistics.sampled_tokens += len(rows)
-        return Tokens([row.request.id for row in rows], token_ids, logprobs, self.policy_version)
+        return tokens
 
     def cancel(self, request_id: str) -> None:
         if row := self._scheduler.remove(request_id):
@@ -166,6 +177,14 @@ class LocalEngine:
         if len(token_ids) and not 0 <= min(token_ids) <= max(token_ids) < self._input_size:
             raise ValueError(f"{name} has a token id outside the model's range of 0 to {self._input_size - 1}")
 
+    def _check_support(self, request: Request) -> None:
+        bound, cuts_nothing = support_bound(request, self._output_size), request.top_p == 1
+        if self._keep_support and bound > self._keep_support and not (cuts_nothing and bound == self._output_size):
+            raise ValueError(
+                f"request {request.id!r} may be drawn from up to {bound} tokens (top_k={request.top_k}, "
+                f"top_p={request.top_p}), but keep_support is {self._keep_support}; give it a top_k within that"
+            )
+
     def _setting(self) -> tuple[Any, ...]:
         """What a decoder is made for: the device, the dtypes and the size of the vocabulary."""
         device = self.model.device
@@ -174,7 +193,7 @@ class LocalEngine:
 
     def _probe(self) -> None:
         with Borrowed(self.model).sampling():
-            decoder, logits = choose_decoder(self.model, self._cuda_graphs)
+            decoder, logits = choose_decoder(self.model, self._cuda_graphs, self._keep_routing)
         if (self._vocab_size or 0) > logits:
             raise ValueError(f"vocab_size is {self._vocab_size}, but the model gives {logits} logits")
         self._decoder: Decoder = decoder
@@ -196,14 +215,17 @@ class LocalEngine:
         rows, tokens = _CPU_DEFAULTS if self.model.device.type == "cpu" else _GPU_DEFAULTS
         rows, tokens = self._max_batch_size or rows, self._prefill_tokens or tokens
         limits = Limits(rows, tokens, self._budget, decoder.bytes_for, decoder.crops, decoder.chunks)
-        self._shift = _Shift(self.model, self._output_size, limits, (decoder.name, *self._probed[1:]))
+        setting = decoder.name, *self._probed[1:], *["routing"] * self._keep_routing
+        sampler = Sampler(self._output_size, self.model.device, self._keep_support)
+        decoder.call.recorder = Recorder(self.model) if self._keep_routing else None
+        self._shift = _Shift(self.model, sampler, limits, setting)
         return self._shift
 
     def _end_shift(self) -> None:
         for row in reversed(list(self._scheduler.running.values())):
             self._scheduler.requeue(row)
         self._decoder.release()
-        self._shift = None
+        self._shift = self._decoder.call.recorder = None
 
     def _make_batch(self, shift: _Shift) -> None:
         scheduler, decoder, limits = self._scheduler, self._decoder, shift.limits
@@ -227,24 +249,41 @@ class LocalEngine:
         forks = self._scheduler.take_forks()
         for source, row in forks:
             self._decoder.fork(source, row, row.cached)
+            if source.routing is not None:
+                row.keep_routing(0, source.routing[: row.cached])
             self.statistics.shared_tokens += row.cached
         return forks
 
-    def _advance(self, shift: _Shift) -> tuple[list[Row], list[int], list[float]]:
-        """One pass. Returns the rows that reached their last token, each with its next and that token's logprob."""
+    def _advance(self, shift: _Shift) -> tuple[list[Row], Drawn]:
+        """One pass. Returns the rows that reached their last token, and the next of each."""
         work = self._scheduler.plan(shift.limits)
         logits = self._decoder.forward([Span(row, row.tokens, row.cached, stop) for row, stop in work])
         self.statistics.passes += 1
         places = {}
         for place, (row, stop) in enumerate(work):
             self.statistics.computed_tokens += stop - row.cached
+            if self._keep_routing:
+                row.keep_routing(row.cached, self._decoder.routing[place])
             row.cached = stop
             if stop == len(row.tokens):
                 places[row] = place
         places |= {row: places[source] for source, row in self._fork() if row.cached == len(row.tokens)}
         if not (rows := list(places)):
-            return [], [], []
+            return [], Drawn([], [], None)
         if (chosen := list(places.values())) != list(range(len(work))):
             logits = logits[chosen]
         requests, seeds = [row.request for row in rows], [row.seed for row in rows]
-        return rows, *shift.sampler(logits, requests, seeds, [len(row.tokens) for row in rows])
+        return rows, shift.sampler(logits, requests, seeds, [len(row.tokens) for row in rows])
+
+    def _report(self, rows: Sequence[Row], drawn: Drawn) -> Tokens:
+        fields = {} if drawn.support is None else {"support": drawn.support}
+        routed = [(row.request, row.routing[: row.cached]) for row in rows if row.routing is not None]
+        if routed:
+            fields["routing"] = np.stack([routing[-1] for _, routing in routed])
+        prompts = {
+            each.id: {"routing": routing[:-1].copy()}
+            for each, routing in routed
+            if len(routing) == len(each.prompt_ids)
+        }
+        request_ids = [row.request.id for row in rows]
+        return Tokens(request_ids, drawn.token_ids, drawn.logprobs, self.policy_version, fields, prompts)

@@ -7,7 +7,7 @@ has two rounds, among groups of tokens and then inside one, so a row needs about
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -26,11 +26,27 @@ _FIRST_CANDIDATES = 256
 _LARGEST_GAIN = 1e30
 
 
-class Sampler:
-    """For logits whose first `vocab_size` columns may be sampled. It keeps one buffer between calls."""
+class Drawn(NamedTuple):
+    token_ids: list[int]
+    logprobs: list[float]  # a greedy row reports the model's own, at temperature 1
+    support: np.ndarray | None  # int32 [rows, K], likeliest first and padded with -1; only -1 where nothing was cut
 
-    def __init__(self, vocab_size: int, device: torch.device) -> None:
-        self._vocab_size, self._device = vocab_size, device
+
+def support_bound(request: Request, vocab_size: int) -> int:
+    """How many tokens its top-k and top-p may leave to draw from, ties apart, or 0 if it has neither."""
+    if request.temperature and (request.top_k or request.top_p < 1):
+        return min(request.top_k or vocab_size, vocab_size)
+    return 0
+
+
+class Sampler:
+    """For logits whose first `vocab_size` columns may be sampled. It keeps one buffer between calls.
+
+    With `keep_support`, rows whose `support_bound` is within it are drawn from that many tokens at most, ties or not.
+    """
+
+    def __init__(self, vocab_size: int, device: torch.device, keep_support: int | None = None) -> None:
+        self._vocab_size, self._device, self._kept = vocab_size, device, min(keep_support or 0, vocab_size)
         self._width = 1 << (vocab_size.bit_length() + 1) // 2
         self._groups = -(-vocab_size // self._width)
         self._lanes = torch.arange(1, self._groups + self._width + 1, device=device) * _STRIDE
@@ -38,8 +54,7 @@ class Sampler:
 
     def __call__(
         self, logits: Tensor, requests: Sequence[Request], seeds: Sequence[int], positions: Sequence[int]
-    ) -> tuple[list[int], list[float]]:
-        """A token and its log-probability for each row. A greedy row reports the model's own, at temperature 1."""
+    ) -> Drawn:
         count, logits = len(logits), logits[:, : self._vocab_size]
         if len(self._masses) < count:
             self._masses = allocate((count, self._masses.shape[1]), torch.float32, self._device)
@@ -48,8 +63,10 @@ class Sampler:
         gains = [min(math.log2(math.e) / (request.temperature or 1), _LARGEST_GAIN) for request in requests]
         torch.sub(logits, logits.amax(1, keepdim=True).float(), out=masses)
         masses.mul_(self._send(np.array(gains, np.float32)).clamp_(min=1 / _LARGEST_GAIN)).exp2_()
-        if cut := [row for row, each in enumerate(requests) if each.temperature and (each.top_k or each.top_p < 1)]:
+        bounds = [support_bound(request, self._vocab_size) for request in requests]
+        if cut := [row for row, bound in enumerate(bounds) if bound > self._kept]:
             masses[cut] = _truncate(masses[cut], [requests[row] for row in cut])
+        support = self._narrow(masses, requests, bounds) if self._kept else None
 
         groups, rows = self._masses[:count].view(count, self._groups, -1), torch.arange(count, device=self._device)
         times, totals = self._times(seeds, positions), groups.sum(2)
@@ -61,7 +78,18 @@ class Sampler:
         for request, logprob in zip(requests, logprobs, strict=True):
             if not math.isfinite(logprob):
                 raise ValueError(f"the model's logits for request {request.id!r} are NaN or infinite")
-        return token_ids.tolist(), logprobs
+        return Drawn(token_ids.tolist(), logprobs, support)
+
+    def _narrow(self, masses: Tensor, requests: Sequence[Request], bounds: Sequence[int]) -> np.ndarray:
+        """Truncate the rows whose support is kept. Their masses are written from it, so the two cannot differ."""
+        support = np.full((len(masses), self._kept), -1, np.int32)
+        if rows := [row for row, bound in enumerate(bounds) if 0 < bound <= self._kept]:
+            best, token_ids = (masses if len(rows) == len(masses) else masses[rows]).topk(self._kept)
+            best, places = _truncate(best, [requests[row] for row in rows]), self._send(np.array(rows))
+            masses.index_fill_(0, places[:, 0], 0)
+            masses[places, token_ids] = best
+            support[rows] = token_ids.where(best > 0, -1).cpu().numpy()
+        return support
 
     def _send(self, values: np.ndarray) -> Tensor:
         """As a column on the device, without waiting for the forward pass that is still running there."""

@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from posttrain.rollout.request import Request
 
 # A shorter common prefix is not worth a wait and a copy.
@@ -24,12 +26,18 @@ class Row:
     cached: int = 0
     source: "Row | None" = None  # it waits to copy the first `shared` tokens' cache from this row
     shared: int = 0
+    routing: np.ndarray | None = None  # where it is kept: the experts of the `cached` positions, and room for more
 
     @classmethod
     def start(cls, request: Request, generated: Sequence[int]) -> "Row":
         tokens = [*request.prompt_ids, *map(int, generated)]
         final_length = len(request.prompt_ids) + request.max_new_tokens
         return cls(request, tokens, request.effective_seed, frozenset(request.stop_ids), final_length)
+
+    def keep_routing(self, start: int, routing: np.ndarray) -> None:
+        if self.routing is None:
+            self.routing = np.empty((self.final_length, *routing.shape[1:]), routing.dtype)
+        self.routing[start : start + len(routing)] = routing
 
     @property
     def finished(self) -> bool:
@@ -77,7 +85,7 @@ class Scheduler:
     def requeue(self, row: Row) -> None:
         """Put a running row first in the queue, without its cache."""
         self.remove(row.request.id)
-        row.cached, row.source = 0, None
+        row.cached, row.source, row.routing = 0, None, None
         self.add(row)
         self.waiting.move_to_end(row.request.id, last=False)
 

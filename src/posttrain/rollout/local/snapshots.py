@@ -32,6 +32,8 @@ def save(folder: Path, rows: Iterable[Row], decoder: Decoder, identity: Callable
                 continue
             tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
             tensors["token_ids"] = torch.tensor(row.tokens[: row.cached])
+            if row.routing is not None:
+                tensors["routing"] = torch.from_numpy(row.routing[: row.cached])
             metadata = {"format": FORMAT, "identity": identity(), "layout": json.dumps(layout)}
             folder.mkdir(parents=True, exist_ok=True)
             save_file(tensors, path, metadata | {"checksum": _checksum(metadata, tensors)})
@@ -57,6 +59,8 @@ def load(folder: Path, row: Row, decoder: Decoder, identity: Callable[[], str]) 
         token_ids = tensors.pop("token_ids").tolist()
         if token_ids != row.tokens[:-1][: len(token_ids)]:
             raise ValueError("it holds other tokens")
+        if "routing" in tensors:
+            row.keep_routing(0, tensors.pop("routing").numpy())
         decoder.load(row, len(token_ids), tensors, json.loads(metadata["layout"]))
     except FileNotFoundError:
         return 0

@@ -1,47 +1,32 @@
 """What the records mean: their payloads, and the live requests that they add up to."""
 
 import json
-import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 import numpy as np
 
 from posttrain.rollout.engine import Tokens
 from posttrain.rollout.request import FinishReason, Request, Rollout
 from posttrain.rollout.wal.framing import RECORD_OVERHEAD, Kind, Record
+from posttrain.rollout.wal.layout import (
+    FIXED_COLUMNS,
+    LOGPROB,
+    TOKEN_ID,
+    VERSION,
+    Layout,
+    describe_fields,
+    parse_layout,
+    read_fields,
+)
 
 _BEGIN = struct.Struct("<II")  # handle, prompt length
 _TOKENS = struct.Struct("<III")  # tokens, stopped requests, layout size
+_PROMPT_FIELDS = struct.Struct("<II")  # handle, layout size
 _HANDLE = np.dtype("<u4")
-_TOKEN_ID = np.dtype("<i4")
-_LOGPROB = np.dtype("<f4")
-_VERSION = np.dtype("<i8")
-_FIXED_COLUMNS: tuple[np.dtype, ...] = (_TOKEN_ID, _LOGPROB, _VERSION)
 # Sorting batches of a bounded size keeps recovery linear and within the processor's caches.
 _SORT_BATCH = 1 << 18
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The columns of a token record: the fixed ones, then one for each field."""
-
-    text: bytes
-    field_names: tuple[str, ...]
-    dtypes: tuple[np.dtype, ...]
-    shapes: tuple[tuple[int, ...], ...]
-    widths: tuple[int, ...]  # bytes for each token
-
-
-@lru_cache(maxsize=64)
-def _layout(text: bytes) -> Layout:
-    fields = json.loads(text or b"[]")
-    dtypes = (*_FIXED_COLUMNS, *(np.dtype(dtype) for _, dtype, _ in fields))
-    shapes = (*[()] * len(_FIXED_COLUMNS), *(tuple(shape) for _, _, shape in fields))
-    widths = tuple(dtype.itemsize * math.prod(shape) for dtype, shape in zip(dtypes, shapes, strict=True))
-    return Layout(text, tuple(name for name, _, _ in fields), dtypes, shapes, widths)
 
 
 @dataclass
@@ -50,8 +35,9 @@ class _Entry:
     nbytes: int  # what its records take in a compacted log
     length: int = 0
     stopped: bool = False
-    layout: Layout = field(default_factory=lambda: _layout(b""))
-    columns: list[bytearray] = field(default_factory=lambda: [bytearray() for _ in _FIXED_COLUMNS])
+    layout: Layout = field(default_factory=lambda: parse_layout(b""))
+    columns: list[bytearray] = field(default_factory=lambda: [bytearray() for _ in FIXED_COLUMNS])
+    prompt_fields: bytes = b""  # the payload of their record
 
 
 class Contents:
@@ -67,7 +53,7 @@ class Contents:
         self._next_handle = 0
         self._nbytes = 0
         self.half_sorted = False  # stays set if a sort is interrupted, which loses tokens from memory
-        self._start_pile(_layout(b""))
+        self._start_pile(parse_layout(b""))
 
     def request(self, request_id: str) -> Request:
         return self._entries[self.handles[request_id]].request
@@ -91,7 +77,8 @@ class Contents:
         entry = self._entries[self.handles[request_id]]
         named = dict(zip(entry.layout.field_names, fields, strict=True))
         reason = self.finish_reason(request_id)
-        return Rollout(entry.request, token_ids.tolist(), logprobs.tolist(), versions.tolist(), reason, named)
+        lists = token_ids.tolist(), logprobs.tolist(), versions.tolist()
+        return Rollout(entry.request, *lists, reason, named, _prompt_fields(entry))
 
     def compacted_size(self) -> int:
         self._sort_pile()
@@ -102,12 +89,27 @@ class Contents:
         self._sort_pile()
         for handle, entry in self._entries.items():
             yield _begin_record(handle, entry.request)
+            if entry.prompt_fields:
+                yield Kind.PROMPT_FIELDS, entry.prompt_fields
             if entry.length or entry.stopped:
                 handles = np.full(entry.length, handle, _HANDLE)
                 yield _tokens_record(handles, [handle] * entry.stopped, entry.layout.text, entry.columns)
 
     def begin_records(self, requests: Sequence[Request]) -> list[Record]:
         return [_begin_record(handle, request) for handle, request in enumerate(requests, self._next_handle)]
+
+    def prompt_records(self, prompt_fields: Mapping[str, Mapping[str, np.ndarray]]) -> Iterator[Record]:
+        for request_id, fields in prompt_fields.items():
+            if request_id not in self.handles:
+                raise ValueError(f"request {request_id!r} is not in the log")
+            (text, arrays), rows = describe_fields(fields), len(self.request(request_id).prompt_ids) - 1
+            if any(values.shape[:1] != (rows,) for values in arrays):
+                shapes = [values.shape for values in arrays]
+                raise ValueError(
+                    f"request {request_id!r}: each prompt field needs {rows} rows, got the shapes {shapes}"
+                )
+            head = _PROMPT_FIELDS.pack(self.handles[request_id], len(text))
+            yield Kind.PROMPT_FIELDS, b"".join((head, text, *(values.tobytes() for values in arrays)))
 
     def tokens_record(self, tokens: Tokens, stopped: Iterable[str]) -> Record:
         count = len(tokens.request_ids)
@@ -116,23 +118,13 @@ class Contents:
             stopped_handles = [self.handles[request_id] for request_id in stopped]
         except KeyError as error:
             raise ValueError(f"request {error} is not in the log") from None
-        fields = {name: np.asarray(values) for name, values in sorted(tokens.fields.items())}
-        for name, values in fields.items():
-            if values.dtype.kind not in "biuf":
-                raise ValueError(f"field {name!r} must hold booleans, integers or floats, got {values.dtype}")
-        token_ids, logprobs = np.asarray(tokens.token_ids, _TOKEN_ID), np.asarray(tokens.logprobs, _LOGPROB)
-        columns: list[np.ndarray] = [
-            token_ids,
-            logprobs,
-            np.full(count, tokens.policy_version, _VERSION),
-            *fields.values(),
-        ]
+        text, fields = describe_fields(tokens.fields)
+        token_ids, logprobs = np.asarray(tokens.token_ids, TOKEN_ID), np.asarray(tokens.logprobs, LOGPROB)
+        columns: list[np.ndarray] = [token_ids, logprobs, np.full(count, tokens.policy_version, VERSION), *fields]
         if token_ids.ndim != 1 or logprobs.ndim != 1 or any(column.shape[:1] != (count,) for column in columns):
             raise ValueError(f"each column needs {count} rows, got the shapes {[column.shape for column in columns]}")
-        described = [[name, values.dtype.str, values.shape[1:]] for name, values in fields.items()]
-        text = json.dumps(described).encode() if fields else b""
         if text != self._layout.text:
-            self._switch_layout(_layout(text))
+            self._switch_layout(parse_layout(text))
         if self._other_layouts and (clashes := self._other_layouts.intersection(handles.tolist())):
             entry = self._entries[min(clashes)]
             raise ValueError(
@@ -149,13 +141,19 @@ class Contents:
             self._add_tokens(payload)
         elif kind == Kind.BEGIN:
             handle, length = _BEGIN.unpack_from(payload)
-            prompt_ids = np.frombuffer(payload, _TOKEN_ID, length, _BEGIN.size)
+            prompt_ids = np.frombuffer(payload, TOKEN_ID, length, _BEGIN.size)
             settings = json.loads(bytes(payload[_BEGIN.size + prompt_ids.nbytes :]))
             request = Request(prompt_ids=prompt_ids.tolist(), **settings)
             entry = self._entries[handle] = _Entry(request, len(payload) + 2 * RECORD_OVERHEAD + _TOKENS.size)
             self.handles[request.id] = handle
             self._nbytes += entry.nbytes
             self._next_handle = handle + 1
+        elif kind == Kind.PROMPT_FIELDS:
+            entry = self._entries[_PROMPT_FIELDS.unpack_from(payload)[0]]
+            growth = len(payload) - (len(entry.prompt_fields) or -RECORD_OVERHEAD)
+            entry.prompt_fields = bytes(payload)
+            entry.nbytes += growth
+            self._nbytes += growth
         elif kind == Kind.RELEASE:
             for handle in np.frombuffer(payload, _HANDLE).tolist():
                 entry = self._entries.pop(handle)
@@ -168,7 +166,7 @@ class Contents:
         count, stopped, layout_size = _TOKENS.unpack_from(payload)
         offset = _TOKENS.size + layout_size
         if (text := bytes(payload[_TOKENS.size : offset])) != self._layout.text:
-            self._switch_layout(_layout(text))
+            self._switch_layout(parse_layout(text))
         for column, width in zip(self._pile, (_HANDLE.itemsize, *self._layout.widths), strict=True):
             column += payload[offset : offset + count * width]
             offset += count * width
@@ -218,11 +216,19 @@ class Contents:
         self.half_sorted = False
 
 
+def _prompt_fields(entry: _Entry) -> dict[str, np.ndarray]:
+    if not (entry.length and entry.prompt_fields):  # without tokens, they are what a crash left of a write
+        return {}
+    payload = memoryview(entry.prompt_fields)
+    start = _PROMPT_FIELDS.size + _PROMPT_FIELDS.unpack_from(payload)[1]
+    return read_fields(bytes(payload[_PROMPT_FIELDS.size : start]), payload[start:], len(entry.request.prompt_ids) - 1)
+
+
 def _begin_record(handle: int, request: Request) -> Record:
     settings = {name: value for name, value in vars(request).items() if name != "prompt_ids"}
     # JSON's escapes would merge two lone surrogates into one character, and so two ids into one.
     text = json.dumps(settings, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")
-    prompt = np.array(request.prompt_ids, _TOKEN_ID)
+    prompt = np.array(request.prompt_ids, TOKEN_ID)
     return Kind.BEGIN, _BEGIN.pack(handle, len(prompt)) + prompt.tobytes() + text
 
 

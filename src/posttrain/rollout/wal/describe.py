@@ -3,7 +3,7 @@
 from collections import Counter
 
 from posttrain.rollout.wal.contents import Contents
-from posttrain.rollout.wal.framing import FORMAT_VERSION, WalDamaged, replay
+from posttrain.rollout.wal.framing import FORMAT_VERSION, WalDamaged, format_version, replay
 from posttrain.rollout.wal.log import Folder, log_path
 
 
@@ -14,8 +14,9 @@ def describe_wal(folder: Folder, limit: int | None = 50) -> str:
     """
     path, contents = log_path(folder), Contents()
     data = path.read_bytes()
-    lines = [f"{path}: format version {FORMAT_VERSION}, {len(data):,} bytes"]
+    lines = [f"{path}: {len(data):,} bytes"]
     try:
+        lines = [f"{path}: format version {format_version(data, path) or FORMAT_VERSION}, {len(data):,} bytes"]
         if torn := len(data) - replay(data, path, contents.apply):
             lines.append(f"The last {torn:,} bytes are an incomplete write, which the next writer drops.")
     except WalDamaged as damage:

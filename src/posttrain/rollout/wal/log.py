@@ -14,7 +14,7 @@ from posttrain.rollout.engine import Tokens
 from posttrain.rollout.request import Request, Rollout
 from posttrain.rollout.wal.contents import Contents
 from posttrain.rollout.wal.file import LOG_NAME, LogFile, lock_folder
-from posttrain.rollout.wal.framing import FILE_HEADER, Record, WalDamaged, replay
+from posttrain.rollout.wal.framing import FILE_HEADER, Record, WalDamaged, format_version, replay
 
 Folder = str | os.PathLike[str]
 
@@ -34,6 +34,7 @@ class WriteAheadLog:
             raise ValueError(f"sync_interval must be a positive number of seconds, got {sync_interval}")
         self._file = LogFile(Path(folder).absolute(), sync_interval)
         self._loaded: Contents | None = None
+        self._is_format_1 = False
         try:
             self._load()
         except BaseException:
@@ -82,7 +83,13 @@ class WriteAheadLog:
 
     def append(self, tokens: Tokens, stopped: Iterable[str] = ()) -> None:
         """Add one step's tokens, and say which requests they stop. Both are logged, or neither."""
-        self._commit([self._load().tokens_record(tokens, stopped)])
+        contents = self._load()
+        # Prompts come first: without its tokens such a record does no harm, and the next attempt replaces it.
+        records = [*contents.prompt_records(tokens.prompt_fields), contents.tokens_record(tokens, stopped)]
+        if tokens.prompt_fields and self._is_format_1:
+            self._file.replace(contents.compacted())
+            self._is_format_1 = False
+        self._commit(records)
 
     def release(self, request_ids: Iterable[str]) -> None:
         """Forget requests and reclaim their space. Unknown ids are ignored, so that a release can be repeated."""
@@ -114,8 +121,9 @@ class WriteAheadLog:
     def _load(self) -> Contents:
         if self._loaded is None or self._loaded.half_sorted:
             self._file.sync()  # so that the syncing thread has no mark to add meanwhile
-            contents = Contents()
-            self._file.keep(replay(self._file.path.read_bytes(), self._file.path, contents.apply))
+            contents, data = Contents(), self._file.path.read_bytes()
+            self._file.keep(replay(data, self._file.path, contents.apply))
+            self._is_format_1 = format_version(data, self._file.path) == 1
             self._loaded = contents
         return self._loaded
 

@@ -1,0 +1,97 @@
+"""Forward methods with fewer calls for the modules that Llama and its close relatives have in common.
+
+With a few rows, a decoding step spends much of its time between small operations rather than in them. These compute
+the same from the same weights, and the probe holds them to the model's own logits.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from posttrain.models.decoding.model import StandIns
+
+Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value [tokens, heads, size], and the scale
+
+_FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Granite", "GraniteMoe")
+_KINDS = {family + kind: kind for family in _FAMILIES for kind in ("Attention", "MLP", "RMSNorm")}
+
+
+def has_lean_modules(model: nn.Module) -> bool:
+    return any(map(_kind, model.modules()))
+
+
+class LeanModules:
+    """For a model's modules as they are now. Make it inside `Borrowed.sampling`, whose linear layers it then calls."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._hooks: list[Any] = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+        self._attend: Attend | None = None
+        self._rotation: tuple[Tensor, Tensor] | None = None
+        makers = {"Attention": self._attention, "MLP": self._mlp, "RMSNorm": _norm}
+        self._stand_ins = StandIns([(each, makers[kind](each)) for each in model.modules() if (kind := _kind(each))])
+
+    @contextmanager
+    def standing_in(self, attend: Attend) -> Iterator[None]:
+        """For one pass, unless a module that would be called directly has a hook."""
+        self._attend = attend
+        try:
+            with nullcontext() if any(self._hooks) else self._stand_ins:
+                yield
+        finally:
+            self._attend = self._rotation = None
+
+    def _direct(self, module: Any) -> Callable[[Tensor], Tensor]:
+        self._hooks += [module._forward_hooks, module._forward_pre_hooks]
+        return _norm(module) if _kind(module) == "RMSNorm" else module.forward
+
+    def _mlp(self, module: Any) -> Callable[[Tensor], Tensor]:
+        gate, up, down, act = map(self._direct, (module.gate_proj, module.up_proj, module.down_proj, module.act_fn))
+        return lambda x: down(act(gate(x)).mul_(up(x)))
+
+    def _attention(self, module: Any) -> Callable[..., tuple[Tensor, None]]:
+        to_query, to_key, to_value, to_output = (self._direct(getattr(module, f"{name}_proj")) for name in "qkvo")
+        norms = [self._direct(getattr(module, name)) for name in ("q_norm", "k_norm") if hasattr(module, name)]
+        size, scale = module.head_dim, module.scaling
+
+        def forward(hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *_: Any, **__: Any) -> Any:
+            assert self._attend is not None
+            count = hidden_states.shape[1]
+            query, key = to_query(hidden_states).view(count, -1, size), to_key(hidden_states).view(count, -1, size)
+            if norms:
+                query, key = norms[0](query), norms[1](key)
+            cos, sin = self._rotation or self._signed(*position_embeddings)
+            both = torch.cat((query, key), 1)
+            both = (both * cos).addcmul_(both.roll(size // 2, 2), sin)
+            query, key = both.split_with_sizes((query.shape[1], key.shape[1]), 1)
+            output = self._attend(query, key, to_value(hidden_states).view(count, -1, size), scale)
+            return to_output(output.reshape(1, count, -1)), None
+
+        return forward
+
+    def _signed(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """As [tokens, 1, size], with the sign that the swapped halves take. All layers of a pass have the same."""
+        first, second = sin.transpose(0, 1).chunk(2, 2)
+        self._rotation = cos.transpose(0, 1), torch.cat((-first, second), 2)
+        return self._rotation
+
+
+def _kind(module: nn.Module) -> str | None:
+    is_original = type(module).__module__.startswith("transformers.models.") and "forward" not in vars(module)
+    return _KINDS.get(type(module).__name__) if is_original else None
+
+
+def _norm(module: Any) -> Callable[[Tensor], Tensor]:
+    parameters, epsilon, own = module._parameters, module.variance_epsilon, partial(type(module).forward, module)
+
+    def forward(hidden_states: Tensor) -> Tensor:
+        weight = parameters["weight"]
+        if hidden_states.dtype != weight.dtype or weight.dtype == torch.float64:  # the original normalises in fp32
+            return own(hidden_states)
+        return torch.rms_norm(hidden_states, weight.shape, weight, epsilon)
+
+    return forward
