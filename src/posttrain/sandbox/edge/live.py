@@ -1,0 +1,130 @@
+"""One live sandbox: the order of its actions, and its end."""
+
+import asyncio
+import json
+import logging
+import sqlite3
+import time
+from collections.abc import Callable
+from typing import Any
+
+from posttrain.sandbox.edge.log import Log, Trajectory
+from posttrain.sandbox.edge.snapshots import Snapshots
+from posttrain.sandbox.errors import SandboxError, SandboxLost
+from posttrain.sandbox.failures import OutcomeUnknown, encode_error
+from posttrain.sandbox.spec import Command
+from posttrain.sandbox.substrates.base import Instance
+from posttrain.sandbox.wire import pack, unpack
+
+# Operations whose arguments and value are those of the instance's method of that name.
+_PLAIN = {"read_file", "write_file", "open_terminal", "write_terminal", "resize_terminal", "close_terminal"}
+
+logger = logging.getLogger(__name__)
+
+
+class Live:
+    def __init__(
+        self, trajectory: Trajectory, instance: Instance, log: Log, snapshots: Snapshots, on_gone: Callable[[], object]
+    ) -> None:
+        self.trajectory, self.instance, self._log, self._snapshots = trajectory, instance, log, snapshots
+        self._on_gone = on_gone
+        self.length = 0
+        self.used = time.monotonic()
+        self.running: dict[int, asyncio.Task[bytes]] = {}
+        self.unlogged: dict[int, bytes] = {}  # outcomes that a full disk kept out of the log
+        self.ending: asyncio.Task[None] | None = None
+        self._turn = asyncio.Lock()
+
+    def start(self, action: bytes, who: str) -> None:
+        """Give an action the next position. It runs to its end whether or not anyone waits for it."""
+        position = self.length
+        try:
+            self._log.add_intent(self.trajectory.id, position, who, action)
+        except sqlite3.Error as error:
+            raise SandboxError(f"nothing was run, because {self._log.path} cannot be written: {error}") from error
+        self.length += 1
+        self.running[position] = asyncio.create_task(self._run(position, action))
+
+    async def join(self, position: int) -> bytes | None:
+        """The outcome of an action that is not in the log yet, once it is. None for any other."""
+        if position in self.unlogged:
+            self.running[position] = asyncio.create_task(self._record(position, self.unlogged.pop(position)))
+        return await asyncio.shield(self.running[position]) if position in self.running else None
+
+    def end(self, state: str, reason: str) -> asyncio.Task[None]:
+        """The first end counts: a lost sandbox stays lost when it is closed."""
+        if self.ending is None:
+            self.trajectory.state, self.trajectory.reason, self.trajectory.ended = state, reason, time.time()
+            self.ending = asyncio.create_task(self._end())
+        return self.ending
+
+    def check(self) -> None:
+        """End it if it has died or expired."""
+        if not self.instance.alive:
+            self.end("lost", "it died")
+        elif not self.running and time.monotonic() - self.used > self.trajectory.ttl:
+            self.end("expired", f"it was not used for {self.trajectory.ttl:g} seconds, its time to live")
+
+    async def _end(self) -> None:
+        # A failure of one step must not keep the others from being done.
+        for step in (lambda: self._log.update(self.trajectory), self.instance.destroy):
+            try:
+                await step()
+            except Exception:
+                logger.exception("while ending %r", self.trajectory.name)
+        await asyncio.gather(*self.running.values(), return_exceptions=True)
+        self._on_gone()
+
+    async def _run(self, position: int, action: bytes) -> bytes:
+        try:
+            async with self._turn:
+                outcome = pack({"value": await self._dispatch(position, *unpack(action))})
+        except Exception as error:
+            if isinstance(error, SandboxLost) or not isinstance(error, SandboxError | ValueError | OSError):
+                cause = self.trajectory.reason or str(error) or repr(error)
+                error = outcome_unknown(self.trajectory.name, position, cause)
+                if not self.instance.alive:
+                    self.end("lost", cause)
+            outcome = pack(encode_error(error))
+        return await self._record(position, outcome)
+
+    async def _record(self, position: int, outcome: bytes) -> bytes:
+        try:
+            await self._log.add_outcome(self.trajectory.id, position, outcome)
+        except sqlite3.Error as error:
+            self.unlogged[position] = outcome
+            raise SandboxError(
+                f"the operation ran, but {self._log.path} cannot be written: {error}. "
+                "Free some space and make the same call again to get its result."
+            ) from error
+        finally:
+            del self.running[position]
+            self.used = time.monotonic()
+        return outcome
+
+    async def _dispatch(self, position: int, operation: str, arguments: dict[str, Any]) -> Any:
+        instance = self.instance
+        if operation == "exec":
+            return vars(await instance.exec(Command(**arguments)))
+        if operation in _PLAIN:
+            return await getattr(instance, operation)(**arguments)
+        if operation in ("shell", "read_terminal"):
+            return vars(await getattr(instance, operation)(**arguments))
+        if operation == "call":
+            args, kwargs = json.loads(arguments.pop("arguments"))
+            result = await instance.call(args=args, kwargs=kwargs, **arguments)
+            return vars(result) | {"value": json.dumps(result.value)}  # JSON's integers have no size limit
+        if operation == "snapshot":
+            await self._snapshots.take(instance, self.trajectory, position)
+            return f"{self.trajectory.name}@{position}"
+        if operation == "commit":
+            await instance.commit(**arguments)
+            return None
+        raise ValueError(f"this edge knows no operation {operation!r}")
+
+
+def outcome_unknown(name: str, position: int, cause: str | None) -> OutcomeUnknown:
+    return OutcomeUnknown(
+        f"sandbox {name!r}: the outcome of the operation at position {position} is unknown, "
+        f"and it will not be run again ({cause})"
+    )

@@ -1,0 +1,1 @@
+"""The client's side. It is written once, as coroutines; waiting.py says how they also run without a loop."""

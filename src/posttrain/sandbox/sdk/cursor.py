@@ -1,0 +1,84 @@
+"""A client's place in a trajectory."""
+
+import secrets
+from typing import Any
+
+from posttrain.sandbox.actions import pack_action, result_of, same_action
+from posttrain.sandbox.errors import SandboxError
+from posttrain.sandbox.failures import OutcomeUnknown
+from posttrain.sandbox.sdk.link import Link, Unreachable, ask, asker, forget_name, link_to
+from posttrain.sandbox.sdk.waiting import Waiting
+from posttrain.sandbox.spec import check_seconds
+from posttrain.sandbox.wire import value_of
+
+MAX_NAME_LENGTH = 512
+
+
+class Cursor:
+    """Numbers the actions of one handle. The edge runs an action only if its position is the first free one."""
+
+    def __init__(self, link: Link, name: str, trajectory: int, position: int) -> None:
+        self.link, self.name, self.trajectory, self.position = link, name, trajectory, position
+        self._interrupted: bytes | None = None
+
+    @classmethod
+    async def open(
+        cls,
+        waiting: Waiting,
+        name: str | None,
+        options: dict[str, Any],
+        ttl: float | None = None,
+        snapshot: str | None = None,
+        fast_forward: bool = True,
+        edge: str | None = None,
+        near: str | None = None,
+    ) -> "Cursor":
+        """`options` are the fields of the spec that the caller gave."""
+        name = f"unnamed-{secrets.token_hex(12)}" if name is None else check_name(name)
+        if ttl is not None:
+            check_seconds("ttl", ttl)
+        origin = None if snapshot is None else split_snapshot(snapshot)
+        link = await link_to(name, edge, waiting, place=True, near=origin[0] if origin else near)
+        trajectory, length = await ask(link, "open", name=name, options=options, ttl=ttl, origin=origin, who=asker())
+        return cls(link, name, trajectory, 0 if fast_forward else length)
+
+    async def perform(self, operation: str, **arguments: Any) -> Any:
+        action = pack_action(operation, arguments)
+        async with self.link.waiting.turn():
+            # The edge may have an interrupted action already, so it keeps its position. Asking for it again joins it.
+            if self._interrupted is not None and not same_action(self._interrupted, action):
+                await self._send(self._interrupted)
+            outcome = await self._send(action)
+        return result_of(operation, value_of(outcome))
+
+    async def ask(self, request: str, **fields: Any) -> Any:
+        """A request that takes no position."""
+        return await ask(self.link, request, name=self.name, trajectory=self.trajectory, **fields)
+
+    async def forget(self) -> None:
+        await forget_name(self.link, self.name, self.trajectory)
+
+    async def _send(self, action: bytes) -> bytes:
+        self._interrupted = action
+        try:
+            outcome = await self.ask("run", position=self.position, action=action, who=asker())
+        except Unreachable as error:
+            raise OutcomeUnknown(f"sandbox {self.name!r}, position {self.position}: {error}") from error
+        except SandboxError:  # refused, so the position is still free
+            self._interrupted = None
+            raise
+        self.position, self._interrupted = self.position + 1, None
+        return outcome
+
+
+def check_name(name: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise ValueError(f"a sandbox's name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r}")
+    return name
+
+
+def split_snapshot(snapshot: str) -> tuple[str, int]:
+    name, _, position = snapshot.rpartition("@") if isinstance(snapshot, str) else ("", "", "")
+    if not name or not position.isdecimal() or len(position) > 18:
+        raise ValueError(f"a snapshot is NAME@POSITION, as snapshot() returns it, not {snapshot!r}")
+    return check_name(name), int(position)
