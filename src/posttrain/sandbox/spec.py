@@ -34,7 +34,7 @@ class Spec:
     image: str | None = None  # a name in the image store (None: the default image); for "vm", a disk image's path
     env: Mapping[str, str] = field(default_factory=dict)  # on top of the image's
     workdir: str | None = None  # None: the image's. It is created if missing.
-    limits: Limits = Limits()
+    limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         if self.substrate not in SUBSTRATES:
