@@ -45,7 +45,7 @@ class Job:
         """Takes only what the pipes hold now: a child may keep them open for ever."""
         for fd in list(self.outputs):
             left = _LARGEST_PIPE
-            while left > 0 and (size := self.read(fd)):
+            while left > 0 and fd in self.outputs and (size := self.read(fd)):
                 left -= size
         self.loop.deadlines.pop(self.expire, None)
         ending = wire.ENDING.pack(KILLED if self.timed_out else code & 255, self.timed_out, self.truncated)
@@ -139,9 +139,9 @@ class Process(Job):
 
     tree: Tree | None = None
     pid = 0
+    spared: frozenset[int] = frozenset()  # processes in its tree that a kill leaves alone
 
     def spawn(self, arguments: list[str], env: dict[str, str], actions: list, oom_score: int) -> None:
-        self.release()
         self.tree = Tree()
         # Inherited: when memory runs out, the kernel picks a command and not the agent.
         os.write(oom_score, b"1000")
@@ -172,13 +172,13 @@ class Process(Job):
 
     def finish(self, code: int) -> None:
         super().finish(code)
-        self.release()
-
-    def kill(self) -> None:
-        if self.tree is not None:
-            self.tree.kill()
-
-    def release(self) -> None:
         if self.tree is not None:
             self.tree.close()
             self.tree = None
+
+    def kill(self) -> None:
+        """Does not wait to be told of the exit, which a debugger could hold back."""
+        if self.tree is not None:
+            self.tree.kill(self.spared)
+        self.loop.children.pop(self.pid, None)
+        self.finish(KILLED)

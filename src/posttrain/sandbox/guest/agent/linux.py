@@ -45,6 +45,12 @@ def read(path: str) -> bytes:
         return file.read()
 
 
+def configure(path: str, value: int) -> None:
+    """Sets one of the kernel's values under /proc."""
+    with open(path, "wb", buffering=0) as file:
+        file.write(b"%d" % value)
+
+
 def write_all(fd: int, data: bytes | bytearray) -> None:
     view = memoryview(data)
     while view:

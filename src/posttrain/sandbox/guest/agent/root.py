@@ -5,7 +5,7 @@ Starting in the image would let the image choose the agent's code, through /etc/
 
 import os
 
-from .linux import BIND, NODEV, NOEXEC, NOSUID, RDONLY, RECURSIVE, mount
+from .linux import BIND, NODEV, NOEXEC, NOSUID, RDONLY, RECURSIVE, configure, mount
 
 SHARED = ("/dev", "/sys", "/.posttrain")  # read-only in the trusted root, and so in the image
 IMAGE, SCRATCH = "/image", "/scratch"
@@ -18,6 +18,7 @@ def host_details() -> list[str]:
 
 def enter(root: str, shared_memory_bytes: int, hidden: list[str]) -> None:
     """Commands cannot undo the chroot, as they have neither the capability nor a descriptor outside it."""
+    configure("/proc/sys/kernel/shmall", shared_memory_bytes // 2 // os.sysconf("SC_PAGE_SIZE"))
     for path in SHARED:
         mount(path, root + path, flags=BIND | RECURSIVE)
     mount("shm", root + "/dev/shm", "tmpfs", NOSUID | NODEV, f"size={shared_memory_bytes},nr_inodes=4096")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _AGENT_GROUP = 65533
+_USER_NAMESPACES = "/proc/sys/user/max_user_namespaces"
 
 
 def main(options: dict[str, str]) -> None:
@@ -33,6 +34,8 @@ def main(options: dict[str, str]) -> None:
     os.dup2(null, 0)
     os.close(null)
     linux.raise_loopback()
+    if in_machine and os.access(_USER_NAMESPACES, os.W_OK):  # one would let a command leave its tree
+        linux.configure(_USER_NAMESPACES, 0)
     _protect()
     nursery = None
     if "--scratch" in options:
@@ -100,8 +103,6 @@ class Server:
         for job in list(self.jobs.values()):
             job.disown()
             job.kill()
-            if job is self.shell:
-                job.close_input()
         self.programs.env, self.programs.workdir = env, workdir
         if self.in_machine:
             time.clock_settime(time.CLOCK_REALTIME, now)

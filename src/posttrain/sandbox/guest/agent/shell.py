@@ -1,7 +1,5 @@
 """The persistent shell. It reads scripts on stdin, and reports each exit code on a descriptor that they never see."""
 
-import os
-
 from . import trees, wire
 from .jobs import Process
 
@@ -17,7 +15,7 @@ class Shell(Process):
     """When it ends, by `exit` or a timeout, the next one starts with its folder and exported variables."""
 
     exported = status = b""
-    earlier: frozenset[int] | set[int] = frozenset()
+    running = False
 
     def start(self, arguments: list[str], env: dict[str, str], oom_score: int) -> None:
         self.spawn_piped(arguments, env, [wire.STDOUT, wire.STDERR, _STATUS], oom_score)
@@ -26,7 +24,8 @@ class Shell(Process):
             self.feed(b"{ command eval '%s'; cd \"$PWD\"; } 2>/dev/null\n" % _quoted(self.exported), False)
 
     def run(self, script: bytes) -> None:
-        self.earlier = trees.processes() - {os.getpid(), self.pid, 1}
+        """A timeout kills the shell too, as it may be what loops. Background jobs of earlier scripts stay."""
+        self.spared, self.running = frozenset(trees.processes() - {self.pid}), True
         self.feed(_STEP % _quoted(script), False)
 
     def emit(self, kind: int, data: bytes) -> None:
@@ -36,18 +35,17 @@ class Shell(Process):
         if self.status.endswith(b"\0"):
             code, _, exported = self.status[:-1].partition(b"\n")
             self.status = b""
-            if self.id and not self.timed_out and code.isdigit() and len(code) <= 3:
+            if self.running and code.isdigit() and len(code) <= 3:
                 self.exported = exported
                 self.report(int(code))
                 self.disown()
 
+    def report(self, code: int) -> None:
+        self.running = False
+        super().report(code)
+
     def written(self) -> None:
         pass
-
-    def kill(self) -> None:
-        """The shell goes too, as it may be what loops. Background jobs of earlier scripts stay."""
-        if self.tree is not None:
-            self.tree.kill(self.earlier)
 
 
 def _quoted(text: bytes) -> bytes:

@@ -42,11 +42,10 @@ class Terminal(Process):
     def ended(self, code: int) -> None:
         self.room += wire.CHUNK  # for what the terminal still holds
         self.report(code)
+        self.pid = 0
 
     def kill(self) -> None:
         super().kill()
-        self.loop.children.pop(self.pid, None)
-        self.finish(0)
         for fd in self.outputs:
             self.loop.close(fd)
         self.outputs.clear()

@@ -28,7 +28,7 @@ class Tree:
     def close(self) -> None:
         os.close(self._pin)
 
-    def kill(self, spared: frozenset[int] | set[int] = frozenset()) -> None:
+    def kill(self, spared: frozenset[int]) -> None:
         """Returns once they are dead. The processes in `spared` and their descendants live on."""
         namespace = os.fstat(self._pin).st_ino
         seen, killed = {os.getpid()}, []
@@ -80,7 +80,10 @@ def _status(pid: int) -> tuple[bytes, int]:
     return state, int(parent)
 
 
-def _descends(pid: int, ancestors: frozenset[int] | set[int]) -> bool:
-    while pid and pid not in ancestors:
+def _descends(pid: int, ancestors: frozenset[int]) -> bool:
+    """Orphans become the agent's children, so the line ends there."""
+    while pid not in (0, os.getpid()):
+        if pid in ancestors:
+            return True
         pid = _status(pid)[1]
-    return bool(pid)
+    return False

@@ -120,7 +120,7 @@ def _nurse(agent: _socket.socket, known: programs.Programs, disk_bytes: int, sha
 
 
 def _prepare(disk_bytes: int, shared_memory_bytes: int, hidden: list[str]) -> None:
-    os.write(os.open("/proc/self/oom_score_adj", os.O_WRONLY), b"1000")
+    linux.configure("/proc/self/oom_score_adj", 1000)
     os.setsid()
     linux.call("unshare", linux.NEWNS | linux.NEWIPC)
     root.enter_copy(disk_bytes, shared_memory_bytes, hidden)
