@@ -7,6 +7,7 @@ from posttrain.chat.interface import ChatFormat, Reply, TrainingSequence
 from posttrain.chat.messages import Message, Messages, Tools
 from posttrain.chat.parsing import Delta, StreamParser, parse
 from posttrain.chat.prose import Prose
+from posttrain.chat.quick import QuickAnswer, QuickTask, quick_example, quick_instructions, quick_prompts
 from posttrain.chat.rendering import render
 from posttrain.chat.special_tokens import add_special_tokens
 from posttrain.chat.template import TemplateFormat
@@ -22,6 +23,8 @@ __all__ = [
     "Message",
     "Messages",
     "Prose",
+    "QuickAnswer",
+    "QuickTask",
     "Reply",
     "StreamParser",
     "TemplateFormat",
@@ -30,5 +33,8 @@ __all__ = [
     "add_special_tokens",
     "chat_format",
     "parse",
+    "quick_example",
+    "quick_instructions",
+    "quick_prompts",
     "render",
 ]

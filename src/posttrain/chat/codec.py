@@ -41,6 +41,11 @@ class Codec:
         ids = self._tokenize(text)
         return ids if ids[: len(self._start)] == self._start else self._start + ids
 
+    def plain(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise ValueError(f"expected text, got {type(text).__name__}")
+        return self.encode([str(text)])
+
     def encode(self, pieces: Iterable[str]) -> list[int]:
         """The ids that the tokenizer gives the joined pieces, unless it finds a control token in their text."""
         pieces = list(pieces)

@@ -45,3 +45,8 @@ def thinks(effort: object) -> bool:
     if effort not in EFFORTS:
         raise ValueError(f"effort must be 'none', 'high' or 'max', got {effort!r}")
     return effort != "none"
+
+
+def or_high(effort: str | None) -> str:
+    thinks(effort := "high" if effort is None else effort)
+    return effort

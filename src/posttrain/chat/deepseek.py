@@ -5,12 +5,13 @@ from functools import cache
 from typing import Any
 
 from posttrain.chat.codec import Codec
-from posttrain.chat.controls import CONTROLS, END, END_THINK, thinks
+from posttrain.chat.controls import CONTROLS, END, END_THINK, or_high, thinks
 from posttrain.chat.interface import NOTHING_TO_TRAIN, Reply, TrainingSequence, check_text_prompt
-from posttrain.chat.messages import Messages, Tools
+from posttrain.chat.messages import Message, Messages, Tools
 from posttrain.chat.parsing import StreamParser
 from posttrain.chat.prose import Prose
-from posttrain.chat.rendering import lay_out, pieces_of
+from posttrain.chat.rendering import lay_out, pieces_of, task_pieces
+from posttrain.chat.saved_template import prose_of
 
 
 def missing_controls(tokenizer: Any) -> list[str]:
@@ -27,20 +28,20 @@ class DeepSeekFormat:
                 f"the tokenizer lacks {len(missing)} control tokens of the deepseek-v4 format, such as {missing[0]}; "
                 "posttrain.chat.add_special_tokens adds them"
             )
-        self._codec, self._prose = Codec(tokenizer), prose or Prose()
+        self._codec, self._prose = Codec(tokenizer), prose or prose_of(tokenizer)
         self.stop_ids: tuple[int, ...] = (self._codec.ids[END],)
 
     def prompt(self, prompt: str | Messages, tools: Tools | None = None, effort: str | None = None) -> list[int]:
-        effort = _effort(effort)
+        effort = or_high(effort)
         if isinstance(prompt, str):
             check_text_prompt(tools)
             return self._codec.raw(prompt)
-        return self._codec.encode(pieces_of(lay_out(prompt, tools, effort, self._prose), effort))
+        return self._codec.encode(pieces_of(lay_out(prompt, tools, effort, self._prose), effort, for_reply=True))
 
     def sequences(
         self, messages: Messages, tools: Tools | None = None, effort: str | None = None
     ) -> list[TrainingSequence]:
-        effort = _effort(effort)
+        effort = or_high(effort)
         exchanges = lay_out(messages, tools, effort, self._prose)
 
         @cache
@@ -63,10 +64,10 @@ class DeepSeekFormat:
         return sequences
 
     def completion(self, text: str) -> list[int]:
-        return self._codec.encode([str.__str__(text)])
+        return self._codec.plain(text)
 
     def reply(self, token_ids: Sequence[int], effort: str | None = None) -> Reply:
-        effort, ids = _effort(effort), list(map(int, token_ids))
+        effort, ids = or_high(effort), list(map(int, token_ids))
         parser = StreamParser(effort)
         parser.feed_pieces(self._codec.decode(ids))
         parser.finish()
@@ -74,18 +75,22 @@ class DeepSeekFormat:
 
     def tool_results(self, messages: Messages, effort: str | None = None) -> list[int]:
         """Results keep their order, unless the reply that made the calls is given before them."""
-        effort = _effort(effort)
+        effort = or_high(effort)
         *earlier, last = lay_out(messages, None, effort, self._prose, start=False)
         if len(earlier) > 1 or (earlier and earlier[0].context) or not last.asked:
             raise ValueError("expected the tool or user messages that follow one reply")
         return self._codec.encode_after(END, last.prompt(thinks(effort)))
 
+    def history(self, messages: Messages, tools: Tools | None = None, effort: str | None = None) -> list[int]:
+        """The prompt without the tokens that open the reply."""
+        effort = or_high(effort)
+        return self._codec.encode(pieces_of(lay_out(messages, tools, effort, self._prose), effort, for_reply=False))
+
+    def task_ids(self, message: Message, effort: str | None = None) -> list[int]:
+        """The ids that ask for the message's Quick Instruction, after the history that ends with that message."""
+        return self._codec.encode(task_pieces(message, thinks(or_high(effort))))
+
     def answer(self, token_ids: Sequence[int]) -> str:
         """The text that answers a Quick Instruction, up to the first control token."""
         ids = [*token_ids, *self.stop_ids]
         return "".join(self._codec.decode(ids[: [each in self._codec.controls for each in ids].index(True)]))
-
-
-def _effort(effort: str | None) -> str:
-    thinks(effort := "high" if effort is None else effort)
-    return effort

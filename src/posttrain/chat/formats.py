@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
+from posttrain.chat.codec import Codec
+from posttrain.chat.controls import DSML
 from posttrain.chat.deepseek import DeepSeekFormat, missing_controls
 from posttrain.chat.interface import ChatFormat
 from posttrain.chat.prose import Prose
 from posttrain.chat.template import TemplateFormat
+from posttrain.chat.template_text import TemplateText
 
 FormatName = Literal["auto", "template", "deepseek-v4"]
 
@@ -18,13 +21,16 @@ def chat_format(
     prose: Prose | None = None,
     template_arguments: Mapping[str, Any] | None = None,
 ) -> ChatFormat:
-    """By default deepseek-v4 if the tokenizer has all its control tokens, and else the tokenizer's own template.
+    """By default deepseek-v4 if the tokenizer has all its control tokens and no template arguments are given.
 
-    The format holds the tokenizer as it is now: make it after adding tokens or setting a template.
+    `prose` defaults to what `add_special_tokens` saved. Make the format after any change to the tokenizer.
     """
     if name not in get_args(FormatName):
         raise ValueError(f"the chat format must be 'auto', 'template' or 'deepseek-v4', got {name!r}")
-    if name == "template" or (name == "auto" and missing_controls(tokenizer)):
+    if name == "auto" and not missing_controls(tokenizer):
+        has_own = tokenizer.chat_template and (template_arguments or _writes_other_calls(tokenizer))
+        name = "template" if has_own else "deepseek-v4"
+    if name != "deepseek-v4":
         return TemplateFormat(tokenizer, prose, template_arguments)
     if template_arguments:
         raise ValueError(
@@ -32,3 +38,9 @@ def chat_format(
             "choose the format 'template' to use them"
         )
     return DeepSeekFormat(tokenizer, prose)
+
+
+def _writes_other_calls(tokenizer: Any) -> bool:
+    """DeepSeek-V4.1 has the same tokens, but other tags around them."""
+    text = TemplateText(tokenizer, Codec(tokenizer), {}).probe_call({})
+    return DSML in text and f"{DSML}tool_calls>" not in text

@@ -9,6 +9,8 @@ Message = Mapping[str, Any]
 Messages = Sequence[Message]
 Tools = Sequence[Mapping[str, Any]]
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
 
 def objects(name: str, values: Any) -> Sequence[Mapping[str, Any]]:
     if not isinstance(values, list | tuple) or not all(isinstance(each, Mapping) for each in values):
@@ -32,11 +34,11 @@ def text_of(message: Message, key: str = "content") -> str:
         return "\n\n".join(text_of(part, "text") for part in value)
     if not isinstance(value, str | None):
         raise ValueError(f"{key} must be text or a list of text parts, got {type(value).__name__}")
-    return str.__str__(value or "")  # an exact str, which is never taken for a control token
+    return str(value or "")  # an exact str, which is never taken for a control token
 
 
 def reasoning_of(message: Message) -> str:
-    return text_of(message, "reasoning_content") or text_of(message, "reasoning") or text_of(message, "thinking")
+    return next(filter(None, (text_of(message, key) for key in REASONING_KEYS)), "")
 
 
 def is_trained(message: Message) -> bool:

@@ -115,7 +115,7 @@ class StreamParser:
         while (stop := text.find(">", start)) >= 0:
             self._tag.append(text[start:stop])
             start = stop + 1
-            if "".join(filter(None, self._tag[-3:])).endswith('"') and (tag := "".join(self._tag)).count('"') > 2:
+            if "".join(self._tag[-2:]).endswith('"') and (tag := "".join(self._tag)).count('"') > 2:
                 if not (match := _PARAMETER.fullmatch(tag)):
                     self._fail(f"expected a parameter tag, got {tag!r:.80}")
                 self._begin_value(match[1], match[2] == "true")

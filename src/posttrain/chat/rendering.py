@@ -52,7 +52,7 @@ class Exchange:
         return [*self.context, *(self.task or [ASSISTANT, THINK if thinking else END_THINK])]
 
     def reply(self, thinking: bool) -> list[str]:
-        return [self.reasoning, END_THINK, *self.answer] if thinking and self.answer and not self.task else self.answer
+        return [self.reasoning, END_THINK, *self.answer] if thinking and not self.task else self.answer
 
 
 def render(messages: Messages, tools: Tools | None = None, effort: str = "high", *, prose: Prose | None = None) -> str:
@@ -60,17 +60,17 @@ def render(messages: Messages, tools: Tools | None = None, effort: str = "high",
 
     Text cannot tell a control token from its spelling in a message. For token ids, use `chat_format`.
     """
-    *finished, last = exchanges = lay_out(messages, tools, effort, prose or Prose())
-    if last.asked or last.task:
-        return "".join(pieces_of(exchanges, effort))
-    return "".join([*pieces_of(finished, effort), *last.context])
+    exchanges = lay_out(messages, tools, effort, prose or Prose())
+    return "".join(pieces_of(exchanges, effort, for_reply=exchanges[-1].asked or bool(exchanges[-1].task)))
 
 
-def pieces_of(exchanges: Sequence[Exchange], effort: str) -> Iterator[str]:
-    for index, exchange in enumerate(exchanges):
-        thinking = thinks(effort) and index >= exchanges[-1].remembers_from
+def pieces_of(exchanges: Sequence[Exchange], effort: str, for_reply: bool) -> Iterator[str]:
+    *finished, last = exchanges
+    for index, exchange in enumerate(finished):
+        thinking = thinks(effort) and index >= last.remembers_from
         yield from exchange.prompt(thinking)
         yield from exchange.reply(thinking)
+    yield from last.prompt(thinks(effort)) if for_reply else last.context
 
 
 def lay_out(messages: Messages, tools: Tools | None, effort: str, prose: Prose, start: bool = True) -> list[Exchange]:
@@ -106,7 +106,7 @@ def lay_out(messages: Messages, tools: Tools | None, effort: str, prose: Prose, 
                     exchange.asked, last_asked = True, len(exchanges) - 1
                 interleaved |= bool(message.get("tools"))
                 exchange.remembers_from = 0 if interleaved or not thinking else last_asked
-                exchange.task = _task(message, thinking)
+                exchange.task = task_pieces(message, thinking)
     return exchanges
 
 
@@ -165,13 +165,17 @@ def _quoted(name: object) -> str:
     return f'"{name}"'
 
 
-def _task(message: Message, thinking: bool) -> list[str]:
-    if (task := message.get("task")) is None:
-        return []
+def task_roles(task: object) -> tuple[str, ...]:
+    """The roles of the messages that the task can be about."""
     if not isinstance(task, str) or task not in TASKS:
         raise ValueError(f"task must be one of {', '.join(TASKS)}, got {task!r}")
-    roles = ("assistant",) if task == "title" else ("user", "developer")
-    if message["role"] not in roles:
+    return ("assistant",) if task == "title" else ("user", "developer")
+
+
+def task_pieces(message: Message, thinking: bool) -> list[str]:
+    if (task := message.get("task")) is None:
+        return []
+    if message["role"] not in (roles := task_roles(task)):
         raise ValueError(f"the task {task!r} belongs on a message with the role {roles[0]!r}")
     if task == "read_url":
         if not (url := text_of(message, "url")):

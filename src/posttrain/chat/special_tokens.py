@@ -1,14 +1,15 @@
 """Teaches another model's tokenizer, and its embeddings, the tokens of DeepSeek-V4's format."""
 
-import json
 import re
 from collections.abc import Mapping
-from importlib.resources import files
+from contextlib import suppress
 from typing import Any
 
+from posttrain.chat.codec import Codec
 from posttrain.chat.controls import BEGIN, CONTROLS, DSML, END, END_THINK, THINK
 from posttrain.chat.deepseek import missing_controls
-from posttrain.chat.prose import SCHEMAS, Prose
+from posttrain.chat.prose import Prose
+from posttrain.chat.saved_template import prose_of, template_with
 
 
 def add_special_tokens(tokenizer: Any, model: Any = None, *, prose: Prose | None = None) -> list[str]:
@@ -18,16 +19,11 @@ def add_special_tokens(tokenizer: Any, model: Any = None, *, prose: Prose | None
     """
     from tokenizers import AddedToken
 
-    known, added = tokenizer.get_vocab(), missing_controls(tokenizer)
-    # A new token starts out like those that say the same in words, and the two ends like the model's own.
-    words = {each: " ".join(re.findall("[A-Za-z]+", each.replace("/", "end "))) for each in CONTROLS}
-    like = {each: tokenizer.encode(text, add_special_tokens=False) for each, text in words.items()}
-    ends = {BEGIN: tokenizer.bos_token_id, END: tokenizer.eos_token_id}
-    like |= {each: [index] for each, index in ends.items() if index is not None}
+    known, added, like = tokenizer.get_vocab(), missing_controls(tokenizer), _likes(tokenizer)
     # Decoding that skips special tokens must leave what the parser needs.
     tokens = [AddedToken(each, special=each not in (THINK, END_THINK, DSML), normalized=False) for each in added]
     tokenizer.add_tokens(tokens)
-    tokenizer.eos_token, tokenizer.chat_template = str(END), _template(prose or Prose())
+    tokenizer.eos_token, tokenizer.chat_template = str(END), template_with(prose or prose_of(tokenizer))
     if model is not None:
         rows = model.get_input_embeddings().weight.shape[0]
         ids = {each: tokenizer.convert_tokens_to_ids(str(each)) for each in CONTROLS}
@@ -39,6 +35,19 @@ def add_special_tokens(tokenizer: Any, model: Any = None, *, prose: Prose | None
     return added
 
 
+def _likes(tokenizer: Any) -> dict[str, list[int]]:
+    """A new token starts out like those that say the same in words, and the two ends like the model's own."""
+    codec, ends = Codec(tokenizer), {BEGIN: tokenizer.bos_token_id, END: tokenizer.eos_token_id}
+    likes: dict[str, list[int]] = {}
+    for place, control in enumerate(CONTROLS):
+        ids = []
+        with suppress(ValueError):  # a toy vocabulary may have no letters
+            ids = codec.encode([" ".join(re.findall("[A-Za-z]+", control.replace("/", "end ")))])
+        ids = [each for each in ids if each != tokenizer.unk_token_id] or [place]
+        likes[control] = ids if ends.get(control) is None else [ends[control]]
+    return likes
+
+
 def _add_rows(model: Any, like: Mapping[int, list[int]], trained: int) -> None:
     """Each new row lies halfway between the mean row and its likes: distinct, and with a logit that never leads."""
     import torch
@@ -47,17 +56,10 @@ def _add_rows(model: Any, like: Mapping[int, list[int]], trained: int) -> None:
         with torch.random.fork_rng(devices=[]):
             model.resize_token_embeddings(size, mean_resizing=False)
     layers = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = {getattr(layer, name, None) for layer in layers for name in ("weight", "bias")} - {None}
+    tables: set[Any] = {getattr(layer, name, None) for layer in layers for name in ("weight", "bias")} - {None}
     with torch.no_grad():
         for table in tables:
             mean = table[:trained].mean(0, dtype=torch.float32)
             for index, others in like.items():
                 others = [each for each in others if each < trained]
                 table[index] = (mean + table[others].mean(0, dtype=torch.float32)) / 2 if others else mean
-
-
-def _template(prose: Prose) -> str:
-    before, after = prose.tools.split(SCHEMAS)
-    settings = {"before_schemas": before, "after_schemas": after, "think_max": prose.think_max_paragraph}
-    lines = [f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in settings.items()]
-    return "".join(lines) + files(__package__).joinpath("deepseek_v4.jinja").read_text("utf-8")

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from posttrain.chat.controls import END_THINK, THINK
 from posttrain.chat.messages import Message, Messages, reasoning_of, text_of
 from posttrain.chat.template_text import TemplateText
 
@@ -18,10 +17,6 @@ class Step(NamedTuple):
     lead: str  # a whole prompt, or what lies between the reply before and this one
     reply: str  # with its end token
     continues: bool
-
-
-def opens_reasoning(prompt: str) -> bool:
-    return prompt.rstrip().endswith(THINK)
 
 
 class ReplyFinder:
@@ -38,7 +33,7 @@ class ReplyFinder:
         if len(replies) <= _FEW:
             yield from self._exact(messages, replies)
             return
-        opening = messages[: [each.get("role") for each in messages].index("assistant")]
+        opening = messages[: [each.get("role") for each in messages].index("assistant", 1)]
         runs: list[tuple[list[int], list[Step]]] = [([replies[0]], [])]
         for before, place in itertools.pairwise(replies):
             excerpt = [*opening, *messages[before : place + 1]]
@@ -68,6 +63,8 @@ class ReplyFinder:
     def _split(self, messages: Messages) -> tuple[str, str]:
         """The prompt for the last message, and that message as the model would write it."""
         prompt = self._text.render(messages[:-1], self._options, for_reply=True)
+        if prompt.rstrip().endswith(self._text.reasoning_tags[1]):  # it has closed the reasoning already
+            messages = [*messages[:-1], self._text.without_reasoning(messages[-1])]
         whole = self._text.render(messages, self._options, for_reply=False)
         if whole.startswith(prompt):
             reply = whole[len(prompt) :]
@@ -77,17 +74,17 @@ class ReplyFinder:
             if not found:
                 raise ValueError("the chat template does not write the assistant's messages")
             reply = whole[len(os.path.commonprefix([whole, before])) :]  # noqa: RUF071
-            if opens_reasoning(prompt):
-                reply = _with_reasoning(messages[-1], reply)
+            if self._text.opens_reasoning(prompt):
+                reply = _with_reasoning(messages[-1], reply, *self._text.reasoning_tags)
         ending = self._ending.search(reply)
         return prompt, reply[: ending.end()] if ending else reply + self._end
 
 
-def _with_reasoning(message: Message, reply: str) -> str:
+def _with_reasoning(message: Message, reply: str, opening: str, closing: str) -> str:
     """The prompt has opened the reasoning, which the template may have left out of the reply."""
-    if END_THINK in reply:
-        return reply.lstrip().removeprefix(THINK).lstrip("\n")
-    reasoning, closed, _ = text_of(message).rpartition(END_THINK)
+    if closing in reply:
+        return reply.lstrip().removeprefix(opening).lstrip("\n")
+    reasoning, closed, _ = text_of(message).rpartition(closing)
     if closed:
-        return reasoning.lstrip().removeprefix(THINK).lstrip("\n") + END_THINK + reply
-    return f"{reasoning_of(message)}\n{END_THINK}\n\n{reply}"
+        return reasoning.lstrip().removeprefix(opening).lstrip("\n") + closing + reply
+    return f"{reasoning_of(message)}\n{closing}\n\n{reply}"

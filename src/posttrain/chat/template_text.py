@@ -9,8 +9,18 @@ from typing import Any
 from jinja2 import TemplateError
 
 from posttrain.chat.codec import Codec
-from posttrain.chat.controls import Control, any_of, split_controls, thinks
-from posttrain.chat.messages import Message, Messages, Tools, arguments_of, function_of, in_message, objects
+from posttrain.chat.controls import END_THINK, THINK, Control, any_of, split_controls, thinks
+from posttrain.chat.messages import (
+    REASONING_KEYS,
+    Message,
+    Messages,
+    Tools,
+    arguments_of,
+    function_of,
+    in_message,
+    objects,
+    to_json,
+)
 
 QUESTION = {"role": "user", "content": "?"}
 
@@ -19,7 +29,7 @@ class TemplateText:
     """In its texts, each spelling that came from a message is replaced by a secret number until `pieces`."""
 
     def __init__(self, tokenizer: Any, codec: Codec, arguments: Mapping[str, Any]) -> None:
-        self._tokenizer, self._codec, self._arguments = tokenizer, codec, arguments
+        self._tokenizer, self._codec, self._arguments = tokenizer, codec, dict(arguments)
         self.source = str(tokenizer.chat_template or "")
         self.secret = f"{uuid.uuid4().int:039}"  # digits pass through any filter
         self._spellings = ["", *codec.ids]
@@ -33,17 +43,7 @@ class TemplateText:
             if self.source and "tools" not in self.source:
                 raise ValueError("the model's chat template has no place for tools; the deepseek-v4 format has")
             options["tools"] = self._disguise(tools, keep_none=True)
-        if effort is not None:
-            thinking, least = thinks(effort), "none" if re.search("[\"']none[\"']", self.source) else "low"
-            switches = {
-                "enable_thinking": thinking,
-                "thinking": thinking,
-                "thinking_mode": "thinking" if thinking else "chat",
-                "thinking_budget": -1 if thinking else 0,
-                "reasoning_effort": "high" if thinking else least,
-            }
-            options |= {name: value for name, value in switches.items() if name in self._variables}
-        return options
+        return options if effort is None else options | self._switches[thinks(effort)]
 
     def disguise(self, messages: Messages) -> list[Message]:
         disguised = []
@@ -64,11 +64,11 @@ class TemplateText:
 
     def probe(self, *messages: Message, effort: str | None = None) -> str:
         """How the template writes a question and these messages, or its prompt. Empty if it refuses."""
-        options = self.options(None, effort)
-        try:
-            return self.render([QUESTION, *messages], options, for_reply=not messages)
-        except ValueError:
-            return ""
+        return self._attempt(messages, self.options(None, effort))
+
+    def probe_call(self, arguments: Any) -> str:
+        call = {"id": "0" * 9, "type": "function", "function": {"name": "f", "arguments": arguments}}
+        return self.probe({"role": "assistant", "content": "", "tool_calls": [call]})
 
     def pieces(self, text: str) -> list[str]:
         return [
@@ -76,18 +76,69 @@ class TemplateText:
             for piece in split_controls(text, self._codec.spelling)
         ]
 
+    def without_reasoning(self, message: Message) -> Message:
+        """Also without the reasoning that a reply's content begins with."""
+        if message.get("role") != "assistant":
+            return message
+        bare, closing = (
+            {key: each for key, each in message.items() if key not in REASONING_KEYS},
+            self.reasoning_tags[1],
+        )
+        if isinstance(content := bare.get("content"), str) and content.lstrip().startswith(self.reasoning_tags[0]):
+            bare["content"] = content.split(closing, 1)[-1].lstrip("\n")
+        return bare
+
+    def opens_reasoning(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.reasoning_tags[0])
+
     @cached_property
-    def _variables(self) -> set[str]:
-        """The bare names in the template's tags, which leaves out attributes such as `message.thinking`."""
+    def writes_reasoning(self) -> bool:
+        return self.secret + "r" in self._reasoned or self.opens_reasoning(self.probe(effort="high"))
+
+    @cached_property
+    def reasoning_tags(self) -> tuple[str, str]:
+        """What the template puts before a reply's reasoning, and between that and the content."""
+        before, _, after = self._reasoned.partition(self.secret + "r")
+        between, found, _ = after.partition(self.secret + "c")
+        if not found or not between.strip() or END_THINK in between:
+            return THINK, END_THINK
+        opening = before.removeprefix(self.probe(effort="high"))
+        if opening == before or not opening.strip():  # the prompt opens the reasoning, with its last control token
+            opening = "".join(self._codec.spelling.split(before)[-2:])
+        return opening.strip(), between.strip()
+
+    @cached_property
+    def _reasoned(self) -> str:
+        message = {"role": "assistant", "content": self.secret + "c"} | dict.fromkeys(REASONING_KEYS, self.secret + "r")
+        return self.probe(message, effort="high")
+
+    @cached_property
+    def _switches(self) -> dict[bool, dict[str, Any]]:
+        """With and without thinking: the usual switches that this template reads, at values that it accepts."""
         tags = " ".join(re.findall(r"\{[{%](.*?)[%}]\}", self.source, re.DOTALL))
-        return set(re.findall(r"(?<![.\w'\"])\w+", tags))
+        variables = set(re.findall(r"(?<![.\w'\"])\w+", tags))  # not attributes, such as message.thinking
+        least = ["none", "low"] if re.search("[\"']none[\"']", self.source) else ["low"]
+        switches = {}
+        for thinking, levels in ((True, ["high", "xhigh"]), (False, least)):
+            usual = {"enable_thinking": thinking, "thinking": thinking}
+            usual_too = {"thinking_mode": "thinking"} if thinking else {"thinking_mode": "chat", "thinking_budget": 0}
+            chosen = {name: value for name, value in (usual | usual_too).items() if name in variables}
+            levelled = (chosen | {"reasoning_effort": each} for each in levels if "reasoning_effort" in variables)
+            switches[thinking] = next((each for each in levelled if self._attempt([], self._arguments | each)), chosen)
+        return switches
 
     @cached_property
     def _takes_json_arguments(self) -> bool:
-        """Most templates want an object, and would quote JSON text a second time."""
-        function = {"name": "f", "arguments": f'{{"a": {self.secret}}}'}
-        call = {"id": "0" * 9, "type": "function", "function": function}
-        return function["arguments"] in self.probe({"role": "assistant", "content": "", "tool_calls": [call]})
+        """Most templates want an object, and would quote or wrap JSON text a second time."""
+        arguments = {"a": self.secret}
+        as_text, as_object = self.probe_call(to_json(arguments)), self.probe_call(arguments)
+        return to_json(arguments) in as_text and (as_object in ("", as_text) or repr(arguments) in as_object)
+
+    def _attempt(self, messages: Messages, options: Mapping[str, Any]) -> str:
+        try:
+            return self.render([QUESTION, *messages], options, for_reply=not messages)
+        except ValueError:
+            return ""
 
     def _disguise_message(self, message: Message) -> Message:
         disguised, content = self._disguise(message), message.get("content")
