@@ -1,6 +1,5 @@
 """The row steps of the fused KL, one program per token. `posttrain.losses.kl_rows` states their contracts."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,20 +8,16 @@ from posttrain_kernels.launch import launch
 from posttrain_kernels.logits import Logits, RowResults
 from posttrain_kernels.numerics import narrow
 from posttrain_kernels.softmax import (
+    ROW_SHAPE,
     advance_lanes,
     empty_lanes,
+    gradient_scale,
     load_logits,
     logit_arguments,
     merge_lanes,
+    store_gradient,
     tile_columns,
 )
-
-# Each thread loads four consecutive columns, DEPTH times: 32 KiB in flight per program. Without a stated
-# limit on registers, the assembler spills some to fit one more program.
-_SHAPE = {"DEPTH": 4, "LANES": 1024, "num_warps": 8, "maxnreg": 168, "enable_fp_fusion": False}
-
-# The gradient buffer's entries stay below twice this, and so inside fp16.
-_GRAD_RANGE = tl.constexpr(2.0**13)
 
 
 @triton.jit
@@ -114,15 +109,13 @@ def _kl_kernel(
 
     if grad is not None:
         grad += row * stride
-        # No entry exceeds 2 * (KL + 1), or 1 for the forward KL. The buffer takes the weight's mantissa and the
-        # caller a power of two, which it can fold into 16-bit hidden states without rounding them.
+        # No entry exceeds 2 * (KL + 1), or 1 for the forward KL.
         weight = tl.load(row_weight + row)
         bound = weight * (kl + 1.0) if REVERSE else weight
         if row_tilt is not None:
             tilt = tl.load(row_tilt + row)
             bound += tl.abs(tilt)
-        exponent = (tl.maximum(bound, 1e-30).to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-        grad_scale = exponent.to(tl.float32, bitcast=True) * (1.0 / _GRAD_RANGE)
+        grad_scale = gradient_scale(bound)
         tl.store(grad_scale_out + row, grad_scale)
         gain = weight / grad_scale
         s_norm = 1.0 / s_total
@@ -143,12 +136,7 @@ def _kl_kernel(
             g *= gain
             if row_tilt is not None:
                 g += p * (tilt / grad_scale)
-            if s_cap is not None:
-                squashed = tl.where(columns < vocab, s, 0.0) / s_cap
-                g *= 1.0 - squashed * squashed
-            # Four columns a thread, as in the loads: a wider store would shuffle the tile through shared memory.
-            columns = tl.max_contiguous(columns, [1, 4])
-            tl.store(grad + columns, narrow(g, grad.dtype.element_ty), mask=columns < stride)
+            store_gradient(grad, g, s, s_cap, start, tile, vocab, stride)
 
         top = tl.max(top_column, 0)
         top_grad = -tl.sum(others, 0) * gain
@@ -199,11 +187,6 @@ def _mix_kernel(
         tl.store(mix + columns, part, mask=columns < stride)
 
 
-def gradient_dtype(operand_dtype: torch.dtype) -> torch.dtype | None:
-    """The gradient has a buffer of its own, in the dtype that the next products take."""
-    return operand_dtype
-
-
 def kl_rows(
     student: Logits,
     teacher: Logits,
@@ -218,7 +201,7 @@ def kl_rows(
     results = RowResults(*(row_weight.new_empty(rows) for _ in RowResults._fields))
     buffers = *logit_arguments(student), *logit_arguments(teacher), row_weight, tilt, grad, *results
     stride = student.products.stride(0)
-    launch(_kl_kernel, (rows,), row_weight.device, *buffers, vocab, stride, REVERSE=reverse, MIXED=mixed, **_SHAPE)
+    launch(_kl_kernel, (rows,), row_weight.device, *buffers, vocab, stride, REVERSE=reverse, MIXED=mixed, **ROW_SHAPE)
     return results
 
 
@@ -228,7 +211,6 @@ def mix_teacher(
     rows, vocab = teacher.products.shape
     offsets = shares.new_empty(rows)
     buffers = *logit_arguments(teacher), mix, mix_rows, shares, offsets
-    launch(
-        _mix_kernel, (rows,), mix.device, *buffers, vocab, mix.stride(0), REVERSE=reverse, OVERWRITE=overwrite, **_SHAPE
-    )
+    options = {"REVERSE": reverse, "OVERWRITE": overwrite, **ROW_SHAPE}
+    launch(_mix_kernel, (rows,), mix.device, *buffers, vocab, mix.stride(0), **options)
     return offsets

@@ -29,3 +29,12 @@ class RowResults(NamedTuple):
     grad_scale: Tensor
     student_lse: Tensor  # the log-sum-exp of the logits
     teacher_lse: Tensor  # for a mix of probabilities, the log of their sum; undefined for a mix of logits
+
+
+class Others(NamedTuple):
+    """One value for each row of a chunk: the softmax over all logits but the chosen one."""
+
+    own: Tensor  # the chosen logit
+    peak: Tensor
+    total: Tensor  # the sum of exp(logit - peak)
+    entropy: Tensor

@@ -1,4 +1,4 @@
-"""Device functions for reading a row of logits and keeping its softmax statistics.
+"""Device functions for reading a row of logits, keeping its softmax statistics and writing its gradient.
 
 A row is read in [DEPTH, LANES] tiles. Each lane keeps its own running peak and sums, so the loop needs no
 reduction across threads; `merge_lanes` does that once.
@@ -8,10 +8,17 @@ import triton
 import triton.language as tl
 
 from posttrain_kernels import logits
-from posttrain_kernels.numerics import tanh
+from posttrain_kernels.numerics import narrow, tanh
 
 BANNED = tl.constexpr(logits.BANNED)
 _BELOW_ALL = tl.constexpr(-1e30)
+
+# Each thread loads four consecutive columns, DEPTH times: 32 KiB in flight per program. Without a stated
+# limit on registers, the assembler spills some to fit one more program.
+ROW_SHAPE = {"DEPTH": 4, "LANES": 1024, "num_warps": 8, "maxnreg": 168, "enable_fp_fusion": False}
+
+# The gradient buffer's entries stay below twice this, and so inside fp16.
+_GRAD_RANGE = tl.constexpr(2.0**13)
 
 
 @triton.jit
@@ -66,6 +73,30 @@ def merge_lanes(peak: tl.tensor, total: tl.tensor, moment: tl.tensor) -> tuple[t
     decay = tl.exp(drop)
     row_total = tl.sum(total * decay, 0)
     return row_peak, row_total, tl.log(row_total) - tl.sum((moment + total * drop) * decay, 0) / row_total
+
+
+@triton.jit
+def gradient_scale(bound: tl.tensor) -> tl.tensor:
+    """What to divide a row by whose entries are within twice `bound`.
+
+    It is a power of two, which the caller can fold into 16-bit hidden states without rounding them.
+    """
+    exponent = (tl.maximum(bound, 1e-30).to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+    return exponent.to(tl.float32, bitcast=True) * (1.0 / _GRAD_RANGE)
+
+
+@triton.jit
+def store_gradient(
+    row: tl.tensor, g: tl.tensor, x: tl.tensor, cap: float | None, start: int, tile: tl.tensor, vocab: int, stride: int
+) -> None:
+    """Store `g`, the gradient for a tile of logits `x`, as it is before their cap."""
+    columns = start + tile  # formed here, because Triton drops the hint below if it is put on an argument
+    if cap is not None:
+        squashed = tl.where(columns < vocab, x, 0.0) / cap
+        g *= 1.0 - squashed * squashed
+    # Four columns a thread, as in the loads: a wider store would shuffle the tile through shared memory.
+    columns = tl.max_contiguous(columns, [1, 4])
+    tl.store(row + columns, narrow(g, row.dtype.element_ty), mask=columns < stride)
 
 
 def logit_arguments(source: logits.Logits) -> tuple[object, ...]:

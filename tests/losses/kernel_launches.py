@@ -8,6 +8,7 @@ from posttrain.losses import fused_kl
 from posttrain_kernels import kl
 from posttrain_kernels.logits import Logits
 from tests.losses.oracle import random_problem
+from tests.losses.token_oracle import random_tokens
 
 
 def launch_all():
@@ -32,3 +33,8 @@ def launch_all():
 
     evaluated = random_problem(4, 16, 32768, dtype=torch.bfloat16)
     fused_kl(evaluated.hidden, evaluated.head, evaluated.targets)
+
+    random_tokens(4, 16, 151936, torch.bfloat16).fused()
+    capped = random_tokens(4, 16, 50257, torch.float16, bias=True)
+    replace(capped, head=replace(capped.head, softcap=30.0)).fused()
+    random_tokens(4, 16, 32768, torch.bfloat16, support=50).fused()

@@ -1,10 +1,13 @@
 """The KL by its textbook formula, and random problems for it. The benchmarks use these too."""
 
+import math
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
+from posttrain import products
 from posttrain.losses import Head, Target, fused_kl
 
 
@@ -56,22 +59,22 @@ class Problem:
         return Answer((per_token * token_weight).sum(), per_token, torch.cat(entropy), [leaf.grad for leaf in leaves])
 
 
+def plain_logits(hidden, head, dtype, temperature=1.0, vocab_size=None):
+    logits = hidden.to(dtype) @ head.weight.to(dtype).T
+    if head.bias is not None:
+        logits = logits + head.bias.to(dtype)
+    logits = logits * head.scale
+    if head.softcap is not None:
+        logits = torch.tanh(logits / head.softcap) * head.softcap
+    return logits[:, :vocab_size] / temperature
+
+
 def plain_kl(hidden, head, targets, dtype, direction="reverse", temperature=1.0, vocab_size=None):
     """Each token's weighted KL, and the student's log-probabilities."""
-
-    def log_probs(hidden, head):
-        logits = hidden.to(dtype) @ head.weight.to(dtype).T
-        if head.bias is not None:
-            logits = logits + head.bias.to(dtype)
-        logits = logits * head.scale
-        if head.softcap is not None:
-            logits = torch.tanh(logits / head.softcap) * head.softcap
-        return torch.log_softmax(logits[:, :vocab_size] / temperature, dim=1)
-
-    log_p = log_probs(hidden, head)
+    log_p = plain_logits(hidden, head, dtype, temperature, vocab_size).log_softmax(1)
     total = 0
     for target in targets:
-        log_q = log_probs(target.hidden, target.head)
+        log_q = plain_logits(target.hidden, target.head, dtype, temperature, vocab_size).log_softmax(1)
         first, second = (log_p, log_q) if direction == "reverse" else (log_q, log_p)
         total = total + target.weight * (first.exp() * (first - second).where(~first.isneginf(), 0.0)).sum(1)
     return total, log_p
@@ -125,3 +128,18 @@ def assert_accurate(problem, answer=None):
     torch.testing.assert_close(answer.loss.double(), exact.loss, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(answer.per_token.double(), exact.per_token * counted, rtol=1e-4, atol=5e-6)
     torch.testing.assert_close(answer.entropy.double(), exact.entropy * counted, rtol=1e-4, atol=2e-5)
+
+
+@contextmanager
+def counted_products(monkeypatch, problem):
+    """Gives a function that afterwards returns the work done, in products of all hidden states with the whole head."""
+
+    def count():
+        shapes = [event.input_shapes for event in profile.events() if event.name == "aten::mm"]
+        shapes += [event.input_shapes[1:] for event in profile.events() if event.name == "aten::addmm_"]
+        work = sum(math.prod(left) * right[1] for left, right, *_ in shapes)
+        return work / (len(problem.hidden) * problem.head.weight.numel())
+
+    monkeypatch.setattr(products, "_PREFER_ONEDNN", False)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        yield count

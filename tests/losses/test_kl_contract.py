@@ -4,9 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from posttrain import products
 from posttrain.losses import Head, Target, fused_kl
-from tests.losses.oracle import Problem, assert_accurate, random_problem
+from tests.losses.oracle import Problem, assert_accurate, counted_products, random_problem
 
 directions = pytest.mark.parametrize("direction", ["reverse", "forward"])
 
@@ -184,18 +183,13 @@ def test_teachers_in_other_dtypes(device):
 
 
 def count_products(monkeypatch, problem, trained):
-    monkeypatch.setattr(products, "_PREFER_ONEDNN", False)
     for tensor in trained:
         tensor.requires_grad_()
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with counted_products(monkeypatch, problem) as count:
         loss = fused_kl(problem.hidden, problem.head, problem.targets, **problem.options).loss
         if trained:
             loss.backward()
-    shapes = [event.input_shapes for event in profile.events() if event.name == "aten::mm"]
-    shapes += [event.input_shapes[1:] for event in profile.events() if event.name == "aten::addmm_"]
-    return sum(math.prod(left) * right[1] for left, right, *_ in shapes) / (
-        len(problem.hidden) * problem.head.weight.numel()
-    )
+    return count()
 
 
 @pytest.mark.parametrize(("trained", "student_products"), [(0, 1), (1, 2), (2, 3)])

@@ -1,7 +1,39 @@
 """Losses over the whole vocabulary, computed from hidden states and heads without holding the logits."""
 
-from posttrain.losses.head import Head, Target
-from posttrain.losses.kl import KLOutput, fused_kl, fused_kl_in_rounds
-from posttrain.losses.workspace import release_workspace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Head", "KLOutput", "Target", "fused_kl", "fused_kl_in_rounds", "release_workspace"]
+from posttrain.losses.objective import GRPOObjective, group_advantages
+
+if TYPE_CHECKING:
+    from posttrain.losses.grpo import GRPOOutput, fused_grpo
+    from posttrain.losses.head import Head, Target
+    from posttrain.losses.kl import KLOutput, fused_kl, fused_kl_in_rounds
+    from posttrain.losses.log_probs import CrossEntropyOutput, fused_cross_entropy, fused_log_probs
+    from posttrain.losses.workspace import release_workspace
+
+__all__ = [
+    "CrossEntropyOutput",
+    "GRPOObjective",
+    "GRPOOutput",
+    "Head",
+    "KLOutput",
+    "Target",
+    "fused_cross_entropy",
+    "fused_grpo",
+    "fused_kl",
+    "fused_kl_in_rounds",
+    "fused_log_probs",
+    "group_advantages",
+    "release_workspace",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # These load torch. All come at once, so that a compiled function never meets a name that is yet to be imported.
+    for module in ("head", "workspace", "kl", "log_probs", "grpo"):
+        names = vars(import_module(f"{__name__}.{module}"))
+        globals().update({each: names[each] for each in __all__ if each in names})
+    return globals()[name]

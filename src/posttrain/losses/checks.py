@@ -1,8 +1,9 @@
-"""Checks that need only shapes, dtypes and devices, and so also run while torch.compile traces."""
+"""Checks of arguments. All but `check_values` need no values, and so also run while torch.compile traces."""
 
 import math
 from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +32,30 @@ def check_tensor(
         raise ValueError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but hidden is on {device}")
+
+
+def check_ids(name: str, tensor: Tensor, shape: tuple[int | str, ...], device: torch.device | None) -> None:
+    check_tensor(name, tensor, shape, device, floating=False)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{name} must be int32 or int64, got {tensor.dtype}")
+
+
+def check_values(name: str, values: np.ndarray, unit: str, *, negative: bool = True) -> None:
+    """`values` has one entry for each `unit`."""
+    bad = np.flatnonzero(~np.isfinite(values) | ((values < 0) & (not negative)))
+    if bad.size:
+        rule = "finite" if negative else "finite and not negative"
+        raise ValueError(f"{name} must be {rule}, got {values[bad[0]]} at {unit} {bad[0]}")
+
+
+def check_student(
+    hidden: Tensor, head: Head, temperature: float, vocab_size: int | None, workspace_bytes: int | None
+) -> None:
+    check_tensor("hidden", hidden, ("N", "H"), None)
+    check_head("head", head, hidden, vocab_size)
+    check_positive("temperature", temperature)
+    if workspace_bytes is not None:
+        check_positive("workspace_bytes", workspace_bytes)
 
 
 def check_head(name: str, head: Head, hidden: Tensor, vocab_size: int | None) -> None:

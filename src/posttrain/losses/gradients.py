@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 
 from posttrain import products
+from posttrain.losses.head import HeadRows
+
+# With the heaviest token at this weight, the kernels' row scales keep fp16 hidden states mid-range.
+_FP16_TOP_WEIGHT = 512.0
 
 
 class HeadGradients:
@@ -15,33 +19,73 @@ class HeadGradients:
     The true gradients are these times `factor`, which lets 16-bit products work on values of a safe size.
     """
 
-    def __init__(self, hidden: Tensor, weight: Tensor, vocab_size: int, needed: Sequence[bool], factor: Tensor) -> None:
-        self.factor = factor
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, vocab_size: int, needed: Sequence[bool], dtype: torch.dtype, *, fp16: bool
+    ) -> None:
         self._needs_hidden, self._needs_weight, self._needs_bias = needed
-        self._head = weight[:vocab_size]
+        self._head, self._fp16 = weight[:vocab_size], fp16
         self._untouched = True
-        self.hidden = factor.new_zeros(hidden.shape if self._needs_hidden else (0,))
-        self.weight = products.allocate(weight.shape if self._needs_weight else (0,), factor.dtype, factor.device)
-        self.bias = factor.new_zeros(len(weight) if self._needs_bias else 0)
+        self.factor = hidden.new_ones((), dtype=dtype)
+        self.hidden = self.factor.new_zeros(hidden.shape if self._needs_hidden else (0,))
+        self.weight = products.allocate(weight.shape if self._needs_weight else (0,), dtype, hidden.device)
+        self.bias = self.factor.new_zeros(len(weight) if self._needs_bias else 0)
 
-    def add(self, tokens: Tensor, hidden: Tensor, grad: Tensor, grad_scale: Tensor) -> None:
-        """Take in a chunk: its token numbers [n], hidden states [n, H] and logit gradient `grad * grad_scale`."""
-        vocab_size = len(self._head)
+    def fit(self, row_weight: Tensor) -> Tensor:
+        """`row_weight / factor`. For fp16 products `factor` first grows to suit, which takes a pass over the sums."""
+        if not self._fp16 or not len(row_weight):
+            return row_weight
+        factor = row_weight.abs().nan_to_num_(0.0, 0.0).max().clamp(min=1e-20) / _FP16_TOP_WEIGHT
+        if not self._untouched:
+            factor = torch.maximum(factor, self.factor)
+            for total in (self.hidden, self.weight, self.bias):
+                total.mul_(self.factor / factor)
+        self.factor = factor
+        return row_weight / factor
+
+    def add(
+        self, tokens: Tensor, hidden: Tensor, grad: Tensor, grad_scale: Tensor, head_rows: HeadRows | None = None
+    ) -> None:
+        """Take in a chunk: its token numbers [n], hidden states [n, H] and logit gradient `grad * grad_scale`.
+
+        The columns of `grad` are the whole vocabulary, or else `head_rows`.
+        """
         grad_scale = grad_scale.unsqueeze(1)
         if self._needs_hidden:
-            rows = products.input_gradient(grad, self._head, self.hidden.dtype)
-            self.hidden.index_copy_(0, tokens, rows.mul_(grad_scale))
+            self.hidden.index_copy_(0, tokens, self._input_gradient(grad, head_rows).mul_(grad_scale))
         if self._needs_weight:
-            scaled = (hidden * grad_scale).to(grad.dtype)
-            products.add_weight_gradient(self.weight[:vocab_size], grad, scaled, overwrite=self._untouched)
+            self._accumulate(self.weight, grad, (hidden * grad_scale).to(grad.dtype), head_rows)
         if self._needs_bias:
-            total = self.bias[:vocab_size].unsqueeze(1)
-            products.add_weight_gradient(total, grad, grad_scale.to(grad.dtype), overwrite=False)
+            self._accumulate(self.bias.unsqueeze(1), grad, grad_scale.to(grad.dtype), head_rows)
         self._untouched = False
 
-    def finish(self) -> None:
-        """Clear the rows that no chunk wrote."""
-        self.weight[0 if self._untouched else len(self._head) :].zero_()
+    def clear(self) -> None:
+        self.hidden.zero_()
+        self._untouched = True
+
+    def finish(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The three sums, with the rows that no chunk wrote cleared, and their factor."""
+        for total in (self.weight, self.bias):
+            total[0 if self._untouched else len(self._head) :].zero_()
+        return self.hidden, self.weight, self.bias, self.factor
+
+    def _input_gradient(self, grad: Tensor, head_rows: HeadRows | None) -> Tensor:
+        if head_rows is None:
+            return products.input_gradient(grad, self._head, self.hidden.dtype)
+        total = self.hidden.new_zeros((len(grad), self._head.shape[1]))
+        for columns, _, tile in head_rows.tiles(self._head):
+            total += products.input_gradient(grad[:, columns], tile, total.dtype)
+        return total
+
+    def _accumulate(self, total: Tensor, grad: Tensor, inputs: Tensor, head_rows: HeadRows | None) -> None:
+        total = total[: len(self._head)]
+        if head_rows is None:
+            products.add_weight_gradient(total, grad, inputs, overwrite=self._untouched)
+            return
+        if self._untouched:
+            total.zero_()
+        for columns, ids, tile in head_rows.tiles(total):
+            products.add_weight_gradient(tile, grad[:, columns], inputs, overwrite=False)
+            total.index_copy_(0, ids, tile)
 
 
 class KnownGradients(torch.autograd.Function):

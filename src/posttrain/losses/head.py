@@ -1,5 +1,6 @@
-"""A model's output layer, and a teacher's view of a batch."""
+"""A model's output layer, some of its rows, and a teacher's view of a batch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +28,20 @@ class Head:
         """Apply the scale and the softcap to `hidden @ weight.T + bias`."""
         logits = linear * self.scale
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
+
+
+@dataclass(frozen=True, eq=False)
+class HeadRows:
+    """Distinct rows of a head that stand for all of it in a chunk's products."""
+
+    ids: Tensor
+    at_once: int
+
+    def tiles(self, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Columns of the chunk's logits, with their ids and a copy of their rows of `weight`."""
+        for start in range(0, len(self.ids), self.at_once):
+            ids = self.ids[start : start + self.at_once]
+            yield slice(start, start + len(ids)), ids, weight.index_select(0, ids)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from posttrain.losses.checks import check_head, check_positive, check_tensor
+from posttrain.losses.checks import check_head, check_student, check_tensor
+from posttrain.losses.chunks import result_dtype
 from posttrain.losses.gradients import KnownGradients
 from posttrain.losses.head import Head, Target
-from posttrain.losses.kl_op import fused_kl_op, result_dtype
+from posttrain.losses.kl_op import fused_kl_op
+from posttrain.losses.operators import active_autocast, needed_gradients
 
 
 class KLOutput(NamedTuple):
@@ -63,7 +65,7 @@ def fused_kl(
     """
     options = _Options(token_weight, direction, temperature, vocab_size, workspace_bytes, group)
     _check_student(hidden, head, options)
-    return KLOutput(*_call_operator(hidden, head, targets, _needs_grad(hidden, head), options)[:3])
+    return KLOutput(*_call_operator(hidden, head, targets, needed_gradients(hidden, head), options)[:3])
 
 
 def fused_kl_in_rounds(
@@ -85,7 +87,7 @@ def fused_kl_in_rounds(
     """
     options = _Options(token_weight, direction, temperature, vocab_size, workspace_bytes, group)
     _check_student(hidden, head, options)
-    needs_grad = _needs_grad(hidden, head)
+    needs_grad = needed_gradients(hidden, head)
     sums = None
     for targets in rounds:
         with torch.no_grad():
@@ -109,18 +111,13 @@ def _add_round(sums: tuple[Tensor, ...] | None, outputs: tuple[Tensor, ...]) -> 
     return sums
 
 
-def _needs_grad(hidden: Tensor, head: Head) -> list[bool]:
-    inputs = hidden, head.weight, head.bias
-    return [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
-
-
 def _call_operator(
     hidden: Tensor, head: Head, targets: Sequence[Target], needs_grad: list[bool], options: _Options
 ) -> tuple[Tensor, ...]:
     token_weight, direction, temperature, vocab_size, workspace_bytes, group = options
     _check_targets(hidden, head, targets, vocab_size, sharded=group is not None)
     heads = [head, *(target.head for target in targets)]
-    tokens, dtype, device_type = hidden.shape[0], result_dtype(hidden, head.weight), hidden.device.type
+    tokens, dtype = hidden.shape[0], result_dtype(hidden, head.weight)
     ones = hidden.new_ones(tokens, dtype=dtype)
     return fused_kl_op(
         hidden,
@@ -135,7 +132,7 @@ def _call_operator(
         [float(each.softcap or 0.0) for each in heads],
         direction == "reverse",
         float(temperature),
-        torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
+        active_autocast(hidden.device),
         vocab_size or 0,
         int(workspace_bytes or 0),
         "" if group is None else group.group_name,
@@ -145,15 +142,11 @@ def _call_operator(
 
 def _check_student(hidden: Tensor, head: Head, options: _Options) -> None:
     token_weight, direction, temperature, vocab_size, workspace_bytes, group = options
-    check_tensor("hidden", hidden, ("N", "H"), None)
-    check_head("head", head, hidden, vocab_size if group is None else None)
+    check_student(hidden, head, temperature, vocab_size if group is None else None, workspace_bytes)
     if token_weight is not None:
         check_tensor("token_weight", token_weight, (hidden.shape[0],), hidden.device, floating=False)
     if direction not in ("reverse", "forward"):
         raise ValueError(f"direction must be 'reverse' or 'forward', got {direction!r}")
-    check_positive("temperature", temperature)
-    if workspace_bytes is not None:
-        check_positive("workspace_bytes", workspace_bytes)
 
 
 def _check_targets(

@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from posttrain.losses.checks import check_values
+from posttrain.losses.chunks import split_evenly, upload
+
 
 class TeacherRows(NamedTuple):
     teacher: int
@@ -21,12 +24,9 @@ class Chunk(NamedTuple):
 def find_active(teacher_weight: Tensor, token_weight: Tensor) -> np.ndarray:
     """[K, N] booleans: where each teacher counts. This is the only time that the host waits for the device."""
     weights = torch.cat([token_weight.unsqueeze(0), teacher_weight]).cpu().numpy()
-    bad = ~np.isfinite(weights) | (weights < 0)
-    bad[1:] &= weights[0] != 0
-    if bad.any():
-        row, token = np.argwhere(bad)[0]
-        name = f"targets[{row - 1}].weight" if row else "token_weight"
-        raise ValueError(f"{name} must be finite and not negative, got {weights[row, token]} at token {token}")
+    check_values("token_weight", weights[0], "token", negative=False)
+    for index, row in enumerate(weights[1:]):
+        check_values(f"targets[{index}].weight", np.where(weights[0] != 0, row, 0), "token", negative=False)
     return (weights[1:] > 0) & (weights[0] > 0)
 
 
@@ -34,20 +34,14 @@ def plan_chunks(active: np.ndarray, max_rows: int, device: torch.device) -> list
     """Chunks of near-equal height over the tokens that have a teacher, sorted so that like tokens are adjacent."""
     counts = active.sum(axis=0)
     order = np.lexsort((*np.packbits(~active, axis=0)[::-1], counts))
-    order = order[counts[order] > 0]
-    if not len(order):
-        return []
-
-    def upload(indices: np.ndarray) -> Tensor:
-        return torch.from_numpy(indices).to(device, non_blocking=True)
-
     chunks = []
-    for tokens in np.array_split(order, -(-len(order) // max_rows)):
+    for tokens in split_evenly(order[counts[order] > 0], max_rows):
         teachers = []
         for teacher, mask in enumerate(active[:, tokens]):
             rows = np.flatnonzero(mask)
             if len(rows):
                 first, stop = int(rows[0]), int(rows[-1]) + 1
-                teachers.append(TeacherRows(teacher, slice(first, stop) if stop - first == len(rows) else upload(rows)))
-        chunks.append(Chunk(upload(tokens), teachers, mixed=bool(counts[tokens].max() > 1)))
+                place = slice(first, stop) if stop - first == len(rows) else upload(rows, device)
+                teachers.append(TeacherRows(teacher, place))
+        chunks.append(Chunk(upload(tokens, device), teachers, mixed=bool(counts[tokens].max() > 1)))
     return chunks

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from posttrain.backend import use_triton
 from posttrain.losses import kl_rows
 from posttrain.losses.shards import gather
 from posttrain_kernels.logits import Logits, RowResults
@@ -16,8 +15,8 @@ from posttrain_kernels.logits import Logits, RowResults
 _LEAST_MASS = 1e-30
 
 
-def choose_backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    if use_triton(device) and dtype == torch.float32:
+def choose_backend(triton: bool) -> ModuleType:
+    if triton:
         from posttrain_kernels import kl
 
         return kl

@@ -32,7 +32,7 @@ def chunk_height(
     budget = budget or default_budget(device)
     widest = max(dtype.itemsize for dtype in buffer_dtypes)
     # Beside its logits a row has copies of its hidden states and their gradient, and its part of a product's tile.
-    per_row = _padded(vocab_size) * sum(dtype.itemsize for dtype in buffer_dtypes)
+    per_row = padded(vocab_size) * sum(dtype.itemsize for dtype in buffer_dtypes)
     per_row += widest * (6 * width + 3 * min(vocab_size, products.TILE_ROWS))
     rows = (budget - budget // 16) // per_row  # the rest is for the row step's scratch and for weight tiles
     if rows < 1:
@@ -40,12 +40,20 @@ def chunk_height(
     return min(rows, _CPU_MAX_ROWS) if device.type == "cpu" else rows
 
 
+def gathered_rows(budget: int | None, width: int, device: torch.device) -> int:
+    """How many rows of a head to copy out at once. They and their gradient fit the sixteenth kept for tiles."""
+    rows = (budget or default_budget(device)) // 16 // (8 * max(width, 1))
+    if device.type == "cpu":
+        rows = min(rows, products.TILE_ROWS)
+    return max(rows // ROW_ALIGNMENT, 1) * ROW_ALIGNMENT
+
+
 @contextmanager
 def logit_buffers(
     rows: int, vocab_size: int, dtypes: list[torch.dtype], device: torch.device
 ) -> Iterator[list[Tensor]]:
     """One [rows, V] buffer per dtype, with every row aligned."""
-    stride = _padded(vocab_size)
+    stride = padded(vocab_size)
     sizes = [rows * stride * dtype.itemsize for dtype in dtypes]
     memory = _spare.pop(device, None)  # taken out, so that another thread gets memory of its own
     if memory is None or len(memory) < sum(sizes):
@@ -63,5 +71,5 @@ def release_workspace() -> None:
     _spare.clear()
 
 
-def _padded(vocab_size: int) -> int:
+def padded(vocab_size: int) -> int:
     return -(-vocab_size // ROW_ALIGNMENT) * ROW_ALIGNMENT

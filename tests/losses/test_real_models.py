@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from posttrain.losses import Head, Target
 from tests import hub
+from tests.losses import token_oracle
 from tests.losses.oracle import Problem, assert_gradients_accurate
 
 pytestmark = pytest.mark.download
@@ -35,3 +36,13 @@ def test_real_hidden_states(device, dtype, near):
     assert 2e-4 < exact.loss < 3e-3 if near else exact.loss > 0.05
     torch.testing.assert_close(answer.loss.double(), exact.loss, rtol=1e-4, atol=1e-6)
     assert_gradients_accurate(problem, answer, exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("top_k", [None, 50])
+def test_grpo_on_real_hidden_states(hardware, dtype, top_k):
+    hidden, weight = (each.to(hardware, dtype) for each in states_and_head(hub.INSTRUCT))
+    logits, likeliest = (hidden.float() @ weight.float().T).topk(50)
+    ids = likeliest.gather(1, torch.multinomial(logits.softmax(1), 1))[:, 0]
+    problem = token_oracle.CrossEntropy(hidden, Head(weight), ids, {"support": top_k and likeliest.int()})
+    token_oracle.assert_accurate(token_oracle.as_grpo(problem, [10, 14], [1.0, -1.0], beta=0.04))

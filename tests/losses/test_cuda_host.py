@@ -3,8 +3,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from posttrain.losses import Head, Target
+from posttrain.losses import GRPOObjective, Head
+from posttrain.losses.chunks import Projection
+from posttrain.losses.grpo_chunks import GRPOProblem, solve_grpo
 from posttrain.losses.kl_chunks import KLProblem, solve_in_chunks
+from posttrain.losses.token_chunks import TokenScorer
 from tests.losses.oracle import random_problem
 
 GIB = 1 << 30
@@ -34,10 +37,10 @@ def test_the_chunk_loop_never_reads_the_device(fake_cuda, dtype, teachers):
         return torch.empty(shape, dtype=dtype, device=fake_cuda.device)
 
     head, weights = Head(empty(vocab, width), empty(vocab)), empty(teachers + 1, tokens, dtype=torch.float32)
-    targets = [Target(empty(tokens, width), Head(empty(vocab + 128, width))) for _ in range(teachers)]
+    targets = [Projection(empty(tokens, width), Head(empty(vocab + 128, width)), vocab, 1.0) for _ in range(teachers)]
     active = np.ones((teachers, tokens), bool)
     active[1:] = np.random.default_rng(0).random((teachers - 1, tokens)) < 0.5
-    problem = KLProblem(empty(tokens, width), head, targets, weights[1:], weights[0], True, 1.0, vocab)
+    problem = KLProblem(Projection(empty(tokens, width), head, vocab, 1.0), targets, weights[1:], weights[0], True)
     with Recorder() as seen:
         *_, gradients = solve_in_chunks(problem, active, [True, True, True], workspace_bytes=2816 << 20)
 
@@ -46,6 +49,22 @@ def test_the_chunk_loop_never_reads_the_device(fake_cuda, dtype, teachers):
     assert sum(seen.largest_allocations) - head.weight.nbytes < 4 * GIB
     assert gradients.weight.dtype == torch.float32
     assert set(fake_cuda.launches) == ({"_kl_kernel"} if teachers == 1 else {"_kl_kernel", "_mix_kernel"})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_grpo_takes_three_products_and_never_reads_the_device(fake_cuda, dtype):
+    lengths, advantages, width, vocab = np.array([2000, 5000, 1192]), np.array([-1.0, 1.0, -1.0]), 4096, 151936
+    with fake_cuda.device:
+        hidden, weight = torch.empty(8192, width, dtype=dtype), torch.empty(vocab, width, dtype=dtype)
+        ids, old = torch.empty(8192, dtype=torch.long), torch.empty(8192)
+    with Recorder() as seen:
+        scorer = TokenScorer(Projection(hidden, Head(weight), vocab, 1.0), ids, None, [True, True, False], 2816 << 20)
+        solve_grpo(GRPOProblem(lengths, advantages, np.ones(3), old, old, GRPOObjective(beta=0.1)), scorer)
+
+    assert {product[:3] for product in seen.products} == {(dtype, dtype, torch.float32)}
+    assert sum(product[3] for product in seen.products) == 3 * 8192 * weight.numel()
+    assert sum(seen.largest_allocations) - weight.nbytes < 4 * GIB
+    assert set(fake_cuda.launches) == {"_others_kernel", "_token_gradient_kernel"}
 
 
 @pytest.mark.gpu
