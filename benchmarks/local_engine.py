@@ -24,8 +24,20 @@ SMOLLM2_135M = {
 
 # lengths, requests, prompt tokens, new tokens (the most, where mixed); the first two are the headline
 CASES = {
-    "cpu": [("mixed", 24, 48, 64), ("equal", 8, 32, 64), ("equal", 32, 16, 16), ("equal", 1, 32, 32)],
-    "cuda": [("mixed", 256, 256, 256), ("equal", 64, 128, 128), ("equal", 8, 64, 64), ("mixed", 1024, 256, 256)],
+    "cpu": [
+        ("mixed", 24, 48, 64),
+        ("equal", 8, 32, 64),
+        ("equal", 32, 16, 16),
+        ("equal", 1, 32, 32),
+        ("groups", 16, 200, 16),
+    ],
+    "cuda": [
+        ("mixed", 256, 256, 256),
+        ("equal", 64, 128, 128),
+        ("equal", 8, 64, 64),
+        ("mixed", 1024, 256, 256),
+        ("groups", 256, 1024, 128),
+    ],
 }
 
 # Plain sampling, as LocalEngine does it. Nothing ends a row but its budget, so all contenders do the same work.
@@ -33,14 +45,19 @@ SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "pa
 
 
 def workload(lengths, count, prompt_tokens, new_tokens, vocab_size):
-    """Prompts share nothing. Mixed completions are geometric with a mean of a third of the limit, and cut there."""
+    """Prompts share nothing, except in groups, where eight are the same.
+
+    Mixed completions are geometric with a mean of a third of the limit, and cut there.
+    """
     generator, requests = random.Random(0), []
     for index in range(count):
         size, budget = prompt_tokens, new_tokens
         if lengths == "mixed":
             size = generator.randint(max(prompt_tokens // 6, 1), prompt_tokens)
             budget = min(math.ceil(generator.expovariate(3 / new_tokens)), new_tokens)
-        requests.append(Request(str(index), [generator.randrange(1, vocab_size) for _ in range(size)], budget))
+        if lengths != "groups" or index % 8 == 0:
+            prompt_ids = [generator.randrange(1, vocab_size) for _ in range(size)]
+        requests.append(Request(str(index), prompt_ids, budget))
     return requests
 
 
@@ -103,7 +120,7 @@ def contenders(model, requests, lengths):
 
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--case", nargs=4, action="append", metavar=("mixed|equal", "REQUESTS", "PROMPT", "NEW"))
+    parser.add_argument("--case", nargs=4, action="append", metavar=("mixed|equal|groups", "REQUESTS", "PROMPT", "NEW"))
     parser.add_argument("--layers", type=int, default=SMOLLM2_135M["num_hidden_layers"])
     parser.add_argument("--only", nargs="+", default=[""], help="beside posttrain, contenders whose names start so")
     options = parser.parse_args()

@@ -1,14 +1,29 @@
 """Loopback servers that speak as vLLM's and SGLang's sources do, around the toy model."""
 
+import base64
 import contextlib
+import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
 
 from tests.rollout.toy import next_token
 
 CONTEXT = 100
 END_TOKEN = 5
+
+
+def support_of(token, ties=0):
+    return [token + 100 + tie for tie in range(ties)] + [token, token + 50]
+
+
+def experts_of(token_ids):
+    """For all positions but the last, in a model of three layers whose first is dense."""
+    return np.array(
+        [[[0, 0], [token % 4, 4 + place % 3], [place % 4, 7]] for place, token in enumerate(token_ids[:-1])]
+    )
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -77,7 +92,7 @@ class FakeServer(ThreadingHTTPServer):
     Tokens depend on the weights and the context alone. As in the real servers, a prefix cache keeps old weights alive.
     """
 
-    request_queue_size = 128
+    request_queue_size, keeps, ties = 128, True, 0
 
     def __init__(self, faults=()):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -150,6 +165,24 @@ class FakeVLLM(FakeServer):
         return previous | {"choices": [choice]}
 
 
+class FakeTokenVLLM(FakeVLLM):
+    route, logprobs_mode = "/inference/v1/generate", "processed_logprobs"
+
+    def events(self, body):
+        sequence = list(body["token_ids"])
+        for event in super().events(
+            body | body["sampling_params"] | {"prompt": body["token_ids"], "return_token_ids": 1}
+        ):
+            for choice in event["choices"]:
+                sequence += choice["token_ids"]
+                choice["logprobs"] = {"content": [{"logprob": each} for each in choice["logprobs"]["token_logprobs"]]}
+                masks, stored = [support_of(token, self.ties) for token in choice["token_ids"]], io.BytesIO()
+                np.save(stored, experts_of(sequence).astype(np.uint8))
+                experts = base64.b64encode(stored.getvalue()).decode() if choice["finish_reason"] else None
+                choice |= {"sampling_mask": masks, "routed_experts": experts} if self.keeps else {}
+            yield event
+
+
 class FakeSGLang(FakeServer):
     route, incremental = "/generate", False
 
@@ -180,6 +213,15 @@ class FakeSGLang(FakeServer):
                 "weight_version": label,
             }
             logprobs = {"output_token_logprobs": shown} if body["return_logprob"] else {}
+            if body.get("return_sampling_mask") and self.keeps:
+                logprobs = {
+                    "output_token_logprobs": [[logprob - 1, token, None] for logprob, token, _ in shown],
+                    "output_token_sampling_mask": [support_of(token, self.ties) for _, token, _ in shown],
+                    "output_token_sampling_logprobs": [logprob for logprob, _, _ in shown],
+                }
+            if body.get("return_routed_experts") and self.keeps and reason:
+                experts = experts_of(body["input_ids"] + [token for _, token, _ in entries])
+                meta["routed_experts"] = base64.b64encode(experts.astype(np.int32).tobytes()).decode()
             yield {"text": "", "output_ids": [token for _, token, _ in shown], "meta_info": meta | logprobs}
 
     def abort(self, previous):

@@ -13,20 +13,6 @@ def kind(request):
     return request.param
 
 
-@pytest.fixture
-def serve():
-    servers = []
-
-    def start(kind, faults=()):
-        servers.append(kind(faults))
-        return servers[-1]
-
-    yield start
-    for server in servers:
-        server.shutdown()
-        server.server_close()
-
-
 def engine_for(*servers, **options):
     engine = VLLMEngine if isinstance(servers[0], FakeVLLM) else SGLangEngine
     return engine([server.url for server in servers], **{"backoff": 0.001} | options)

@@ -4,6 +4,7 @@ A MoE layer is a module with a child `experts` that is called with each token's 
 own `topk` with the given choice, so the model computes and normalises the gate weights in its own way.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,13 +22,18 @@ class _Layer(NamedTuple):
     name: str
     experts: nn.Module
     chooser: nn.Module  # the choice is made during its forward
-    count: int  # of experts; 0 where they do not say
+    size: int  # the number of experts; 0 where they do not say
     hashed: bool  # the token id alone decides
 
 
 def has_routing(model: nn.Module) -> bool:
     """Whether the model has MoE layers."""
     return bool(_layers(model))
+
+
+def routed_depths(model: nn.Module) -> list[int]:
+    """For each MoE layer, the index of the decoder layer that holds it."""
+    return [int(re.findall(r"\.(\d+)\b", f".{layer.name}")[0]) for layer in _required_layers(model)]
 
 
 class Recorder:
@@ -122,7 +128,7 @@ class _Force(TorchFunctionMode):
             mask = mask.scatter(1, wanted.clamp(min=0), False).where(known, mask)
             args = (args[0], mask.view_as(args[1]), *args[2:])
         result = func(*args, **kwargs)
-        if func not in (torch.topk, Tensor.topk) or not self._scores_experts(scores := args[0] if args else None):
+        if func not in (torch.topk, Tensor.topk) or not self._scores_experts(scores := (*args, kwargs.get("input"))[0]):
             return result
         if result.indices.shape != (*scores.shape[:-1], self._wanted.shape[1]):
             return result
@@ -147,7 +153,7 @@ class _Force(TorchFunctionMode):
             raise ValueError(f"routing cannot be replayed: {layer.name} does not choose by a top-k over its experts")
 
     def _scores_experts(self, values: object) -> bool:
-        count = self._layer.count
+        count = self._layer.size
         return (
             isinstance(values, Tensor) and values.shape[-1:] == (count,) and values.numel() == len(self._wanted) * count
         )
@@ -180,7 +186,7 @@ def _required_layers(model: nn.Module) -> list[_Layer]:
 def _chosen(layer: _Layer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
     """[tokens, experts per token], from the arguments of the layer's experts."""
     for value in (*arguments, *options.values()):
-        if isinstance(value, Tensor) and value.ndim > 1 and value.dtype in (torch.int32, torch.int64) and layer.count:
+        if isinstance(value, Tensor) and value.ndim > 1 and value.dtype in (torch.int32, torch.int64) and layer.size:
             return value.flatten(0, -2)
     raise ValueError(f"routing cannot be recorded or replayed: {layer.name} does not hand its experts their indices")
 
@@ -193,5 +199,5 @@ def _check(routing: Tensor, layers: Sequence[_Layer]) -> None:
             f"got {routing.dtype} {list(routing.shape)}"
         )
     for layer, largest in zip(layers, routing.amax((0, 2)).tolist() if routing.numel() else (), strict=False):
-        if largest >= layer.count > 0:
-            raise ValueError(f"routing names expert {largest}, but {layer.name} has {layer.count}")
+        if largest >= layer.size > 0:
+            raise ValueError(f"routing names expert {largest}, but {layer.name} has {layer.size}")

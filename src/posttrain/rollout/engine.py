@@ -20,6 +20,7 @@ class Tokens:
     policy_version: int
     fields: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [tokens, ...]
     # By request id, with a request's first token: what `fields` would hold for the prompt's tokens but the first.
+    # A field that is known only at the end comes with the last token instead, and has the completion's rows too.
     prompt_fields: Mapping[str, Mapping[str, np.ndarray]] = field(default_factory=dict)
 
 

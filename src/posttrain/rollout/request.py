@@ -44,6 +44,11 @@ class Request:
             return self.seed % (1 << 63)
         return int.from_bytes(hashlib.sha256(self.id.encode(errors="surrogatepass")).digest()[:8]) >> 1
 
+    @property
+    def truncates(self) -> bool:
+        """Whether top-k or top-p may keep tokens from being drawn."""
+        return self.temperature > 0 and (self.top_k is not None or self.top_p < 1)
+
     def differences(self, other: "Request") -> list[str]:
         """The names of the fields that differ."""
         return [each.name for each in fields(self) if getattr(self, each.name) != getattr(other, each.name)]

@@ -32,7 +32,7 @@ class LeanModules:
         self._hooks: list[Any] = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
         self._attend: Attend | None = None
         self._rotation: tuple[Tensor, Tensor] | None = None
-        makers = {"Attention": self._attention, "MLP": self._mlp, "RMSNorm": _norm}
+        makers: dict[str, Any] = {"Attention": self._attention, "MLP": self._mlp, "RMSNorm": _norm}
         self._stand_ins = StandIns([(each, makers[kind](each)) for each in model.modules() if (kind := _kind(each))])
 
     @contextmanager

@@ -78,8 +78,9 @@ def choose_decoder(model: Any, cuda_graphs: bool, keep_routing: bool = False) ->
     def cached(pads: bool, chunks: bool) -> Callable[[], Decoder]:
         return lambda: verified(CachedDecoder(model, pads=pads, chunks=chunks))
 
-    makers = [partial(paged, lean) for lean in ((True, False) if has_lean_modules(model) else (False,))]
-    for make in (*makers, *(cached(pads, chunks) for pads in (True, False) for chunks in (True, False))):
+    makers: list[Callable[[], Decoder]] = [partial(paged, True)] if has_lean_modules(model) else []
+    makers += [partial(paged, False), *(cached(pads, chunks) for pads in (True, False) for chunks in (True, False))]
+    for make in makers:
         try:
             return make(), expected.shape[-1]
         except torch.OutOfMemoryError:

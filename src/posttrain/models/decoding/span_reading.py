@@ -119,7 +119,8 @@ class _Batch:
 
     def _visible(self) -> Tensor:
         """[families, queries, keys]. Only its edges are made on the host."""
-        places, owners, positions = [], [], []  # for each member, the position of each key: the future, if not its own
+        places: list[np.ndarray] = []  # for each member, the position of each key: the future, if not its own
+        owners, positions = [], []
         for family in self._families:
             order, spans = np.argsort(family.slots), [member.span for member in family.members]
             owners.append(len(places) + np.repeat(np.arange(len(spans)), [span.stop - span.start for span in spans]))

@@ -34,9 +34,7 @@ class Drawn(NamedTuple):
 
 def support_bound(request: Request, vocab_size: int) -> int:
     """How many tokens its top-k and top-p may leave to draw from, ties apart, or 0 if it has neither."""
-    if request.temperature and (request.top_k or request.top_p < 1):
-        return min(request.top_k or vocab_size, vocab_size)
-    return 0
+    return min(request.top_k or vocab_size, vocab_size) if request.truncates else 0
 
 
 class Sampler:

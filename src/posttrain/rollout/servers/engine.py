@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
+import numpy as np
 
 from posttrain.rollout.engine import Tokens
 from posttrain.rollout.request import Request
 from posttrain.rollout.servers.http import Connection, ServerError
+from posttrain.rollout.servers.keeping import Keeping
 from posttrain.rollout.servers.replicas import Abilities, Replica, Replicas
 
 T = TypeVar("T")
@@ -27,6 +29,14 @@ Sampled = list[tuple[int, float]]  # token ids with their log-probabilities
 
 _STEP_WAIT = 0.05  # seconds; how long a preemption may go unnoticed while the servers are silent
 _CONNECT_TIMEOUT = 10.0
+
+
+class Burst(NamedTuple):
+    """Tokens that a server sent together."""
+
+    tokens: Sampled
+    masks: list[list[int]] | None = None  # the ids that each was drawn from
+    experts: np.ndarray | None = None  # with a stream's last tokens: [all positions but the last, layers, k]
 
 
 @dataclass(eq=False)
@@ -43,6 +53,8 @@ class _Delivery(NamedTuple):
     policy_version: int
     last: bool = False
     error: Exception | None = None
+    support: np.ndarray | None = None
+    routing: np.ndarray | None = None
 
 
 def derived_seed(request: Request, offset: int) -> int:
@@ -57,6 +69,7 @@ class ServerEngine(ABC):
     It fails after `retries` further attempts in a row without a token; the waits start at `backoff` seconds and
     double. A server may be silent for `timeout` seconds. `max_in_flight` is the number of requests for each replica.
     `exact_logprobs=False` allows settings for which the server reports another distribution than it samples.
+    `keep_support` and `keep_routing` are as in `LocalEngine`; the second needs `model`, one of the served architecture.
     """
 
     _default_in_flight = 256
@@ -72,6 +85,9 @@ class ServerEngine(ABC):
         backoff: float = 0.5,
         timeout: float = 600.0,
         exact_logprobs: bool = True,
+        keep_support: int | None = None,
+        keep_routing: bool = False,
+        model: Any = None,
     ) -> None:
         self._urls = [url.rstrip("/") for url in ([urls] if isinstance(urls, str) else urls)]
         if not self._urls or not all(url.startswith(("http://", "https://")) for url in self._urls):
@@ -82,7 +98,7 @@ class ServerEngine(ABC):
         self.policy_version = policy_version
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._max_in_flight, self._retries, self._backoff, self._timeout = max_in_flight, retries, backoff, timeout
-        self._exact_logprobs = exact_logprobs
+        self._exact_logprobs, self._keeping = exact_logprobs, Keeping(keep_support, keep_routing, model)
         self._jobs: dict[str, _Job] = {}
         self._arrived: queue.SimpleQueue[_Delivery] = queue.SimpleQueue()
         self._held: deque[_Delivery] = deque()
@@ -93,10 +109,11 @@ class ServerEngine(ABC):
     async def _inspect(self, connection: Connection) -> Abilities: ...
 
     @abstractmethod
-    def _sample(self, connection: Connection, request: Request, generated: list[int]) -> AsyncGenerator[Sampled, None]:
+    def _sample(self, connection: Connection, request: Request, generated: list[int]) -> AsyncGenerator[Burst, None]:
         """The tokens after `generated`, with none left out. It may end early, or run past a stop id."""
 
     def check(self, request: Request) -> None:
+        self._keeping.check(request)
         if self._abilities is None:
             self._start()
             self._abilities = self._wait(self._replicas.retry(self._prepare))
@@ -113,9 +130,10 @@ class ServerEngine(ABC):
         self._held.extend(self._arrived.get() for _ in range(self._arrived.qsize()))
         request_ids: list[str] = []
         sampled: Sampled = []
-        version = self.policy_version
+        supports: list[np.ndarray] = []
+        routings, version = {}, self.policy_version
         while self._held:
-            job, tokens, made_by, last, error = self._held[0]
+            job, tokens, made_by, last, error, support, routing = self._held[0]
             if sampled and (error or made_by != version):
                 break
             self._held.popleft()
@@ -128,7 +146,13 @@ class ServerEngine(ABC):
             version = made_by
             request_ids += [job.request.id] * len(tokens)
             sampled += tokens
-        return Tokens(request_ids, [token for token, _ in sampled], [logprob for _, logprob in sampled], version)
+            if support is not None:
+                supports.append(support)
+            if routing is not None:
+                routings[job.request.id] = {"routing": routing}
+        fields = {"support": np.concatenate(supports)} if supports else {}
+        token_ids, logprobs = [token for token, _ in sampled], [logprob for _, logprob in sampled]
+        return Tokens(request_ids, token_ids, logprobs, version, fields, routings)
 
     def cancel(self, request_id: str) -> None:
         """Closing its connection makes the server drop it."""
@@ -161,10 +185,9 @@ class ServerEngine(ABC):
             )
         if not self._exact_logprobs or not request.temperature:
             return
-        truncates = request.top_k is not None or request.top_p < 1
         for setting, is_used, is_reported in (
             ("temperature", request.temperature != 1, abilities.logprobs_after_temperature),
-            ("top_k and top_p", truncates, abilities.logprobs_after_truncation),
+            ("top_k and top_p", request.truncates, abilities.logprobs_after_truncation),
         ):
             if is_used and not is_reported:
                 raise ValueError(
@@ -223,15 +246,23 @@ class ServerEngine(ABC):
         request, before, url = job.request, len(job.generated), replica.connection.url
         self._check_against(await self._prepare(replica), request)
         async with contextlib.aclosing(self._sample(replica.connection, request, job.generated.copy())) as stream:
-            async for tokens in stream:
-                if not all(type(token) is int and token >= 0 and math.isfinite(logprob) for token, logprob in tokens):
-                    raise ServerError(f"{url} sent a bad token or log-probability: {tokens[:8]}")
-                for count, (token, _) in enumerate(tokens, 1):
-                    job.generated.append(token)
-                    if token in request.stop_ids or len(job.generated) >= request.max_new_tokens:
-                        job.finished = True
-                        self._arrived.put(_Delivery(job, tokens[:count], self.policy_version, last=True))
-                        return
-                self._arrived.put(_Delivery(job, tokens, self.policy_version))
+            async for burst in stream:
+                if not all(type(token) is int and token >= 0 and math.isfinite(value) for token, value in burst.tokens):
+                    raise ServerError(f"{url} sent a bad token or log-probability: {burst.tokens[:8]}")
+                self._deliver(job, burst)
+                if job.finished:
+                    return
         if len(job.generated) == before:
             raise ServerError(f"{url} ended a stream without a token")
+
+    def _deliver(self, job: _Job, burst: Burst) -> None:
+        request, keeping, left = job.request, self._keeping, job.request.max_new_tokens - len(job.generated)
+        token_ids = [token for token, _ in burst.tokens]
+        ends = (count for count, token in enumerate(token_ids, 1) if token in request.stop_ids or count >= left)
+        token_ids = token_ids[: (end := next(ends, None))]
+        support = keeping.support_field(request, token_ids, burst.masks) if keeping.support else None
+        length = len(request.prompt_ids) + len(job.generated) + len(token_ids)
+        routing = keeping.routing_field(burst.experts, length - 1) if keeping.routing and end else None
+        job.generated += token_ids
+        job.finished = end is not None
+        self._arrived.put(_Delivery(job, burst.tokens[:end], self.policy_version, job.finished, None, support, routing))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from posttrain.rollout.request import Request
-from posttrain.rollout.servers.engine import Sampled, ServerEngine, derived_seed
+from posttrain.rollout.servers.engine import Burst, ServerEngine, derived_seed
 from posttrain.rollout.servers.http import Connection, ServerError
 from posttrain.rollout.servers.replicas import Abilities
 
@@ -44,6 +44,8 @@ class LlamaCppEngine(ServerEngine):
     _default_in_flight = 4
 
     def __init__(self, urls: str | Sequence[str], *, segment_tokens: int = 16, **options: Any) -> None:
+        if options.get("keep_support") or options.get("keep_routing"):
+            raise ValueError("keep_support and keep_routing need LocalEngine, vLLM or SGLang; not llama.cpp")
         super().__init__(urls, **options)
         if segment_tokens < 1:
             raise ValueError(f"segment_tokens must be at least 1, got {segment_tokens}")
@@ -54,7 +56,7 @@ class LlamaCppEngine(ServerEngine):
 
     async def _sample(
         self, connection: Connection, request: Request, generated: list[int]
-    ) -> AsyncGenerator[Sampled, None]:
+    ) -> AsyncGenerator[Burst, None]:
         while (left := request.max_new_tokens - len(generated)) > 0:
             context = [*request.prompt_ids, *generated]
             body = _NEUTRAL | {
@@ -79,7 +81,7 @@ class LlamaCppEngine(ServerEngine):
                 if token_ids[place] in request.stop_ids:
                     break
             generated += token_ids
-            yield sampled
+            yield Burst(sampled)
 
 
 def _reported(token_ids: list[int], entries: list[dict[str, Any]]) -> list[float | None]:

@@ -1,10 +1,13 @@
 """SGLang's native /generate route."""
 
+import base64
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+import numpy as np
+
 from posttrain.rollout.request import Request
-from posttrain.rollout.servers.engine import Sampled, derived_seed
+from posttrain.rollout.servers.engine import Burst, derived_seed
 from posttrain.rollout.servers.http import Connection, ServerError
 from posttrain.rollout.servers.reloading import ReloadingEngine
 from posttrain.rollout.servers.replicas import Abilities
@@ -15,12 +18,14 @@ class SGLangEngine(ReloadingEngine):
 
     async def _inspect(self, connection: Connection) -> Abilities:
         info = await connection.json("/server_info")
+        if self._keeping.routing and not info.get("enable_return_routed_experts", True):
+            raise ValueError(f"keep_routing needs {connection.url} to be started with --enable-return-routed-experts")
         # A little under the model's context: a request that is resumed near its end must still fit as an input.
-        return Abilities(info["max_req_input_len"], logprobs_after_truncation=False)
+        return Abilities(info["max_req_input_len"], logprobs_after_truncation=bool(self._keeping.support))
 
     async def _sample(
         self, connection: Connection, request: Request, generated: list[int]
-    ) -> AsyncGenerator[Sampled, None]:
+    ) -> AsyncGenerator[Burst, None]:
         sampling = {
             "max_new_tokens": request.max_new_tokens - len(generated),
             "sampling_seed": derived_seed(request, 0),  # its noise is keyed by position, so a resume keeps the seed
@@ -42,6 +47,10 @@ class SGLangEngine(ReloadingEngine):
             "logprob_start_len": -1,
             "stream": True,
         }
+        if masked := self._keeping.wants_support(request):
+            body["return_sampling_mask"] = True
+        if self._keeping.routing:
+            body["return_routed_experts"] = True
         received = 0
         async with aclosing(connection.events("/generate", body)) as events:
             async for event in events:
@@ -53,12 +62,28 @@ class SGLangEngine(ReloadingEngine):
                 if self._folder is not None and meta["weight_version"] != self._label:
                     raise ServerError(f"{connection.url} now has the weights {meta['weight_version']!r}")
                 count, entries = meta["completion_tokens"], meta["output_token_logprobs"]
-                if len(entries) >= count:  # the whole output so far, unless the server streams increments
-                    entries = entries[received:count]
-                if received + len(entries) != count:
+                # The whole output so far, unless the server streams increments.
+                new = slice(received, count) if len(entries) >= count else slice(None)
+                if received + len(entries := entries[new]) != count:
                     raise ServerError(f"{connection.url} sent other tokens than it counted")
-                received = count
-                yield [(token_id, logprob) for logprob, token_id, *_ in entries]
+                received, logprobs, masks, experts = count, [entry[0] for entry in entries], None, None
+                if masked and "output_token_sampling_mask" in meta:  # the usual log-probabilities ignore the mask
+                    masks, logprobs = (
+                        meta["output_token_sampling_mask"][new],
+                        meta["output_token_sampling_logprobs"][new],
+                    )
+                    if len(logprobs) != len(entries):
+                        raise ServerError(f"{connection.url} sent other sampling masks than it counted")
+                if self._keeping.routing and meta.get("routed_experts"):
+                    experts = self._experts(
+                        meta["routed_experts"], len(request.prompt_ids) + len(generated) + count - 1
+                    )
+                yield Burst(list(zip((entry[1] for entry in entries), logprobs, strict=True)), masks, experts)
+
+    def _experts(self, encoded: str, positions: int) -> np.ndarray:
+        """They come without their shape. Those that do not fit it stay flat, and are refused for that."""
+        flat, depth = np.frombuffer(base64.b64decode(encoded), "<i4"), self._keeping.depth
+        return flat if len(flat) % (positions * depth) else flat.reshape(positions, depth, -1)
 
     async def _load(self, connection: Connection, folder: str, label: str) -> None:
         body = {"model_path": folder, "weight_version": label, "abort_all_requests": True, "flush_cache": True}

@@ -1,11 +1,15 @@
-"""vLLM's OpenAI-style completions, with token ids in and out."""
+"""vLLM's OpenAI-style completions with token ids in and out, or its token route, which streams more than tokens."""
 
+import base64
+import io
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
+import numpy as np
+
 from posttrain.rollout.request import Request
-from posttrain.rollout.servers.engine import Sampled, derived_seed
+from posttrain.rollout.servers.engine import Burst, derived_seed
 from posttrain.rollout.servers.http import Connection, Refused, ServerError
 from posttrain.rollout.servers.reloading import ReloadingEngine
 from posttrain.rollout.servers.replicas import Abilities
@@ -20,13 +24,25 @@ class VLLMEngine(ReloadingEngine):
 
     def __init__(self, urls: str | Sequence[str], *, logprobs_mode: str = "raw_logprobs", **options: Any) -> None:
         super().__init__(urls, **options)
-        self._logprobs_mode = logprobs_mode
+        # A server that sends sampling masks has to be in this mode.
+        self._logprobs_mode = "processed_logprobs" if self._keeping.support else logprobs_mode
+
+    def check(self, request: Request) -> None:
+        if self._keeping.support and not request.truncates:
+            raise ValueError(f"request {request.id!r}: with keep_support, vLLM needs a top_k and a temperature above 0")
+        super().check(request)
 
     async def _inspect(self, connection: Connection) -> Abilities:
         context = (await connection.json("/v1/models"))["data"][0]["max_model_len"]
         try:
-            info = await connection.json("/server_info?config_format=json")
-            mode = info["vllm_config"]["model_config"]["logprobs_mode"]
+            config = (await connection.json("/server_info?config_format=json"))["vllm_config"]
+            mode = config["model_config"]["logprobs_mode"]
+            if self._keeping.routing and not config.get("aux_output_config", {}).get(
+                "enable_return_routed_experts", True
+            ):
+                raise ValueError(
+                    f"keep_routing needs {connection.url} to be started with --enable-return-routed-experts"
+                )
         except Refused:
             mode = self._logprobs_mode
         if mode not in ("raw_logprobs", "processed_logprobs"):
@@ -35,9 +51,8 @@ class VLLMEngine(ReloadingEngine):
 
     async def _sample(
         self, connection: Connection, request: Request, generated: list[int]
-    ) -> AsyncGenerator[Sampled, None]:
-        body = {
-            "prompt": [*request.prompt_ids, *generated],
+    ) -> AsyncGenerator[Burst, None]:
+        sampling = {
             "max_tokens": request.max_new_tokens - len(generated),
             # One of vLLM's model runners keys its noise by position, and the other starts a generator from the seed.
             "seed": derived_seed(request, len(generated)),
@@ -52,22 +67,29 @@ class VLLMEngine(ReloadingEngine):
             "stop_token_ids": list(request.stop_ids),
             "ignore_eos": True,
             "logprobs": 0,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
+        }
+        body: dict[str, Any] = {
             "cache_salt": self._label,  # the prefix cache outlives a reload
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
-        received = 0
-        async with aclosing(connection.events("/v1/completions", body)) as events:
+        prompt, received = [*request.prompt_ids, *generated], 0
+        if keeps := self._keeping.support or self._keeping.routing:
+            body |= {"token_ids": prompt, "sampling_params": sampling}
+        else:
+            body |= sampling | {"prompt": prompt, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        async with aclosing(
+            connection.events("/inference/v1/generate" if keeps else "/v1/completions", body)
+        ) as events:
             async for event in events:
                 for choice in event["choices"]:
-                    token_ids = choice["token_ids"]
-                    logprobs = choice["logprobs"]["token_logprobs"] if token_ids else []
+                    token_ids = choice["token_ids"] or []
+                    logprobs = _logprobs(choice["logprobs"]) if token_ids else []
                     received += len(token_ids)
                     if received != event["usage"]["completion_tokens"] or len(logprobs) != len(token_ids):
                         raise ServerError(f"{connection.url} sent other tokens than it counted")
-                    yield list(zip(token_ids, logprobs, strict=True))
+                    experts = _array(choice["routed_experts"]) if choice.get("routed_experts") else None
+                    yield Burst(list(zip(token_ids, logprobs, strict=True)), choice.get("sampling_mask"), experts)
 
     async def _load(self, connection: Connection, folder: str, label: str) -> None:
         await connection.json("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
@@ -78,3 +100,12 @@ class VLLMEngine(ReloadingEngine):
             return (await connection.json("/weight_info"))["weight_version"]
         except Refused as error:
             raise ValueError(f"weight updates need a server started with VLLM_SERVER_DEV_MODE=1: {error}") from error
+
+
+def _logprobs(reported: dict[str, Any]) -> list[float]:
+    """Each route has its own form."""
+    return [each["logprob"] for each in reported["content"]] if "content" in reported else reported["token_logprobs"]
+
+
+def _array(encoded: str) -> np.ndarray:
+    return np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)

@@ -23,7 +23,7 @@ from posttrain.rollout.wal.layout import (
 
 _BEGIN = struct.Struct("<II")  # handle, prompt length
 _TOKENS = struct.Struct("<III")  # tokens, stopped requests, layout size
-_PROMPT_FIELDS = struct.Struct("<II")  # handle, layout size
+_PROMPT_FIELDS = struct.Struct("<III")  # handle, rows, layout size
 _HANDLE = np.dtype("<u4")
 # Sorting batches of a bounded size keeps recovery linear and within the processor's caches.
 _SORT_BATCH = 1 << 18
@@ -78,7 +78,9 @@ class Contents:
         named = dict(zip(entry.layout.field_names, fields, strict=True))
         reason = self.finish_reason(request_id)
         lists = token_ids.tolist(), logprobs.tolist(), versions.tolist()
-        return Rollout(entry.request, *lists, reason, named, _prompt_fields(entry))
+        whole, start = _prompt_fields(entry), len(entry.request.prompt_ids) - 1
+        named |= {name: values[start:] for name, values in whole.items() if len(values) > start}
+        return Rollout(entry.request, *lists, reason, named, {name: values[:start] for name, values in whole.items()})
 
     def compacted_size(self) -> int:
         self._sort_pile()
@@ -102,13 +104,12 @@ class Contents:
         for request_id, fields in prompt_fields.items():
             if request_id not in self.handles:
                 raise ValueError(f"request {request_id!r} is not in the log")
-            (text, arrays), rows = describe_fields(fields), len(self.request(request_id).prompt_ids) - 1
+            (text, arrays), least = describe_fields(fields), len(self.request(request_id).prompt_ids) - 1
+            rows = max([least, *(len(values) for values in arrays if values.ndim)])
             if any(values.shape[:1] != (rows,) for values in arrays):
                 shapes = [values.shape for values in arrays]
-                raise ValueError(
-                    f"request {request_id!r}: each prompt field needs {rows} rows, got the shapes {shapes}"
-                )
-            head = _PROMPT_FIELDS.pack(self.handles[request_id], len(text))
+                raise ValueError(f"request {request_id!r}: each prompt field needs {rows} rows, got {shapes}")
+            head = _PROMPT_FIELDS.pack(self.handles[request_id], rows, len(text))
             yield Kind.PROMPT_FIELDS, b"".join((head, text, *(values.tobytes() for values in arrays)))
 
     def tokens_record(self, tokens: Tokens, stopped: Iterable[str]) -> Record:
@@ -217,11 +218,13 @@ class Contents:
 
 
 def _prompt_fields(entry: _Entry) -> dict[str, np.ndarray]:
-    if not (entry.length and entry.prompt_fields):  # without tokens, they are what a crash left of a write
+    if not (payload := memoryview(entry.prompt_fields)):
         return {}
-    payload = memoryview(entry.prompt_fields)
-    start = _PROMPT_FIELDS.size + _PROMPT_FIELDS.unpack_from(payload)[1]
-    return read_fields(bytes(payload[_PROMPT_FIELDS.size : start]), payload[start:], len(entry.request.prompt_ids) - 1)
+    _, rows, layout_size = _PROMPT_FIELDS.unpack_from(payload)
+    if not entry.length or rows + 1 - len(entry.request.prompt_ids) not in (0, entry.length):
+        return {}  # a crash cut off the tokens that came with them
+    start = _PROMPT_FIELDS.size + layout_size
+    return read_fields(bytes(payload[_PROMPT_FIELDS.size : start]), payload[start:], rows)
 
 
 def _begin_record(handle: int, request: Request) -> Record:
