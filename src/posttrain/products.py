@@ -6,9 +6,10 @@ cuBLAS multiplies 16-bit operands into fp32 directly. Elsewhere the large operan
 import math
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from posttrain.memory import allocate as allocate
 
 # torch gives fp32 products to MKL, which leaves half of an AMD core idle. oneDNN, also inside torch, does not.
 _PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
@@ -17,25 +18,13 @@ _PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get
 _LONGEST_SUM = 288
 
 TILE_ROWS = 512
-_CACHE_LINE = 64
 
 
-def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, on CPU in huge pages (numpy asks for them), which cost a fraction as much to touch first."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < 1 << 22:
-        return torch.empty(shape, dtype=dtype, device=device)
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    # Detached, because autograd forbids changing in place a view that an operator returned.
-    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape).detach()
-
-
-def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight.T` in their common dtype, without autograd."""
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`inputs @ weight.T + bias` in their common dtype, without autograd."""
     if uses_onednn(inputs):
-        return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
-    return torch.nn.functional.linear(inputs, weight)
+        return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(inputs, weight, bias)
 
 
 def project(inputs: Tensor, weight: Tensor, out: Tensor) -> None:

@@ -45,3 +45,10 @@ def test_no_packed_weight_outlives_sampling(pair, tmp_path):
     for model in pair:
         model.lm_head.weight.data.mul_(2)
     assert_same_training(plain, fast)
+
+
+def test_a_second_derivative_is_refused_rather_than_wrong(pair):
+    layer, inputs = pair[1].lm_head, torch.randn(3, 64, requires_grad=True)
+    (gradient,) = torch.autograd.grad(layer(inputs).square().sum(), inputs, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()

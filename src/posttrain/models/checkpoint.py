@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 from transformers.utils import cached_file
 
-from posttrain.memory import returnable_bytes
+from posttrain.memory import allocate
 from posttrain.models.errors import explained
 
 _ALIGNMENT = 64
@@ -105,7 +105,11 @@ class Checkpoint:
         """One of `shares` equal pieces of that byte string, and the number of bytes read from storage."""
         size = aligned(-(-self.span(names) // shares))
         cpu = torch.device("cpu")
-        piece = torch.empty(size, dtype=torch.uint8, pin_memory=True) if pinned else returnable_bytes(size, cpu)
+        piece = (
+            torch.empty(size, dtype=torch.uint8, pin_memory=True)
+            if pinned
+            else allocate((size,), torch.uint8, cpu, returnable=True)
+        )
         total = 0
         for path, ranges in self._ranges(names, share * size, size).items():
             with self._fs.open(path, "rb", cache_type="none") as file:

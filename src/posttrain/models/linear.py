@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from posttrain import products
 from posttrain.memory import free_bytes
@@ -45,11 +46,9 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     weight = layer.weight
     if not (products.uses_onednn(input) and weight.is_contiguous()) or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(input, weight, layer.bias)
-    if torch.is_grad_enabled():
-        output = _Product.apply(input.reshape(-1, input.shape[-1]), weight).view(*input.shape[:-1], -1)
-    else:
-        output = products.linear(input, weight)
-    return output if layer.bias is None else output + layer.bias
+    if not torch.is_grad_enabled():
+        return products.linear(input, weight, layer.bias)
+    return _Product.apply(input.reshape(-1, input.shape[-1]), weight, layer.bias).view(*input.shape[:-1], -1)
 
 
 class _Packing:
@@ -65,20 +64,20 @@ class _Packing:
             if self._calls == _CALLS_BEFORE_PACKING:
                 self._packed = torch.ops.mkldnn._reorder_linear_weight(self._layer.weight.contiguous(), 8)
             return _forward(self._layer, input)
-        output = products.linear(input, self._packed)
-        return output if self._bias is None else output.add_(self._bias)
+        return products.linear(input, self._packed, self._bias)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return products.linear(inputs, weight)
+        return products.linear(inputs, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        inputs, weight = ctx.saved_tensors
-        weight_grad = None if inputs is None else torch.empty_like(weight)
-        if weight_grad is not None:
-            products.add_weight_gradient(weight_grad, grad, inputs, overwrite=True)
-        return products.linear(grad, weight.T) if ctx.needs_input_grad[0] else None, weight_grad
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), grad, weight_grad = ctx.saved_tensors, grad.contiguous(), None
+        if inputs is not None:
+            weight_grad, _ = torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), inputs.to_mkldnn(), weight, False)
+        inputs_grad = products.linear(grad, weight.T) if ctx.needs_input_grad[0] else None
+        return inputs_grad, weight_grad, grad.sum(0) if ctx.needs_input_grad[2] else None

@@ -46,14 +46,13 @@ def _attend_run(query: Tensor, key: Tensor, value: Tensor, run: Run, variant: Va
         return _flash(query, key, value, run, variant)
     if query.is_cuda:  # of the fused kernels only flash takes grouped heads, and the unfused one keeps all the scores
         key, value = _for_each_head(key, query), _for_each_head(value, query)
-    # One split, and not a slice for each sample: every slice's gradient would be as long as the row.
-    samples = zip(
-        query[None].split(run.queries, 1), *(each[None].split(run.keys, 1) for each in (key, value)), strict=True
-    )
-    blocks = [
-        block for sample in samples for block in _attend(*(each.transpose(1, 2) for each in sample), variant=variant)
-    ]
-    return _joined([block.transpose(1, 2) for block in blocks], 1).squeeze(0)
+    samples = zip(_apart(query, run.queries), _apart(key, run.keys), _apart(value, run.keys), strict=True)
+    return _joined([block.transpose(1, 2) for q, k, v in samples for block in _attend(q, k, v, variant)], 1).squeeze(0)
+
+
+def _apart(tensor: Tensor, lengths: list[int]) -> list[Tensor]:
+    """[1, heads, length, D] each. One split, and not slices: every slice's gradient would be as long as the row."""
+    return [each.transpose(1, 2) for each in tensor[None].split(lengths, 1)]
 
 
 def _has_flash_kernel(query: Tensor, value: Tensor, variant: Variant) -> bool:

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from posttrain.memory import returnable_bytes
+from posttrain.memory import allocate
 from posttrain.models.checkpoint import Checkpoint, aligned
 from posttrain.models.errors import explained
 from posttrain.models.head import output_layer
 from posttrain.models.linear import speed_up_linears
+from posttrain.models.norms import speed_up_norms
 from posttrain.models.packed_rules import packed_rules
 from posttrain.models.weight_rules import Rule, dense_rules
 
@@ -54,7 +55,8 @@ class Part:
             return list(built)
         else:
             sizes = [aligned(like.nbytes) for like in likes]
-            pieces = zip(returnable_bytes(sum(sizes), data.device).split(sizes), likes, strict=True)
+            block = allocate((sum(sizes),), torch.uint8, data.device, returnable=True)
+            pieces = zip(block.split(sizes), likes, strict=True)
             targets = [piece[: like.nbytes].view(like.dtype).view(like.shape) for piece, like in pieces]
         return [target.copy_(tensor) for target, tensor in zip(targets, built, strict=True)]
 
@@ -126,6 +128,7 @@ class Skeleton:
             # Made once: small objects that outlive the activations around them would keep the heap from shrinking.
             self._detached[part] = [getattr(*self._slots[name]) for name in part.templates]
         speed_up_linears(self.model)
+        speed_up_norms(self.model)
 
 
 def put(module: nn.Module, attribute: str, tensor: Tensor) -> None:
