@@ -167,6 +167,14 @@ def test_other_tokens_under_the_same_id_are_never_served(folders):
             pool.hidden_states("a", other)
 
 
+def test_tokens_that_change_after_they_were_announced_are_never_served(folders):
+    samples, pool = make_samples(["a"]), open_pool(folders)
+    pool.score(samples)
+    samples[0].token_ids.numpy()[1] += 1
+    with pytest.raises(ValueError, match="has not scored"):
+        Student(samples).train(pool, pool.micro_batches(samples, 100))
+
+
 def test_samples_without_teachers_or_without_trained_tokens(folders):
     samples, pool = [*make_samples([{}]), Sample.from_completion("empty", [3, 4], [])], open_pool(folders)
     pool.score(samples)

@@ -3,27 +3,19 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from posttrain.losses import Head, Target
 from posttrain.prefetch import Load, Prefetcher, to_device
-from posttrain.teachers.cache import HiddenCache, Key
+from posttrain.teachers.cache import HiddenCache
 from posttrain.teachers.counters import Counters
+from posttrain.teachers.needs import Need
 from posttrain.teachers.residency import Residency
 from posttrain.teachers.schedule import Round, plan_rounds
 from posttrain.teachers.teacher import Teacher
 from posttrain.teachers.weights import PartStream
-
-
-class Need(NamedTuple):
-    """What a sample asks of the teachers."""
-
-    tokens: int  # trained ones
-    weights: dict[str, float]  # all above zero; none for a sample that trains nothing
-    keys: dict[str, Key]  # of each of those teachers' hidden states
 
 
 class Feed:

@@ -18,10 +18,11 @@ from posttrain.memory import GIB, free_bytes
 from posttrain.models.description import Description
 from posttrain.models.skeleton import Part
 from posttrain.models.vocabulary import share_vocabulary
-from posttrain.teachers.cache import HiddenCache, Key, sample_digest
+from posttrain.teachers.cache import HiddenCache, Key
 from posttrain.teachers.config import TeacherConfig
 from posttrain.teachers.counters import Counters
-from posttrain.teachers.feed import Feed, Need
+from posttrain.teachers.feed import Feed
+from posttrain.teachers.needs import Need, Needs
 from posttrain.teachers.residency import divide_budget
 from posttrain.teachers.schedule import split_by_teacher
 from posttrain.teachers.teacher import Teacher
@@ -61,7 +62,7 @@ class TeacherPool:
         self._config = config = config or TeacherConfig()
         self._device = device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
         dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
-        self._group, self._view = group, view
+        self._group = group
         self._feed: Feed | None = None
         self.counters = Counters()
         cache_budget = free_bytes(torch.device("cpu")) / 4 if config.cache_gb is None else config.cache_gb * GIB
@@ -73,6 +74,7 @@ class TeacherPool:
         }
         self.vocab_size = vocab_size if tokenizer is None else share_vocabulary(tokenizer, descriptions).size
         self._teachers = {name: Teacher(each, dtype, device) for name, each in descriptions.items()}
+        self._needs = Needs({name: teacher.fingerprint for name, teacher in self._teachers.items()}, view)
         self._check_vocabularies()
         budget = free_bytes(device) / 2 if config.memory_gb is None else config.memory_gb * GIB
         (budget,) = self._agree([int(budget)], dist.ReduceOp.MIN)
@@ -91,7 +93,7 @@ class TeacherPool:
         `wave_tokens` if it has more, so score as many samples together as you can.
         """
         self._end_feed()
-        needs = [(sample, self._need(sample)) for sample in samples]
+        needs = [(sample, self._needs.read(sample)) for sample in samples]
         waves = {name: self._waves(name, needs) for name in self._teachers}
         counts = self._agree([len(each) for each in waves.values()], dist.ReduceOp.MAX)
         order = [(name, wave) for name, count in zip(waves, counts, strict=True) for wave in range(count)]
@@ -108,7 +110,7 @@ class TeacherPool:
 
     def micro_batches(self, samples: Sequence[Sample], max_tokens: int) -> list[list[Sample]]:
         """Scored samples, ordered by teacher and cut into lists for `kl`, which the pool now expects in this order."""
-        heads = [frozenset(self._residency.head_of[name] for name in self._weights(sample)) for sample in samples]
+        heads = [frozenset(self._residency.head_of[name] for name in self._needs.weights(sample)) for sample in samples]
         groups = split_by_teacher(heads, [len(sample) for sample in samples], max_tokens)
         batches = [[samples[index] for index in group] for group in groups]
         self.expect(batches)
@@ -116,7 +118,7 @@ class TeacherPool:
 
     def expect(self, micro_batches: Iterable[Sequence[Sample]]) -> None:
         """Announce the next `kl` calls, so that heads are kept between them and load ahead of them."""
-        self._start_feed([[self._scored_need(sample) for sample in batch] for batch in micro_batches])
+        self._start_feed([[self._scored(each, self._needs.recall(each)) for each in batch] for batch in micro_batches])
 
     def kl(
         self,
@@ -131,7 +133,7 @@ class TeacherPool:
 
         `hidden` is [trained tokens, H]: the student's states that predict them, sample after sample.
         """
-        needs = [self._scored_need(sample) for sample in samples]
+        needs = [self._scored(sample, self._needs.read(sample)) for sample in samples]
         if len(hidden) != (tokens := sum(need.tokens for need in needs)):
             raise ValueError(f"hidden has {len(hidden)} rows, but the samples train {tokens} tokens")
         feed = self._feed if self._feed is not None and self._feed.next_is(needs) else self._start_feed([needs])
@@ -152,7 +154,7 @@ class TeacherPool:
 
     def hidden_states(self, teacher: str, sample: Sample) -> Tensor:
         """[trained tokens, H] on the host, for a scored sample. They stay in the cache."""
-        need = self._scored_need(sample)
+        need = self._scored(sample, self._needs.read(sample))
         if teacher not in need.weights:
             raise ValueError(f"sample {sample.id!r} gives teacher {teacher!r} no token with weight")
         return self._cache.get(need.keys[teacher])
@@ -235,7 +237,7 @@ class TeacherPool:
     def _waves(self, name: str, needs: Sequence[tuple[Sample, Need]]) -> list[list[dict[Key, Sample]]]:
         """The samples that this teacher has not seen, as waves of forward passes."""
         wanted = {need.keys[name]: sample for sample, need in needs if name in need.keys}
-        work = [(key, self._seen_by(name, sample)) for key, sample in wanted.items() if key not in self._cache]
+        work = [(key, self._needs.seen_by(name, sample)) for key, sample in wanted.items() if key not in self._cache]
         groups = self._teachers[name].backbone.split([sample for _, sample in work], self._config.batch_tokens)
         batches = [dict(work[index] for index in group) for group in groups]
         sizes = (self._teachers[name].backbone.tokens(list(batch.values())) for batch in batches)
@@ -248,36 +250,7 @@ class TeacherPool:
                 self._cache.put(key, states)
         self.counters.tokens_scored += len(hidden)
 
-    def _seen_by(self, name: str, sample: Sample) -> Sample:
-        seen = sample if self._view is None else self._view(name, sample)
-        if (
-            seen is not sample
-            and seen.token_ids[seen.loss_mask].tolist() != sample.token_ids[sample.loss_mask].tolist()
-        ):
-            raise ValueError(f"the view of sample {sample.id!r} for teacher {name!r} trains other tokens")
-        return seen
-
-    def _weights(self, sample: Sample) -> dict[str, float]:
-        weights = sample.teachers or dict.fromkeys(self._teachers, 1 / len(self._teachers))
-        for name, weight in weights.items():
-            if name not in self._teachers:
-                raise ValueError(f"sample {sample.id!r} names teacher {name!r}; the pool has {list(self._teachers)}")
-            if not 0 <= weight < math.inf:
-                raise ValueError(f"sample {sample.id!r} gives teacher {name!r} the weight {weight}")
-        return {name: float(weight) for name, weight in weights.items() if weight > 0}
-
-    def _need(self, sample: Sample) -> Need:
-        tokens = sample.trained_tokens
-        weights, own = self._weights(sample) if tokens else {}, sample_digest(sample)
-        views = ((name, self._seen_by(name, sample)) for name in weights)
-        keys = {
-            name: (self._teachers[name].fingerprint, own if seen is sample else sample_digest(seen))
-            for name, seen in views
-        }
-        return Need(tokens, weights, keys)
-
-    def _scored_need(self, sample: Sample) -> Need:
-        need = self._need(sample)
+    def _scored(self, sample: Sample, need: Need) -> Need:
         for name, key in need.keys.items():
             if key not in self._cache:
                 raise ValueError(
