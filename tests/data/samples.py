@@ -16,6 +16,21 @@ def random_samples(lengths, prefix="s", vocab_size=128, **rest):
     return samples
 
 
+def grouped(system=10, prompts=(9, 30), completions=(3, 12, 50)):
+    """Interleaved groups under one system prompt. Each prompt and completion begins with a token of its own."""
+
+    def text(first, length):
+        return [first, *torch.randint(128, (length - 1,)).tolist()]
+
+    start = text(1, system)
+    prompts = [start + text(index, length) for index, length in enumerate(prompts)]
+    return [
+        Sample.from_completion(f"{group}/{index}", prompt, text(index, length))
+        for index, length in enumerate(completions)
+        for group, prompt in enumerate(prompts)
+    ]
+
+
 def with_fields(samples):
     for sample in samples:
         fields = {"logprobs": torch.randn(len(sample)), "hidden": torch.randn(len(sample), 3).bfloat16()}

@@ -12,7 +12,7 @@ from posttrain.data import Loader, Plan, Store
 from posttrain.models import packed_attention
 from posttrain.models.backbone import Backbone
 from posttrain.models.head import last_hidden_states
-from tests.data.samples import random_samples
+from tests.data.samples import grouped, random_samples
 from tests.hub import BASE, download
 from tests.tiny_models import ARCHITECTURES, tiny_model
 
@@ -71,8 +71,9 @@ def test_gradient_checkpointing_with_another_row_in_between(architecture, reentr
     plain = copy.deepcopy(model)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     backbone = Backbone(model)
-    assert backbone.packs and all(module.training for module in model.modules())
-    assert_agree(model, plain, random_samples(LENGTHS), lambda samples: [backbone(samples), backbone(samples[::-1])][0])
+    assert backbone.shares and all(module.training for module in model.modules())
+    samples = random_samples(LENGTHS) + grouped(60)
+    assert_agree(model, plain, samples, lambda samples: [backbone(samples), backbone(samples[:8])][0])
 
 
 def test_longrope_keeps_short_samples_from_long_ones():

@@ -3,6 +3,7 @@ import threading
 import time
 import weakref
 
+import pyarrow as pa
 import pytest
 import torch
 
@@ -162,3 +163,10 @@ def test_a_million_tokens_reach_the_loss(tmp_path):
     theirs = (sample.fields["hidden"].float() @ teacher.T).double().log_softmax(-1)
     expected = (ours.exp() * (ours - theirs)).sum(-1)[:-1][sample.loss_mask[1:]].mean()
     assert float(loss) == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_a_table_that_is_not_a_stores_is_refused(tmp_path):
+    store, table = Store(tmp_path), pa.table({"id": ["a"], "length": [3]})
+    for use in (store.read, store.drop, lambda rows: Loader(store, Plan(rows, 8))):
+        with pytest.raises(ValueError, match=r"lacks the columns .*'shard'"):
+            use(table)

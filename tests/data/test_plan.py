@@ -56,6 +56,39 @@ def test_every_plan_keeps_its_promises(samples, batch_size, world_size):
     assert sorted(seen) == list(range(len(samples)))
 
 
+@given(
+    st.lists(st.tuples(st.integers(0, 40), st.sampled_from("ab"), st.sampled_from([None, 1, 9, 30, 70])), min_size=1),
+    st.integers(1, 5),
+)
+def test_a_row_holds_each_prompt_once_within_the_capacity(samples, world_size):
+    completions, teachers, prompts = zip(*samples, strict=True)
+    lengths = [(prompt or 3) + completion for prompt, completion in zip(prompts, completions, strict=True)]
+    metadata = table(lengths, teachers, group=pa.array(prompts, pa.int64()), trained_tokens=completions)
+    (batch,) = Plan(metadata, 64, world_size=world_size, share_prompts=True, allow_overlong=True)
+    assert sorted(index for rows in batch.rows for row in rows for index in row) == list(range(len(samples)))
+    assert len({len(rows) for rows in batch.rows}) == 1 and batch.tokens == sum(lengths)
+    assert len(batch.samples()) == len(samples)
+    for rows in batch.rows:
+        assert list(order := [teachers[index] for row in rows for index in row]) == sorted(order)
+        for row in rows:
+            once = sum({prompts[index] or 0 for index in row})
+            assert len(row) == 1 or once + sum(lengths[index] - (prompts[index] or 0) for index in row) <= 64
+
+
+@pytest.mark.parametrize("columns", [{"trained_tokens": [10] * 128}, {"prompt_length": [100] * 128}])
+def test_groups_that_share_prompts_stay_in_one_row_of_one_rank(columns):
+    metadata = table([110] * 128, group=list(range(16)) * 8, **columns)
+    (batch,) = Plan(metadata, 2 * (100 + 8 * 10), world_size=4, share_prompts=True, attention_span=1 << 30)
+    assert [[(len(row), len(set(row % 16))) for row in rows] for rows in batch.rows] == [[(16, 2)] * 2] * 4
+    assert batch.costs == [4 * 180] * 4
+
+
+def test_a_lone_group_still_keeps_all_ranks_busy():
+    metadata = table([110] * 8, group=["g"] * 8, trained_tokens=[100] * 8)
+    (batch,) = Plan(metadata, 4096, world_size=4, share_prompts=True)
+    assert [len(batch.samples(rank)) for rank in range(4)] == [2] * 4
+
+
 def test_a_plan_follows_the_seed_and_not_the_order_in_which_writers_finished():
     random = np.random.default_rng(0)
     metadata = table(random.integers(1, 50, 200), random.choice(list("ab"), 200), group=random.integers(0, 70, 200))
@@ -113,6 +146,8 @@ def test_ranks_meet_each_teacher_at_the_same_time():
         (table([3]), {"batch_size": 0}, "batch_size"),
         (table([3]), {"world_size": 0}, "world_size"),
         (table([3]), {"seed": -1}, "seed"),
+        (table([3]), {"share_prompts": True, "keep_groups": False}, "keep_groups"),
+        (table([3], prompt_length=["1"]), {"share_prompts": True}, "prompt_length"),
     ],
 )
 def test_bad_input_is_refused(metadata, options, message):

@@ -12,6 +12,7 @@ from posttrain.models import packed_attention, prefixes
 from posttrain.models.backbone import Backbone
 from posttrain.models.head import last_hidden_states
 from posttrain.models.routing import replay_routing
+from tests.data.samples import grouped
 from tests.data.test_backbone import LEAKY, alone, assert_agree, counting
 from tests.tiny_models import ARCHITECTURES, tiny_model
 
@@ -19,21 +20,6 @@ from tests.tiny_models import ARCHITECTURES, tiny_model
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(packed_attention, "_BLOCK", 24)
-
-
-def grouped(system=10, prompts=(9, 30), completions=(3, 12, 50)):
-    """Interleaved groups under one system prompt. Each prompt and completion begins with a token of its own."""
-
-    def text(first, length):
-        return [first, *torch.randint(128, (length - 1,)).tolist()]
-
-    start = text(1, system)
-    prompts = [start + text(index, length) for index, length in enumerate(prompts)]
-    return [
-        Sample.from_completion(f"{group}/{index}", prompt, text(index, length))
-        for index, length in enumerate(completions)
-        for group, prompt in enumerate(prompts)
-    ]
 
 
 def computed(model, backbone, samples):
@@ -53,17 +39,6 @@ def test_states_and_gradients_match_each_sample_alone(architecture, hardware):
     whole = samples[-1]
     part = Sample("part", whole.token_ids[:45], torch.arange(45) > 3)  # it trains positions that others only read
     assert_agree(model, plain, [*samples, replace(whole, id="twin"), part, *grouped(3, [2], [4])], backbone)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("architecture", ["gemma3_text", "gpt_oss"])
-def test_gradient_checkpointing(architecture, reentrant):
-    model = tiny_model(architecture).train()
-    plain = copy.deepcopy(model)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    backbone = Backbone(model)
-    assert backbone.shares
-    assert_agree(model, plain, grouped(60), lambda samples: [backbone(samples), backbone(samples[:3])][0])
 
 
 @pytest.mark.parametrize(

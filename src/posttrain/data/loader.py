@@ -18,7 +18,7 @@ from posttrain.data.batch import PackedBatch, position_ids
 from posttrain.data.packing import Integers, check_count, positions
 from posttrain.data.plan import MiniBatch, Plan
 from posttrain.data.shard import Kind
-from posttrain.data.store import Store
+from posttrain.data.store import Store, check_rows
 from posttrain.memory import GIB
 from posttrain.prefetch import Load, Prefetcher, to_device
 
@@ -83,6 +83,7 @@ class Loader:
         if (rank or 0) not in range(plan.world_size):
             raise ValueError(f"rank {rank!r} is not one of the plan's {plan.world_size}")
         check_count("budget_bytes", budget_bytes)
+        check_rows(plan.metadata)
         self._store, self._plan, self._rank, self._fields = store, plan, rank or 0, fields
         self._device, self._budget = torch.device(device), budget_bytes
         if self._device.type == "cuda" and self._device.index is None:  # the loading thread has its own current device

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from posttrain.data.balance import balance
+from posttrain.data.bundles import bundle_groups
 from posttrain.data.packing import Integers, check_count, members, pack, stable_order
 
 
@@ -43,6 +44,9 @@ class Plan:
     `metadata` needs `id` and `length`; `trained_tokens`, `teachers` and `group` are used where they exist. With a
     seed, the plan depends on which samples there are and not on their order; `seed=None` keeps the table's order.
     A sample of L tokens costs L + L^2 / `attention_span`: at that length attention costs as much as all the rest.
+
+    `share_prompts` is for a model that computes a common prompt once. A group then stays in one row as far as it fits,
+    and its prompt counts once: the least `prompt_length` in the group, or else the least number of untrained tokens.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class Plan:
         world_size: int = 1,
         seed: int | None = 0,
         keep_groups: bool = True,
+        share_prompts: bool = False,
         allow_overlong: bool = False,
         attention_span: int = 24576,
     ) -> None:
@@ -62,6 +67,8 @@ class Plan:
         check_count("world_size", world_size)
         check_count("seed", 0 if seed is None else seed, least=0)
         check_count("attention_span", attention_span)
+        if share_prompts and not keep_groups:
+            raise ValueError("share_prompts needs keep_groups")
         self.metadata, self.capacity, self.world_size = metadata.combine_chunks(), capacity, world_size
         self._attention_span = attention_span
         self._lengths = _checked_lengths(self.metadata, None if allow_overlong else capacity)
@@ -75,7 +82,9 @@ class Plan:
         if seed is not None:
             # numpy keeps a bit generator's raw stream the same between releases, and not its shuffles.
             groups = np.random.PCG64(seed).random_raw(groups.max(initial=0) + 1).argsort()[groups]
-        self._order = start[stable_order(groups)]
+        shuffled = stable_order(groups)
+        self._order, self._groups = start[shuffled], groups[shuffled] if share_prompts else None
+        self._prompts = _prompt_lengths(self.metadata, self._lengths, self._trained) if share_prompts else self._lengths
         self._bounds = _cut(np.bincount(groups).cumsum(), batch_size or len(metadata)) if len(metadata) else [0]
         self._batches: dict[int, MiniBatch] = {}
 
@@ -103,19 +112,37 @@ class Plan:
         return hashlib.sha256(json.dumps([ids, self._lengths[self._order].tolist(), self._bounds]).encode()).hexdigest()
 
     def _lay_out(self, index: int) -> MiniBatch:
-        chosen = self._order[self._bounds[index] : self._bounds[index + 1]]
+        span = slice(*self._bounds[index : index + 2])
+        chosen = self._order[span]
         lengths, sets = self._lengths[chosen], self._teacher_sets[chosen]
-        costs = lengths + lengths * lengths // self._attention_span
-        sizes = np.minimum(lengths, self.capacity)  # an overlong sample fills a row
+        if self._groups is None:
+            rows, costs = self._share_out(chosen, lengths, self._cost(lengths), sets)
+        else:
+            prompts = self._prompts[chosen]
+            labels, repeated = bundle_groups(self._groups[span], sets, lengths, prompts, self.capacity, self.world_size)
+            bundles, firsts = members(labels), np.unique(labels, return_index=True)[1]
+            own = lengths - repeated, self._cost(lengths) - self._cost(repeated)
+            sizes, work = (np.bincount(labels, each).astype(np.int64) for each in own)
+            rows, costs = self._share_out(np.arange(len(bundles)), sizes, work, sets[firsts])
+            rows = [[chosen[[i for each in row for i in bundles[each]]] for row in rank] for rank in rows]
+        return MiniBatch(index, self.metadata, rows, costs, int(lengths.sum()), int(self._trained[chosen].sum()))
+
+    def _cost(self, lengths: Integers) -> Integers:
+        return lengths + lengths * lengths // self._attention_span
+
+    def _share_out(
+        self, items: Integers, sizes: Integers, costs: Integers, sets: Integers
+    ) -> tuple[list[list[Integers]], list[int]]:
+        """Each rank's rows of items, and its cost."""
+        clipped = np.minimum(sizes, self.capacity)  # an overlong sample fills a row
         shares = members(balance(costs, sets, self.world_size), self.world_size)
-        packed = [_pack_by_teachers(sizes[share], sets[share], self.capacity) for share in shares]
+        packed = [_pack_by_teachers(clipped[share], sets[share], self.capacity) for share in shares]
         steps = max(rows.max(initial=0) for rows in packed) + 1
         rows = []
         for share, labels in zip(shares, packed, strict=True):
-            order = stable_order(sets[share])
-            rows.append(_spread(chosen[share[order]], labels[order], int(steps), self._lengths))
-        totals = [int(costs[share].sum()) for share in shares]
-        return MiniBatch(index, self.metadata, rows, totals, int(lengths.sum()), int(self._trained[chosen].sum()))
+            order = np.lexsort((sets[share], labels))
+            rows.append(_spread(items[share[order]], sizes[share[order]], labels, int(steps)))
+        return rows, [int(costs[share].sum()) for share in shares]
 
 
 def _pack_by_teachers(sizes: Integers, sets: Integers, capacity: int) -> Integers:
@@ -132,10 +159,9 @@ def _pack_by_teachers(sizes: Integers, sets: Integers, capacity: int) -> Integer
     return rows
 
 
-def _spread(samples: Integers, labels: Integers, steps: int, lengths: Integers) -> list[Integers]:
+def _spread(samples: Integers, sizes: Integers, labels: Integers, steps: int) -> list[Integers]:
     """Exactly `steps` rows: the fullest are cut in two, and empty ones follow once no row holds two samples."""
-    samples = samples[stable_order(labels)]
-    bounds, tokens = np.append(0, np.bincount(labels).cumsum()), np.append(0, lengths[samples].cumsum())
+    bounds, tokens = np.append(0, np.bincount(labels).cumsum()), np.append(0, sizes.cumsum())
     while len(bounds) <= min(steps, len(samples)):
         row = (np.diff(tokens[bounds]) * (np.diff(bounds) > 1)).argmax()
         low, high = bounds[row : row + 2]
@@ -158,6 +184,14 @@ def _checked_lengths(metadata: pa.Table, capacity: int | None) -> Integers:
             f"of {capacity}; raise the capacity, or pass allow_overlong=True to give such samples rows of their own"
         )
     return lengths.astype(np.int64)
+
+
+def _prompt_lengths(metadata: pa.Table, lengths: Integers, trained: Integers) -> Integers:
+    if "prompt_length" not in metadata.column_names:
+        return lengths - trained
+    if not pa.types.is_integer(metadata["prompt_length"].type):
+        raise ValueError(f"the column 'prompt_length' must hold integers, got {metadata['prompt_length'].type}")
+    return metadata["prompt_length"].fill_null(0).to_numpy().astype(np.int64).clip(0, lengths)
 
 
 def _sorted_by_id(ids: pa.ChunkedArray) -> Integers:

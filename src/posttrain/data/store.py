@@ -67,6 +67,7 @@ class Store:
 
         The mapping ends when the samples are dropped. Writing to a tensor changes this process's copy alone.
         """
+        check_rows(rows, [name for name in _SCHEMA.names if name != "trained_tokens"])
         return shard.to_samples(rows, self._map(rows))
 
     def kinds(self, rows: pa.Table, fields: Sequence[str] | None = None) -> dict[str, Kind]:
@@ -114,6 +115,7 @@ class Store:
 
     def drop(self, rows: pa.Table) -> int:
         """Delete every shard whose samples are all in `rows`, and count them. Samples already read stay valid."""
+        check_rows(rows, ("shard", "start"))
         seen = defaultdict(set)
         for name, start in zip(rows["shard"].to_pylist(), rows["start"].to_pylist(), strict=True):
             seen[self._path(name)].add(start)
@@ -158,6 +160,11 @@ class Store:
             yield self._path(name)
         except FileNotFoundError as error:
             raise ValueError(f"{self._path(name)} has been dropped, or these rows are from another store") from error
+
+
+def check_rows(rows: pa.Table, columns: Sequence[str] = ("shard", "start", "trained_tokens")) -> None:
+    if missing := [name for name in columns if name not in rows.column_names]:
+        raise ValueError(f"the table lacks the columns {missing}; it must be rows of a store's metadata()")
 
 
 def _read_into(target: memoryview, file: FileIO, offsets: Integers, places: Integers, sizes: Integers) -> None:
