@@ -26,7 +26,7 @@ def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> 
 
 def _opening(method: Callable[P, Coroutine[Any, Any, AsyncSandbox]]) -> Callable[P, "Sandbox"]:
     @functools.wraps(method)
-    def opening(*args: P.args, **kwargs: P.kwargs) -> Sandbox:
+    def opening(*args: P.args, **kwargs: P.kwargs) -> "Sandbox":
         return Sandbox(finish(method(*args, **kwargs)))
 
     return opening
