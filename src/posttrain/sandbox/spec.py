@@ -104,6 +104,8 @@ def check_path(path: str) -> str:
 
 
 def _checked_env(env: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(env, Mapping):
+        raise ValueError(f"env must map names to values, not be {env!r}")
     for name, value in env.items():
         if not check_text("a variable's name", name) or "=" in name:
             raise ValueError(f"{name!r} cannot name an environment variable")

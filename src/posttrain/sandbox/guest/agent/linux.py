@@ -1,11 +1,12 @@
 """System calls that Python lacks."""
 
+# ruff: noqa: PTH123  (pathlib is slow to import)
+
+import _socket
 import ctypes
 import fcntl
 import os
 import struct
-
-import _socket
 
 NEWNS, NEWUTS, NEWIPC, NEWPID, NEWNET = 0x20000, 0x4000000, 0x8000000, 0x20000000, 0x40000000
 RDONLY, NOSUID, NODEV, NOEXEC, REMOUNT, NOATIME, BIND, RECURSIVE = 1, 2, 4, 8, 32, 1024, 4096, 16384

@@ -1,11 +1,10 @@
 """The agent's event loop and its line to the host."""
 
+import _signal
 import marshal
 import os
 import select
 import time
-
-import _signal
 
 from . import linux, wire
 

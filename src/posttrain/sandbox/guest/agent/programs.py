@@ -1,9 +1,10 @@
 """Turns a request into a running process."""
 
-import os
-import sys
+# ruff: noqa: PTH103, PTH113  (pathlib is slow to import)
 
 import _signal
+import os
+import sys
 
 from . import linux, wire
 

@@ -3,6 +3,8 @@
 Starting in the image would let the image choose the agent's code, through /etc/ld.so.preload for one.
 """
 
+# ruff: noqa: PTH102  (pathlib is slow to import)
+
 import os
 
 from .linux import BIND, NODEV, NOEXEC, NOSUID, RDONLY, RECURSIVE, configure, mount

@@ -1,13 +1,12 @@
 """Sets the agent up out of its commands' reach, then serves the host's requests."""
 
+import _signal
 import fcntl
 import os
 import resource
 import struct
 import sys
 import time
-
-import _signal
 
 from . import linux, root, wire
 from .jobs import Job, Process

@@ -4,6 +4,8 @@ Each command is born into a UTS namespace of its own. Its descendants inherit th
 group or a parent, they cannot shed it without a capability that they lack.
 """
 
+# ruff: noqa: PTH116, PTH208  (pathlib is slow to import)
+
 import os
 import time
 

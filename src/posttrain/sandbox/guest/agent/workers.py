@@ -3,15 +3,16 @@
 Workers are forks of a nursery that never sees a request or a result, so not even their memory holds an earlier call.
 """
 
+# ruff: noqa: PTH103, PTH120, PTH123  (pathlib is slow to import)
+
+import _signal
+import _socket
 import gc
 import marshal
 import os
 import site
 import struct
 import sys
-
-import _signal
-import _socket
 
 from . import call, linux, programs, root, wire
 from .jobs import Job
