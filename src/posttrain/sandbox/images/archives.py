@@ -1,6 +1,5 @@
 """Reads OCI layouts and `docker save` archives, as folders or tar files, and checks them against their digests."""
 
-import gzip
 import hashlib
 import io
 import json
@@ -8,12 +7,14 @@ import platform
 import re
 import tarfile
 import zlib
+import lzma
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
+from posttrain.sandbox.images.compression import decompressed
 from posttrain.sandbox.images.layers import tar_entries
 from posttrain.sandbox.images.upper import Entry
 
@@ -35,6 +36,9 @@ class _Hashed(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
+
+    def close(self) -> None:
+        """A reader around this one closes it when it is dropped, and the rest is still to be hashed."""
 
     def readinto(self, buffer: Any) -> int:
         chunk = self._source.read(len(buffer))
@@ -71,11 +75,9 @@ class Archive:
     def entries(self, name: str, diff_id: str) -> Iterator[Entry]:
         """A layer's entries. The digests of its packed and plain bytes are checked after the last."""
         with self._open(name) as file:
-            magic = file.read(4)
-            file.seek(0)
             packed = _Hashed(file)
-            plain = _Hashed(_decompressed(cast(IO[bytes], packed), magic))
-            yield from tar_entries(io.BufferedReader(plain, 1 << 20))
+            plain = _Hashed(decompressed(io.BufferedReader(packed, 1 << 20)))
+            yield from tar_entries(cast(IO[bytes], plain))
             plain.check(_hex(diff_id), f"layer {name}")
             packed.check(_digest_in(name), f"layer {name}")
 
@@ -128,20 +130,10 @@ def open_archive(path: Path) -> Iterator[Archive]:
             yield Archive(path, None if path.is_dir() else stack.enter_context(tarfile.open(path)))
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"cannot import {path}: malformed manifest or configuration ({error!r})") from error
-    except (ValueError, EOFError, OSError, tarfile.TarError, zlib.error) as error:
+    except (ValueError, EOFError, OSError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
         if getattr(error, "errno", None):  # the host's fault, such as a full disk; decompressors set none
             raise
         raise ValueError(f"cannot import {path}: {error}") from error
-
-
-def _decompressed(packed: IO[bytes], magic: bytes) -> IO[bytes]:
-    if magic.startswith(b"\x1f\x8b"):
-        return cast(IO[bytes], gzip.GzipFile(fileobj=packed))
-    if magic == b"\x28\xb5\x2f\xfd":
-        import pyarrow  # slow to import, and only zstd needs it
-
-        return cast(IO[bytes], pyarrow.CompressedInputStream(io.BufferedReader(_Hashed(packed)), "zstd"))
-    return packed
 
 
 def _runs_here(described: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
@@ -75,6 +75,23 @@ def skeleton_entries() -> Iterator[Entry]:
     yield from (_link("bin", "usr/bin"), _link("sbin", "usr/bin"), _link("usr/sbin", "bin"))
     yield from (_link(f"usr/bin/{name}", BUSYBOX) for name in ("busybox", *_applets()))
     yield from (_link(f"usr/bin/{name}", PYTHON) for name in ("python", "python3"))
+
+
+def unpack(entries: Iterable[Entry], root: Path) -> None:
+    """Write this module's own entries into a folder. Not for an archive's, whose paths it would trust."""
+    for info, content in entries:
+        path = root / info.name.lstrip("/")
+        for parent in reversed(path.parents[: info.name.lstrip("/").count("/")]):
+            parent.mkdir(exist_ok=True)
+            parent.chmod(0o755)
+        if info.issym():
+            path.symlink_to(info.linkname)
+            continue
+        if content is None:
+            path.mkdir(exist_ok=True)
+        else:
+            path.write_bytes(content.read())
+        path.chmod(info.mode)
 
 
 def _standard_library(destination: str) -> Iterator[Entry]:

@@ -1,0 +1,1 @@
+"""What the microvm and vm substrates share: QEMU, its monitor, a guest kernel, disk chains and snapshots."""

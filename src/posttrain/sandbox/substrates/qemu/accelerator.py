@@ -1,0 +1,62 @@
+"""Chooses between KVM and software emulation. /dev/kvm may open on a host where no guest ever boots."""
+
+import json
+import logging
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from posttrain.sandbox.errors import IsolationUnavailable
+from posttrain.sandbox.substrates.qemu.kernel import find_kernel, kernel_line
+from posttrain.sandbox.substrates.qemu.programs import QEMU, program, qemu_command
+
+FORMAT = 1
+TRIAL_SECONDS = 10.0
+EMULATION_WARNING = (
+    "KVM does not work here, so virtual machines are emulated: slow, for tests, and no security boundary"
+)
+_DEVICE = Path("/dev/kvm")
+_BOOTED = "the guest has booted"
+
+
+def choose_accelerator(folder: Path, again: bool = False) -> str:
+    """Returns "kvm" or "tcg". The trial's outcome is kept in `folder` until the host restarts or QEMU changes."""
+    if (wanted := os.environ.get("POSTTRAIN_SANDBOX_ACCELERATOR") or "auto") not in ("auto", "kvm", "tcg"):
+        raise ValueError(f"POSTTRAIN_SANDBOX_ACCELERATOR must be auto, kvm or tcg, not {wanted!r}")
+    if wanted == "tcg":
+        return wanted
+    if os.access(_DEVICE, os.R_OK | os.W_OK) and _remembered_trial(folder, again):
+        return "kvm"
+    if wanted == "kvm":
+        raise IsolationUnavailable(f"POSTTRAIN_SANDBOX_ACCELERATOR is kvm, and no guest boots with {_DEVICE} here")
+    logging.getLogger(__name__).warning(EMULATION_WARNING)
+    return "tcg"
+
+
+def boots(accelerator: str, seconds: float) -> bool:
+    """Whether a real kernel gets as far as running a program."""
+    kernel = find_kernel()
+    with tempfile.NamedTemporaryFile() as initramfs:
+        initramfs.write(kernel.initramfs(f"echo {_BOOTED} >/dev/kmsg; reboot -f"))
+        initramfs.flush()
+        command = [*qemu_command(accelerator, 192, 1), "-machine", "microvm,rtc=on", "-kernel", str(kernel.image)]
+        command += ["-initrd", initramfs.name, "-append", f"{kernel_line(accelerator)} loglevel=5"]
+        try:
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return False
+    return _BOOTED.encode() in done.stdout
+
+
+def _remembered_trial(folder: Path, again: bool) -> bool:
+    host = [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), Path(program(QEMU)).stat().st_mtime_ns]
+    note = folder / "kvm.json"
+    known = json.loads(note.read_text()) if note.exists() and not again else {}
+    if (known.get("format"), known.get("host")) != (FORMAT, host):
+        known = {"format": FORMAT, "host": host, "boots": boots("kvm", TRIAL_SECONDS)}
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+            json.dump(known, file)
+        Path(file.name).replace(note)
+    return known["boots"]
