@@ -102,6 +102,10 @@ def test_malformed_replies_are_refused(text, cause):
         parse(text)
 
 
+def test_a_call_without_arguments_may_lack_its_empty_line():
+    assert parse(block("").replace('">\n\n', '">\n')) == parse(block("")) == as_parsed(assistant("", calls=[("f", {})]))
+
+
 def test_non_think_has_no_reasoning():
     with pytest.raises(ValueError, match="content holds"):
         parse(f"r{END_THINK}a", "none")
