@@ -6,15 +6,21 @@ from posttrain.rewards.judging import is_judging_row, judging_reward, judging_ta
 from posttrain.rewards.length import LengthPenalty
 from posttrain.rewards.loading import load_reward
 from posttrain.rewards.scorer import Scorer, Scores
+from posttrain.rewards.unit_testing import UnitTests, unit_tests
 from posttrain.rewards.verifiers import exact_match, final_box, math
+from posttrain.rewards.workspace import File, SandboxConfig, Workspace
 
 __all__ = [
     "Attempt",
+    "File",
     "Judge",
     "JudgeConfig",
     "LengthPenalty",
+    "SandboxConfig",
     "Scorer",
     "Scores",
+    "UnitTests",
+    "Workspace",
     "exact_match",
     "final_box",
     "is_judging_row",
@@ -22,5 +28,6 @@ __all__ = [
     "judging_task",
     "load_reward",
     "math",
+    "unit_tests",
     "verdict_line",
 ]

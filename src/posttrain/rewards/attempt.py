@@ -3,7 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from posttrain.rewards.workspace import Workspace
 
 Message = Mapping[str, Any]
 Row = Mapping[str, Any]
@@ -24,7 +27,7 @@ class Attempt:
     effort: str | None = None
     row: Row = field(default_factory=dict)
     messages: Sequence[Message] = ()  # an agent's whole conversation
-    workspace: bytes | None = field(default=None, repr=False)  # an agent's final files, where its row has tests
+    workspace: "Workspace | None" = None  # an agent's final files
     best_position: int | None = None  # for a labelled judging row, the label that `judging_task` returned
 
     @property

@@ -31,8 +31,8 @@ class Scores:
 class Scorer:
     """A reward's weight is 1 unless `weights` or the row's "reward" says otherwise.
 
-    `timeout` is in seconds for each call of a function, and `concurrency` is how many async calls run at once.
-    A reward that has a `check(row)` attribute is asked about each row before training.
+    `timeout` is in seconds for each call of a function, and `concurrency` is how many calls of an async one run at once.
+    A reward may have its own `concurrency` attribute, and a `check(row)` that is called before training.
     """
 
     def __init__(
@@ -92,11 +92,11 @@ class Scorer:
         return Scores(totals, by_name, errors)
 
     def _values(self, work: Mapping[str, list[Attempt]]) -> dict[str, list[Any]]:
-        caller = Caller(self._timeout, self._concurrency)
         started: dict[str, list[Future[Any]]] = {name: [] for name in work if name in self._bindings}
         try:
             for name, futures in started.items():
                 binding = self._bindings[name]
+                caller = Caller(self._timeout, getattr(self._rewards[name], "concurrency", self._concurrency))
                 for part in [work[name]] if binding.takes_lists else [[attempt] for attempt in work[name]]:
                     futures.append(caller.start(binding.call_for(part)))
             judges = {name: judge for name in work if isinstance(judge := self._rewards[name], Judge)}

@@ -1,0 +1,71 @@
+"""What an agent is asked, and what it did."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from posttrain.rewards.attempt import Attempt, Message, Row
+from posttrain.rewards.workspace import Workspace
+from posttrain.rollout import Request, Rollout
+
+if TYPE_CHECKING:
+    from posttrain.data import Sample
+
+FinishReason = Literal["stop", "length", "max_turns", "malformed", "error"]
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    messages: Sequence[Message]
+    effort: str | None = None
+    window: int = 8192  # the most tokens of the whole episode: prompt, replies and results
+    # Each turn's settings, `max_new_tokens` among them; its id and prompt are not used. None: plain sampling.
+    request: Request | None = None
+    row: Row = field(default_factory=dict)  # its "files", "setup", "image" and "workdir" make the sandbox
+
+
+@dataclass
+class Episode:
+    task: Task = field(repr=False)
+    sandbox: str  # its name, for `posttrain sandbox log`; none is opened unless a tool is called
+    messages: list[Message]  # the task's, then each reply that could be read, and its results
+    turns: list[Rollout] = field(default_factory=list)  # each one's prompt extends the turn before, token for token
+    reasoning_tokens: int = 0
+    finish_reason: FinishReason = "error"
+    error: str | None = None  # what went wrong through no fault of the model; such an episode is not to be trained
+    workspace: Workspace | None = None  # None after an error, or where the changed files are too large
+
+    @property
+    def completion(self) -> str:
+        """The final answer; empty unless the model itself ended the episode."""
+        return self.messages[-1]["content"] if self.finish_reason == "stop" else ""
+
+    def attempt(self, group: str) -> Attempt:
+        """What rewards are given. After an error there is nothing to score, so this raises ValueError."""
+        if self.error is not None:
+            raise ValueError(f"episode {self.task.id!r} cannot be scored: {self.error}")
+        replies = self.messages[len(self.task.messages) :]
+        return Attempt(
+            self.task.id,
+            group,
+            self.task.messages,
+            self.completion,
+            "\n\n".join(filter(None, (reply.get("reasoning_content") for reply in replies))),
+            [token for turn in self.turns for token in turn.token_ids],
+            self.reasoning_tokens,
+            self.finish_reason,
+            self.task.effort,
+            self.task.row,
+            self.messages,
+            self.workspace,
+        )
+
+    def sample(self, **rest: Any) -> "Sample":
+        """One sequence that trains the sampled tokens alone, or none after an error. `rest` goes to `Sample`."""
+        from posttrain.rollout.samples import to_sample
+
+        sample = to_sample(self.task.id, self.turns, **rest)
+        if self.error is not None:
+            sample.loss_mask.zero_()
+        return sample

@@ -1,0 +1,137 @@
+"""The sandbox that a row describes, and the changes that an agent made to its working folder."""
+
+import asyncio
+import base64
+import stat
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+from posttrain.rewards.attempt import Row, from_cell
+from posttrain.sandbox import AsyncSandbox, ExecResult, Limits, NoRoom, SandboxError
+from posttrain.sandbox.spec import MIB, Command, Spec, check_seconds
+
+MAX_CHANGED_BYTES = 10 * MIB  # in base64, this still fits a command's output
+_WAIT_FOR_ROOM_SECONDS = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxConfig:
+    """Where a row's commands run. A row's own "image" and "workdir" come first."""
+
+    substrate: str = "container"
+    """container, microvm or vm."""
+    image: str | None = None
+    """An imported image. By default busybox's tools and Python."""
+    workdir: str = "/work"
+    """Where commands start and a row's files go. Only changes in this folder are graded."""
+    memory_mb: int = 1024
+    """MiB of memory for each sandbox."""
+    setup_timeout: float = 600.0
+    """Seconds for a row's "setup" command."""
+    ttl: float = 3600.0
+    """Seconds that an idle sandbox is kept, and so how long a killed run has to resume its episodes."""
+
+    def __post_init__(self) -> None:
+        if self.substrate == "function":
+            raise ValueError("the function substrate keeps no files between commands; use container")
+        check_seconds("setup_timeout", self.setup_timeout)
+        check_seconds("ttl", self.ttl)
+        self._spec({})
+
+    def check(self, row: Row) -> None:
+        """Raises ValueError if the row's "image", "workdir", "files" or "setup" is unfit."""
+        self._spec(row)
+        Command(_setup(row), files=row_files(row, "files"))
+
+    async def open(self, row: Row, name: str | None = None) -> AsyncSandbox:
+        """An empty sandbox. While the host's memory is taken, this waits for other sandboxes to close."""
+        spec, deadline = self._spec(row), time.monotonic() + _WAIT_FOR_ROOM_SECONDS
+        while True:
+            try:
+                return await AsyncSandbox.open(
+                    name, spec.substrate, image=spec.image, workdir=spec.workdir, limits=spec.limits, ttl=self.ttl
+                )
+            except NoRoom:
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.5)
+
+    async def prepare(self, box: AsyncSandbox, row: Row) -> None:
+        """Writes the row's "files" and runs its "setup"."""
+        if (contents := row_files(row, "files")) or _setup(row):
+            _require("the row's setup", await box.exec(_setup(row) or ":", self.setup_timeout, files=contents))
+
+    def _spec(self, row: Row) -> Spec:
+        image, workdir = row.get("image") or self.image, row.get("workdir") or self.workdir
+        spec = Spec(self.substrate, image, workdir=workdir, limits=Limits(memory_bytes=self.memory_mb * MIB))
+        if not workdir.strip("/."):
+            raise ValueError("workdir must be a folder of its own, not the root")
+        return spec
+
+
+class File(NamedTuple):
+    """A file, a folder or a link. `mode` is as `os.lstat` gives it, and a link's content is its target."""
+
+    content: bytes
+    mode: int = stat.S_IFREG | 0o644
+
+
+Changes = Mapping[str, File | None]  # by path in the working folder; None where it was removed
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What it takes to build an agent's final working folder again, in a sandbox that the agent never touched."""
+
+    config: SandboxConfig
+    changes: Changes = field(default_factory=dict, repr=False)
+
+
+async def record_files(box: AsyncSandbox) -> None:
+    _require("listing the working folder", await box.call(guest_source("changes"), name="record"))
+
+
+async def collect_changes(box: AsyncSandbox) -> Changes | None:
+    """Since `record_files`. None if they are too large or cannot be read."""
+    result = await box.call(guest_source("changes"), [MAX_CHANGED_BYTES], name="collect")
+    try:
+        return {path: each and File(base64.b64decode(each[1]), int(each[0])) for path, each in result.value.items()}
+    except (AttributeError, LookupError, TypeError, ValueError):  # the value comes from where the agent was root
+        return None
+
+
+async def apply_changes(box: AsyncSandbox, changes: Changes) -> None:
+    if changes:
+        encoded = {
+            path: each and [each.mode, base64.b64encode(each.content).decode()] for path, each in changes.items()
+        }
+        _require("writing the files", await box.call(guest_source("changes"), [encoded], name="apply"))
+
+
+def row_files(row: Row, column: str) -> dict[str, bytes]:
+    given = from_cell(row.get(column)) or {}
+    if not isinstance(given, Mapping) or not all(isinstance(each, str | bytes | None) for each in given.values()):
+        raise ValueError(f"{column} must be an object of contents by path")
+    # Tables give every row every path, with nulls for those that it does not have.
+    return {path: each.encode() if isinstance(each, str) else each for path, each in given.items() if each is not None}
+
+
+@cache
+def guest_source(name: str) -> str:
+    return files("posttrain.rewards.guest").joinpath(f"{name}.py").read_text("utf-8")
+
+
+def _setup(row: Row) -> str:
+    if not isinstance(setup := row.get("setup") or "", str):
+        raise ValueError(f"setup must be a shell command, got {setup!r}")
+    return setup
+
+
+def _require(what: str, result: ExecResult) -> None:
+    if result.exit_code:
+        ending = "timed out" if result.timed_out else f"ended with exit code {result.exit_code}"
+        raise SandboxError(f"{what} {ending}: {result.stderr[-300:].decode(errors='replace').strip()}")
