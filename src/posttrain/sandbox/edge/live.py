@@ -115,7 +115,7 @@ class Live:
             result = await instance.call(args=args, kwargs=kwargs, **arguments)
             return vars(result) | {"value": json.dumps(result.value)}  # JSON's integers have no size limit
         if operation == "snapshot":
-            await self._snapshots.take(instance, self.trajectory, position)
+            await self._snapshots.take(instance, self.trajectory.id, position)
             return f"{self.trajectory.name}@{position}"
         if operation == "commit":
             await instance.commit(**arguments)

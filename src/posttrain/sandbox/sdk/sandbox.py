@@ -120,8 +120,10 @@ class AsyncSandbox:
         """Call a self-contained Python function, or the function `name` in some source. Values travel as JSON."""
         if not isinstance(function, str):
             function, name = _source(function), function.__name__
+        if not isinstance(args, list | tuple):
+            raise ValueError(f"args must be a list or a tuple, not {type(args).__name__}")
         try:
-            arguments = json.dumps([args, kwargs or {}])
+            arguments = json.dumps([args, dict(kwargs or {})])
         except TypeError as error:
             raise ValueError(f"a function's arguments must be JSON: {error}") from None
         return await self._cursor.perform(
