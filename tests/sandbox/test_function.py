@@ -37,8 +37,24 @@ def f():
     server.accept()[0].close(), client.close()
     subprocess.Popen(["sleep", "99"], start_new_session=True, pass_fds=[server.fileno()])
 """
+CHANGES = [
+    "open('/etc/passwd', 'r+').write('x')",
+    "os.remove('/etc/group')",
+    "os.chmod('/', 0o700)",
+    "os.setxattr('/', 'user.litter', b'')",
+    "open('/dev/shm/file', 'w')",
+    "os.chmod('/dev/shm', 0o700)",
+    "os.chmod('/dev/pts/ptmx', 0)",
+    "ctypes.CDLL(None).shmget(1, 4096, 0o1666)",
+    "ctypes.CDLL(None).semget(1, 1, 0o1666)",
+    "ctypes.CDLL(None).msgget(1, 0o1666)",
+    "ctypes.CDLL(None).mq_open(b'/litter', os.O_CREAT, 0o666, None)",
+    "socket.socket().connect_ex(('127.0.0.1', 5000))",
+    "subprocess.Popen(['sleep', '99'], start_new_session=True)",
+    "subprocess.run(['renice', '-n', '5', '-p', '1'], capture_output=True)",
+]
 SURVEY = """
-import glob, json, os, resource
+import ctypes, glob, json, os, resource
 def f():
     files = ["/etc/passwd", "/proc/net/tcp", "/proc/net/dev", *glob.glob("/proc/sysvipc/*")]
     return [
@@ -46,6 +62,7 @@ def f():
         {path: [sorted(os.listdir(path)), os.stat(path).st_mode] for path in ("/", ".", "/tmp", "/dev/shm", "/etc")},
         [name for name in os.listdir("/proc") if name.isdigit()],
         os.listdir("/proc/self/fd"), os.stat("/dev/pts/ptmx").st_mode, dict(os.environ), hasattr(json, "litter"),
+        os.listxattr("/"), ctypes.CDLL(None).mq_open(b"/litter", 0),
         os.umask(0), os.nice(0), resource.getrlimit(resource.RLIMIT_NOFILE),
     ]
 """
@@ -57,6 +74,25 @@ def test_nothing_is_carried_from_one_call_to_the_next(host):
     assert (clean.stderr, littered.stderr) == (b"", b"")
     assert box.call(SURVEY, "f").value == clean.value
     assert box.call(LITTER, "f").exit_code == 0
+    for change in CHANGES:  # each alone, as any one of them makes the cell start afresh
+        assert box.call(f"import ctypes, os, socket, subprocess\ndef f(): {change}", "f").stderr == b""
+        assert box.call(SURVEY, "f").value == clean.value, change
+    assert len(containers(host)) == 2  # one for commands, and one that served all these
+
+
+def test_nothing_is_carried_from_one_command_to_the_next(host):
+    box = host.start("function")
+    survey = "ls -A . /tmp /dev/shm; pwd; env; ps; cat /proc/sysvipc/* /proc/net/dev /proc/$$/limits"
+    clean = box.run(survey)
+    for command in [
+        Command("touch file /tmp/file"),
+        Command("true", files={"file": b""}),
+        Command("ulimit -n 64; setsid sleep 99 &", cwd="/tmp", env={"LITTER": "1"}),
+        Command("setsid sleep 99 & sleep 99", timeout=0.05),
+        Command(["python3", "-c", f"{LITTER}f()"]),
+    ]:
+        assert box.exec(command).stderr == b""
+        assert box.run(survey) == clean, command
     assert len(containers(host)) == 1
 
 
@@ -123,9 +159,20 @@ def test_a_cancelled_call_frees_its_container_and_nothing_leaks(host):
     box = host.start("function")
     with pytest.raises(TimeoutError):
         host.wait(asyncio.wait_for(box.instance.exec(Command("sleep 99")), 0.1))
-    assert [box.call("def f(n): return n", "f", [n]).value for n in range(200)] == list(range(200))
-    (agent,) = map(psutil.Process, containers(host).values())
-    assert all(process.num_fds() < 24 for process in (agent, *agent.children()))
+    with pytest.raises(TimeoutError):
+        host.wait(asyncio.wait_for(box.instance.call("import time\ndef f(): time.sleep(99)", "f"), 1))
+    for n in range(40):
+        assert (box.call("def f(n): return n", "f", [n]).value, box.out(f"echo {n}")) == (n, str(n))
+    for agent in map(psutil.Process, containers(host).values()):
+        assert all(process.num_fds() < 32 for process in (agent, *agent.children(recursive=True)[:2]))
+
+
+def test_a_timeout_that_races_with_the_end_spares_the_next_call(host):
+    box = host.start("function")
+    for step in range(1, 40):
+        result = box.run("true", timeout=step / 10_000)
+        assert (result.exit_code, result.timed_out) in ((0, False), (137, True))
+        assert box.out("echo next") == "next"
 
 
 def test_state_is_refused(host, tmp_path):

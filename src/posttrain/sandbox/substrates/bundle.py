@@ -20,7 +20,7 @@ _DEVICES = {"null": (1, 3), "zero": (1, 5), "full": (1, 7), "random": (1, 8), "u
 _LINKS = {"ptmx": "pts/ptmx", "fd": "/proc/self/fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
 _AGENT_CAPABILITIES = ("SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE", "NET_ADMIN", "SETPCAP")
 _CPU_PERIOD = 100_000
-_OWN_PROCESSES = 3  # the agent, and the nursery and worker of stateless calls
+_OWN_PROCESSES = 3  # the agent, and the nursery and cell of stateless calls
 
 
 def mount_trusted_root(folder: Path, toolkit: Path) -> None:
@@ -48,11 +48,12 @@ def mount_trusted_root(folder: Path, toolkit: Path) -> None:
     linux.mount(f"{toolkit}{TOOLKIT}", f"{folder}{TOOLKIT}", flags=linux.BIND)
 
 
-def configuration(trusted_root: Path, image: Path, limits: Limits, stateless: bool) -> dict[str, Any]:
+def configuration(trusted_root: Path, image: Path, limits: Limits, calls: str | None) -> dict[str, Any]:
+    """`calls` is "commands" or "python" for a stateless container, which serves nothing else."""
     # Files in memory cannot be reclaimed, so they must leave room for the agent.
     arguments = [PYTHON, "-I", "-S", "-B", "/agent/main.py", "--busybox", BUSYBOX, "--shm", limits.memory_bytes // 4]
-    if stateless:
-        arguments += ["--scratch", min(limits.disk_bytes, limits.memory_bytes // 2)]
+    if calls:
+        arguments += ["--calls", calls, "--scratch", min(limits.disk_bytes, limits.memory_bytes // 2)]
     capabilities = [f"CAP_{name}" for name in (*linux.COMMAND_CAPABILITIES, *_AGENT_CAPABILITIES)]
     files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1 << 16)
     # Ids stay as they are, so layers need no shifting; the namespace is what voids capabilities towards the host.
@@ -85,7 +86,7 @@ def configuration(trusted_root: Path, image: Path, limits: Limits, stateless: bo
                 "pids": {"limit": limits.processes + _OWN_PROCESSES},
                 "cpu": {"quota": limits.cpus * _CPU_PERIOD, "period": _CPU_PERIOD},
             },
-            "seccomp": seccomp.profile(),
+            "seccomp": seccomp.profile(stateless=bool(calls)),
         },
     }
 

@@ -80,11 +80,11 @@ class ContainerSubstrate(Substrate):
     async def image(self, spec: Spec) -> Image:
         return await asyncio.to_thread(self.images.get, spec.image or "default")
 
-    async def launch(self, spec: Spec, image: Image, stateless: bool = False, disk: Path | None = None) -> Container:
+    async def launch(self, spec: Spec, image: Image, calls: str | None = None, disk: Path | None = None) -> Container:
         made: list[Container] = []
 
         def launch() -> Box:
-            box = self.runc.launch(image, spec.limits, stateless, disk)
+            box = self.runc.launch(image, spec.limits, calls, disk)
             made.append(Container(spec, image, self, box))
             return box
 

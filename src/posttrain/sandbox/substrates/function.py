@@ -1,7 +1,7 @@
-"""Stateless calls on pools of warm containers. Sandboxes with the same image and limits share a pool.
+"""Stateless calls on pools of warm containers. Sandboxes with the same image and limits share their pools.
 
-A container serves one call at a time, so the limits are the call's own. Inside it, every call gets new processes,
-files and IPC objects (see guest/agent/workers.py).
+A container serves one call at a time, so the limits are the call's own. Inside it, no call finds anything
+of the last (see guest/agent/cell.py).
 """
 
 import asyncio
@@ -28,8 +28,9 @@ IDLE_SECONDS = 60.0  # then a pool shrinks to WARM, or to nothing if no sandbox 
 
 
 class Pool:
-    def __init__(self, containers: ContainerSubstrate, spec: Spec, image: Image) -> None:
+    def __init__(self, containers: ContainerSubstrate, spec: Spec, image: Image, serves: str) -> None:
         self.users = 0
+        self._serves = serves
         self.idle: deque[Container] = deque()
         self.busy: set[Container] = set()
         self._containers, self._spec, self._image = containers, spec, image
@@ -39,6 +40,8 @@ class Pool:
         self._timer: asyncio.TimerHandle | None = None
 
     async def warm(self) -> None:
+        if len(self.idle) + len(self.busy) >= WARM:
+            return
         async with self._warming:
             missing = WARM - len(self.idle) - len(self.busy)
             started = await asyncio.gather(*(self._add() for _ in range(missing)), return_exceptions=True)
@@ -74,7 +77,7 @@ class Pool:
             self._timer.cancel()
 
     async def _launch(self) -> Container:
-        return await self._containers.launch(self._spec, self._image, stateless=True)
+        return await self._containers.launch(self._spec, self._image, calls=self._serves)
 
     async def _add(self) -> None:
         self.idle.append(await self._launch())
@@ -89,19 +92,21 @@ class Pool:
 
 
 class Functions(Instance):
-    def __init__(self, spec: Spec, image: Image, pool: Pool) -> None:
-        self.spec, self._pool = spec, pool
+    def __init__(self, spec: Spec, image: Image, pools: Sequence[Pool]) -> None:
+        self.spec, self._pools = spec, pools
+        self._commands, self._python = pools
         self._env, self._workdir = calls.settings(spec, image.env, image.workdir)
         self._serving: set[Container] = set()
         self._destroyed = False
-        pool.users += 1
+        for pool in pools:
+            pool.users += 1
 
     @property
     def alive(self) -> bool:
         return not self._destroyed
 
     async def exec(self, command: Command) -> ExecResult:
-        return (await self._run(*calls.program(command), command))[0]
+        return (await self._run(self._commands, *calls.program(command), command))[0]
 
     async def call(
         self,
@@ -112,22 +117,25 @@ class Functions(Instance):
         timeout: float | None = None,
     ) -> CallResult:
         command = Command("", timeout, stdin=calls.encode_call(source, name, args, kwargs))
-        return calls.decode_call(*await self._run(wire.PYTHON, [], command))
+        self._check()
+        await self._python.warm()
+        return calls.decode_call(*await self._run(self._python, wire.PYTHON, [], command))
 
     async def memory_bytes(self) -> int:
-        """Its share of the pool."""
+        """Its share of the pools."""
         self._check()
         total = 0
-        for container in (*self._pool.idle, *self._pool.busy):
+        for container in [container for pool in self._pools for container in (*pool.idle, *pool.busy)]:
             with suppress(SandboxError):
                 total += await container.memory_bytes()
-        return total // self._pool.users
+        return total // self._commands.users
 
     async def destroy(self) -> None:
         if not self._destroyed:
             self._destroyed = True
-            self._pool.users -= 1
-            self._pool.rest()
+            for pool in self._pools:
+                pool.users -= 1
+                pool.rest()
             await asyncio.gather(*(container.destroy() for container in self._serving))
 
     async def _refuse(self, *_: Any, **__: Any) -> NoReturn:
@@ -144,14 +152,14 @@ class Functions(Instance):
         if self._destroyed:
             raise SandboxLost("the sandbox is lost: it was destroyed")
 
-    async def _run(self, kind: int, args: list[str], command: Command) -> tuple[ExecResult, bytes]:
+    async def _run(self, pool: Pool, kind: int, args: list[str], command: Command) -> tuple[ExecResult, bytes]:
         files = [(path, len(content)) for path, content in command.files.items()]
         what = (kind, args, self._workdir, command.cwd, {**self._env, **command.env}, files)
         request = marshal.dumps(what, wire.MARSHAL_VERSION)
         stdin = b"".join((wire.LENGTH.pack(len(request)), request, *command.files.values(), command.stdin))
         timeout = calls.seconds(self.spec, command.timeout)
         self._check()
-        async with self._pool.lend() as container:
+        async with pool.lend() as container:
             self._check()
             self._serving.add(container)
             try:
@@ -164,7 +172,7 @@ class FunctionSubstrate(Substrate):
     def __init__(self, folder: Path, images: ImageStore) -> None:
         super().__init__(folder, images)
         self._containers = ContainerSubstrate(folder, images)
-        self._pools: dict[object, Pool] = {}
+        self._pools: dict[object, list[Pool]] = {}
 
     async def start(self, spec: Spec, snapshot: Path | None = None) -> Functions:
         if snapshot is not None:
@@ -172,10 +180,10 @@ class FunctionSubstrate(Substrate):
         image, limits = await self._containers.image(spec), spec.limits
         key = (image.layers, limits.memory_bytes, limits.processes, limits.disk_bytes, limits.cpus)
         if key not in self._pools:
-            self._pools[key] = Pool(self._containers, spec, image)
+            self._pools[key] = [Pool(self._containers, spec, image, serves) for serves in ("commands", "python")]
         functions = Functions(spec, image, self._pools[key])
         try:
-            await self._pools[key].warm()
+            await self._pools[key][0].warm()  # Python's waits for its first call
         except BaseException:
             await functions.destroy()
             raise
@@ -186,5 +194,5 @@ class FunctionSubstrate(Substrate):
 
     async def close(self) -> None:
         pools, self._pools = self._pools, {}
-        await asyncio.gather(*(pool.close() for pool in pools.values()))
+        await asyncio.gather(*(pool.close() for pair in pools.values() for pool in pair))
         await self.reap()

@@ -57,8 +57,8 @@ class Runc:
         self._layers: dict[str, Path] = {}
         self._root: Path | None = None
 
-    def launch(self, image: Image, limits: Limits, stateless: bool, disk: Path | None = None) -> Box:
-        """A stateless container has no disk. Another starts with a copy of `disk`, or a blank one."""
+    def launch(self, image: Image, limits: Limits, calls: str | None, disk: Path | None = None) -> Box:
+        """A container for stateless `calls` has no disk. Another starts with a copy of `disk`, or a blank one."""
         if os.geteuid() != 0:
             raise IsolationUnavailable(f"containers need root, to mount layers and set limits: {_DOCTOR}")
         _program("runc")
@@ -66,7 +66,7 @@ class Runc:
         box = Box(self.folder / "boxes" / f"posttrain-{uuid.uuid4().hex[:16]}", ours)
         try:
             with theirs:
-                self._launch(box, theirs, image, limits, stateless, disk)
+                self._launch(box, theirs, image, limits, calls, disk)
         except BaseException as error:
             words = box.last_words()
             ours.close()
@@ -118,12 +118,12 @@ class Runc:
                 shutil.rmtree(self.folder / name)
 
     def _launch(
-        self, box: Box, channel: socket.socket, image: Image, limits: Limits, stateless: bool, disk: Path | None
+        self, box: Box, channel: socket.socket, image: Image, limits: Limits, calls: str | None, disk: Path | None
     ) -> None:
         with self._sharing:
             root = self._trusted_root()
             lowers = [*map(self._mounted, image.layers), root / bundle.SKELETON]
-            if not stateless:
+            if not calls:
                 disk = disk or self._blank_disk(limits.disk_bytes)
         merged, changes = box.folder / "image", None if disk is None else box.folder / "disk"
         merged.mkdir(parents=True)
@@ -136,7 +136,7 @@ class Runc:
                 box.disk = box.handles.enter_context(mounts.opened(changes))
             mounts.mount_overlay(lowers, changes, merged)
             attached.callback(mounts.detach, merged)
-            (box.folder / "config.json").write_text(json.dumps(bundle.configuration(root, merged, limits, stateless)))
+            (box.folder / "config.json").write_text(json.dumps(bundle.configuration(root, merged, limits, calls)))
             arguments = ["run", "--detach", "--bundle", box.folder, "--pid-file", box.folder / "pid", box.folder.name]
             with (box.folder / "log").open("ab") as log:
                 self._run(arguments, stdin=channel, stdout=log, stderr=log).check_returncode()

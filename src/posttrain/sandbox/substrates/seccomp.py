@@ -32,21 +32,22 @@ uname sysinfo getcpu getrandom
 socketpair bind listen accept accept4 connect shutdown getsockname getpeername getsockopt setsockopt
 sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg
 shmget shmat shmdt shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl
-mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr
 """
+_QUEUES = "mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr"
 _AGENT = "mount chroot setns"  # commands lack the capabilities that these need
 _NEW_USER_NAMESPACE = 0x10000000  # which would hand those capabilities back
 _NETLINK, _NETLINK_ROUTE = 16, 0
 _PERSONALITIES = (0, 0x40000, 0xFFFFFFFF)  # plain; without address randomisation, for debuggers; the query
 
 
-def profile() -> dict[str, Any]:
+def profile(stateless: bool) -> dict[str, Any]:
     """As the OCI runtime specification has it. Only the native calling convention is allowed."""
     no_new_user = {"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": _NEW_USER_NAMESPACE, "valueTwo": 0}
     # Not AF_VSOCK above all, which no network namespace confines.
     families = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
     rules = [
-        _allow(f"{_ORDINARY} {_AGENT}"),
+        # A POSIX queue would outlast a stateless call unseen.
+        _allow(f"{_ORDINARY} {_AGENT} {'' if stateless else _QUEUES}"),
         _allow("clone unshare", no_new_user),
         *(_allow("socket", _equal(0, family)) for family in families),
         _allow("socket", _equal(0, _NETLINK), _equal(2, _NETLINK_ROUTE)),

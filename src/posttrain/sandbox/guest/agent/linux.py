@@ -2,6 +2,7 @@
 
 # ruff: noqa: PTH123  (pathlib is slow to import)
 
+import _signal
 import _socket
 import ctypes
 import fcntl
@@ -66,6 +67,13 @@ def read_exactly(fd: int, size: int) -> bytes:
         parts.append(part)
         size -= len(part)
     return b"".join(parts)
+
+
+def kill(pid: int) -> None:
+    try:
+        os.kill(pid, _signal.SIGKILL)
+    except ProcessLookupError:
+        return
 
 
 def exit_code(status: int) -> int:

@@ -10,7 +10,7 @@ from . import linux, wire
 
 TOOLKIT = "/.posttrain/"
 CALLER = linux.read(__file__.rpartition("/")[0] + "/call.py").decode()
-_SIGNALS = (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
+_SIGNALS = (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGQUIT, _signal.SIGHUP)  # the agent may be ignoring these
 
 
 class Programs:
@@ -63,10 +63,10 @@ def spawn(arguments: list[str], env: dict[str, str], actions: list) -> int:
     """In a session of its own. This is a vfork, which costs a tenth of forking Python."""
     if (path := find(arguments[0], env)) is None:
         raise FileNotFoundError(2, "command not found", arguments[0])
-    return os.posix_spawn(path, arguments, env, file_actions=actions, setsid=True, setsigdef=_SIGNALS)
+    return os.posix_spawn(path, arguments, env, file_actions=actions, setsid=True, setsigdef=_SIGNALS, setsigmask=())
 
 
 def refusal(error: OSError) -> tuple[int, bytes]:
     """The exit code and message with which a shell reports a command that it could not start."""
     message = f"{error.filename or 'sandbox'}: {error.strerror}\n"
-    return 127 if isinstance(error, FileNotFoundError) else 126, os.fsencode(message)[: wire.CHUNK]
+    return 127 if isinstance(error, FileNotFoundError) else 126, os.fsencode(message)[-4096:]

@@ -17,7 +17,7 @@ from .terminal import Terminal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .workers import Nursery
+    from .nursery import Nursery
 
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _AGENT_GROUP = 65533
@@ -25,7 +25,7 @@ _USER_NAMESPACES = "/proc/sys/user/max_user_namespaces"
 
 
 def main(options: dict[str, str]) -> None:
-    """With --port, in a machine. Otherwise in a container, on stdin; with --scratch, for stateless calls only."""
+    """With --port, in a machine. Otherwise in a container, on stdin; with --calls, for stateless calls only."""
     in_machine = "--port" in options
     os.umask(0o022)
     null = os.open("/dev/null", os.O_RDWR)
@@ -37,13 +37,13 @@ def main(options: dict[str, str]) -> None:
         linux.configure(_USER_NAMESPACES, 0)
     _protect()
     nursery = None
-    if "--scratch" in options:
-        from .workers import Nursery
+    if "--calls" in options:
+        from .nursery import Nursery
 
-        nursery = Nursery(options["--busybox"], int(options["--scratch"]), int(options["--shm"]))
+        nursery = Nursery(options)
     oom_score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
     if not in_machine and nursery is None:
-        root.enter(root.IMAGE, int(options["--shm"]), root.host_details())
+        root.enter(root.IMAGE, int(options["--shm"]))
     sys.meta_path.clear()  # from here on, files are the commands' to change
     server = Server(Loop(channel, reconnects=in_machine), Programs(options["--busybox"]), oom_score, in_machine)
     server.nursery = nursery

@@ -11,13 +11,16 @@ import time
 
 from . import linux
 
-_SIGKILL = 9
 _ROUNDS = 1000  # other commands may fork for ever, so the search must end
 _DYING_SECONDS = 5.0
 
 
 def processes() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+def has_ended(pid: int) -> bool:
+    return _namespace(pid) is None and _status(pid)[0] in b"ZX"
 
 
 class Tree:
@@ -40,7 +43,7 @@ class Tree:
                 seen.add(pid)
                 found = _namespace(pid)
                 if found == namespace and not (spared and _descends(pid, spared)):
-                    _kill(pid)
+                    linux.kill(pid)
                     killed.append(pid)
                 elif found is not None:
                     continue
@@ -49,15 +52,8 @@ class Tree:
                 break
         deadline = time.monotonic() + _DYING_SECONDS
         for pid in killed:
-            while _status(pid)[0] not in b"ZX" and time.monotonic() < deadline:
+            while not has_ended(pid) and time.monotonic() < deadline:
                 time.sleep(0.0005)
-
-
-def _kill(pid: int) -> None:
-    try:
-        os.kill(pid, _SIGKILL)
-    except ProcessLookupError:
-        return
 
 
 def _namespace(pid: int) -> int | None:
