@@ -19,7 +19,11 @@ class Recorder(TorchDispatchMode):
         self.products, self.largest_allocations = [], []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
+        if func is torch.ops.aten.addmm.dtype_out:  # torch 2.11 cannot run this one on meta tensors
+            result = kwargs["out"]
+            assert args[0].shape == result.shape == torch.mm(args[1], args[2]).shape
+        else:
+            result = func(*args, **kwargs or {})
         if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
             left, right = [arg for arg in args if torch.is_tensor(arg)][-2:]
             self.products.append((left.dtype, right.dtype, result.dtype, left.numel() * right.shape[1]))
