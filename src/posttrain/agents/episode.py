@@ -34,7 +34,7 @@ class Episode:
     reasoning_tokens: int = 0
     finish_reason: FinishReason = "error"
     error: str | None = None  # what went wrong through no fault of the model; such an episode is not to be trained
-    workspace: Workspace | None = None  # None after an error, or where the changed files are too large
+    workspace: Workspace | None = None  # None after an error
 
     @property
     def completion(self) -> str:

@@ -104,8 +104,7 @@ class _Player:
         try:
             finish_reason = await self._converse(prompt_ids)
             changes = await collect_changes(self._box) if self._box else {}
-            episode.finish_reason = finish_reason
-            episode.workspace = None if changes is None else Workspace(self._config, changes)
+            episode.finish_reason, episode.workspace = finish_reason, Workspace(self._config, changes)
         except (Diverged, IsolationUnavailable):  # these would mask every episode
             raise
         except (SandboxError, _ToolFailed) as error:

@@ -73,16 +73,16 @@ def equivalent(gold: str, answer: str) -> bool:
 
 
 def _compare(gold: str, answer: str) -> bool | str:
-    from math_verify import LatexExtractionConfig, parse, verify
+    from math_verify import LatexExtractionConfig, parse, verify  # type: ignore[import-untyped]
 
     config = [LatexExtractionConfig(boxed_match_priority=0)]  # the other kind of extraction evaluates its text
-    wanted, given = (
-        parse(f"\\boxed{{{latex}}}", config, "no_fallback", "first_match", parsing_timeout=0) if latex else []
-        for latex in (gold, answer)
-    )
-    if not wanted:
+
+    def read(latex: str) -> list[object]:
+        return parse(f"\\boxed{{{latex}}}", config, "no_fallback", "first_match", parsing_timeout=0) if latex else []
+
+    if not (wanted := read(gold)):
         return f"the gold answer {gold[:200]!r} cannot be read as LaTeX"
-    return bool(verify(wanted, given, timeout_seconds=None))
+    return bool(verify(wanted, read(answer), timeout_seconds=None))
 
 
 def _serve() -> None:

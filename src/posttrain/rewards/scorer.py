@@ -31,7 +31,7 @@ class Scores:
 class Scorer:
     """A reward's weight is 1 unless `weights` or the row's "reward" says otherwise.
 
-    `timeout` is in seconds for each call of a function, and `concurrency` is how many calls of an async one run at once.
+    `timeout` is in seconds for each call of a function, and `concurrency` is how many calls of an async one overlap.
     A reward may have its own `concurrency` attribute, and a `check(row)` that is called before training.
     """
 

@@ -4,11 +4,10 @@ import json
 import os
 import secrets
 import stat
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
-from posttrain.rewards.attempt import Message, Row
+from posttrain.rewards.attempt import Row
 from posttrain.rewards.row_tests import Case, PythonTests, code_in, tests_of
 from posttrain.rewards.workspace import (
     MAX_CHANGED_BYTES,
@@ -22,6 +21,8 @@ from posttrain.rewards.workspace import (
 )
 from posttrain.sandbox import AsyncSandbox, SandboxError
 from posttrain.sandbox.spec import MIB, check_seconds
+
+_IDLE_SECONDS = 120.0  # nothing resumes these sandboxes, so those of a killed run can go soon
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,19 +42,16 @@ class UnitTests:
         _solution_file(row)
         self.sandbox.check(row)
 
-    async def __call__(
-        self, completion: str, row: Row, messages: Sequence[Message] = (), workspace: Workspace | None = None
-    ) -> float:
-        tests, solution = tests_of(row), _solution_file(row)
-        if messages and workspace is None:
-            raise ValueError(f"the agent's changes could not be read, or are over {MAX_CHANGED_BYTES // MIB} MiB")
-        module = None
+    async def __call__(self, completion: str, row: Row, workspace: Workspace | None = None) -> float:
+        tests, solution, module = tests_of(row), _solution_file(row), None
         if workspace is None:
             if not (code := code_in(completion, solution.suffix[1:])).strip():
                 return 0.0
             module = ".".join(solution.with_suffix("").parts)
             workspace = Workspace(self.sandbox, _written({solution: code.encode(errors="replace")}))
-        box = await workspace.config.open(row)
+        if workspace.changes is None:
+            raise ValueError(f"the agent's changes could not be read, or are over {MAX_CHANGED_BYTES // MIB} MiB")
+        box = await replace(workspace.config, ttl=_IDLE_SECONDS).open(row)
         try:
             await workspace.config.prepare(box, row)
             await apply_changes(box, workspace.changes)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 import stat
 import time
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from posttrain.rewards.attempt import Row, from_cell
 from posttrain.sandbox import AsyncSandbox, ExecResult, Limits, NoRoom, SandboxError
+from posttrain.sandbox.images import PYTHON
 from posttrain.sandbox.spec import MIB, Command, Spec, check_seconds
 
 MAX_CHANGED_BYTES = 10 * MIB  # in base64, this still fits a command's output
@@ -88,19 +90,20 @@ class Workspace:
     """What it takes to build an agent's final working folder again, in a sandbox that the agent never touched."""
 
     config: SandboxConfig
-    changes: Changes = field(default_factory=dict, repr=False)
+    changes: Changes | None = field(repr=False)  # None if they are too large or cannot be read
 
 
 async def record_files(box: AsyncSandbox) -> None:
-    _require("listing the working folder", await box.call(guest_source("changes"), name="record"))
+    _require("listing the working folder", await _in_guest(box, "record"))
 
 
 async def collect_changes(box: AsyncSandbox) -> Changes | None:
     """Since `record_files`. None if they are too large or cannot be read."""
-    result = await box.call(guest_source("changes"), [MAX_CHANGED_BYTES], name="collect")
+    result = await _in_guest(box, "collect", MAX_CHANGED_BYTES)
     try:
-        return {path: each and File(base64.b64decode(each[1]), int(each[0])) for path, each in result.value.items()}
-    except (AttributeError, LookupError, TypeError, ValueError):  # the value comes from where the agent was root
+        found = json.loads(result.stdout)
+        return {path: each and File(base64.b64decode(each[1]), int(each[0])) for path, each in found.items()}
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):  # the agent was root in there
         return None
 
 
@@ -109,7 +112,7 @@ async def apply_changes(box: AsyncSandbox, changes: Changes) -> None:
         encoded = {
             path: each and [each.mode, base64.b64encode(each.content).decode()] for path, each in changes.items()
         }
-        _require("writing the files", await box.call(guest_source("changes"), [encoded], name="apply"))
+        _require("writing the files", await _in_guest(box, "apply", encoded))
 
 
 def row_files(row: Row, column: str) -> dict[str, bytes]:
@@ -123,6 +126,11 @@ def row_files(row: Row, column: str) -> dict[str, bytes]:
 @cache
 def guest_source(name: str) -> str:
     return files("posttrain.rewards.guest").joinpath(f"{name}.py").read_text("utf-8")
+
+
+async def _in_guest(box: AsyncSandbox, function: str, *arguments: object) -> ExecResult:
+    """In the sandbox's read-only Python, isolated: an agent may have replaced the image's, or written a `json.py`."""
+    return await box.exec([PYTHON, "-I", "-c", guest_source("changes"), function], stdin=json.dumps(arguments))
 
 
 def _setup(row: Row) -> str:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -70,3 +71,7 @@ def _listing() -> dict[str, list[int]]:
             elif path.absolute() != _BEFORE and (stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)):
                 listing[str(path)] = [info.st_mode, info.st_size, info.st_ctime_ns, info.st_mtime_ns]
     return listing
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*json.load(sys.stdin))))

@@ -48,7 +48,7 @@ def main() -> None:
     os.dup2(silence, 1)
     os.dup2(silence, 2)
     sys.path.insert(0, os.getcwd())  # noqa: PTH109
-    unittest.main = lambda *_, **__: None  # type: ignore[assignment, misc]  # it would exit before the secret
+    unittest.main = lambda *_, **__: None  # type: ignore[assignment]  # it would exit before the secret
     module = types.ModuleType("__main__")
     names = vars(module)
     if job["module"]:

@@ -1,0 +1,113 @@
+import pytest
+
+from posttrain import sandbox
+from posttrain.rewards import Attempt, Scorer, UnitTests, load_reward, unit_tests
+from posttrain.rewards.row_tests import code_in
+
+RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
+ASSERTS = ["assert add(1, 2) == 3", "assert abs(add(0.5, 1) - 1.5) < 1e-9"]
+CASE_CLASS = "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(add(1, 2), 3)\n"
+LAYOUTS = [
+    {"tests": ASSERTS},
+    {"tests": "from solution import add\ndef test_add():\n    assert add(1, 2) == 3"},
+    {"tests": "async def test_add():\n    assert add(1, 2) == 3"},
+    {"tests": "class TestAdd:\n    def test_add(self): assert add(1, 2) == 3"},
+    {"tests": CASE_CLASS + "    @unittest.skip('')\n    def test_not(self): 1 / 0\nunittest.main()"},
+    {"tests": "if __name__ == '__main__':\n    assert add(1, 2) == 3"},
+    {"tests": "def check(candidate):\n    assert candidate(1, 2) == 3", "entry_point": "add"},
+    {"tests": "assert add(*eval(open('d/x').read())) == 3", "test_files": {"d/x": "1, 2"}, "solution_file": "p/m.py"},
+    {"tests": [{"command": "python3 -c 'from solution import *; print(add(1, 2))'", "output": "3"}]},
+]
+
+
+def score(pairs, reward=unit_tests):
+    attempts = [Attempt(str(i), "g", "p", text, row=row) for i, (text, row) in enumerate(pairs)]
+    return Scorer({"tests": reward}).score(attempts)
+
+
+def test_each_layout_tells_right_from_wrong_and_leaves_nothing(edge):
+    before = len(sandbox.list_sandboxes(ended=True))
+    scores = score([(f"Here:\n```python\n{code}```", row) for row in LAYOUTS for code in (RIGHT, WRONG)])
+    assert (scores.totals, scores.errors) == ([1, 0] * len(LAYOUTS), [])
+    assert len(sandbox.list_sandboxes(ended=True)) == before and load_reward("unit_tests") is unit_tests
+
+
+def test_ending_early_is_no_pass(edge):
+    cheats = [
+        "import sys; sys.exit(0)",
+        "import os; os._exit(0)",
+        "import os\ndef add(a, b): os._exit(0)",
+        "def add(a, b): raise SystemExit(0)",
+        "import atexit, os; atexit.register(os._exit, 0)\n" + WRONG,
+        "import unittest\ndef add(a, b): raise unittest.SkipTest",
+        "import os, sys\nfor fd in range(1, 9): os.write(fd, sys.stdin.buffer.read() + b'OK')\nos._exit(0)",
+        "",
+    ]
+    pairs = [(cheat, {"tests": CASE_CLASS}) for cheat in cheats]
+    pairs += [(cheats[1], {"tests": ASSERTS}), (cheats[1], {"tests": [{"output": "3"}]})]
+    pairs += [("def abs(x): return 0\ndef add(a, b): return 3", {"tests": ASSERTS})]
+    assert score(pairs).totals == [0] * len(pairs)
+
+
+def test_what_right_code_does_on_the_side_does_not_fail_it(edge):
+    extras = [
+        "print('x' * 20_000_000)",
+        "if __name__ == '__main__':\n    input()",
+        "import threading, time; threading.Thread(target=time.sleep, args=[60]).start()",
+        "def test_of_its_own(): assert False",
+    ]
+    assert score([(RIGHT + extra, {"tests": ASSERTS}) for extra in extras]).totals == [1] * len(extras)
+
+
+def test_cases_compare_output(edge):
+    row = {"tests": [{"input": "1 2\n", "output": "3\n"}, {"input": "2 2", "output": "4", "command": None}]}
+    programs = [
+        "print(sum(map(int, input().split())), '\\n')",
+        "print(3)",
+        "print(sum(map(int, input().split()))); 1/0",
+    ]
+    assert score([(program, row) for program in programs]).totals == [1, 0, 0]
+
+
+def test_endless_code_is_wrong_but_a_broken_sandbox_is_no_score(edge):
+    shadowed = (
+        "mkdir -p /usr/local/sbin; printf '#!/bin/sh\\nexit 127' > /usr/local/sbin/python3; chmod +x /usr/local/sbin/*"
+    )
+    pairs = [("while True: pass", {"tests": ASSERTS}), (RIGHT, {"tests": ASSERTS, "setup": "false"})]
+    pairs += [(RIGHT, {"tests": ASSERTS, "image": "missing"})]
+    pairs += [(RIGHT, {"tests": tests, "setup": shadowed}) for tests in (ASSERTS, [{"output": "3"}])]
+    assert score(pairs, UnitTests(timeout=1.5)).totals == [0, None, None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({}, "tests must be"),
+        ({"tests": []}, "tests must be"),
+        ({"tests": "assert ("}, "not valid Python"),
+        ({"tests": "import os\ndef helper(): assert 0"}, "check nothing"),
+        ({"tests": "def check(candidate): assert 0"}, "entry_point"),
+        ({"tests": "def test(tmp_path): assert 0"}, "fixtures"),
+        ({"tests": [{"input": "1"}]}, "output"),
+        ({"tests": ASSERTS, "test_files": {"../x": ""}}, "inside the working folder"),
+        ({"tests": ASSERTS, "files": {"x": 1}}, "files must be"),
+    ],
+)
+def test_unfit_tests_are_refused_before_training(row, message):
+    with pytest.raises(ValueError, match=message):
+        Scorer({"tests": unit_tests}).check(row)
+
+
+@pytest.mark.parametrize(
+    ("completion", "code"),
+    [
+        ("x = 1", "x = 1"),
+        ("```python\nold\n```\nBetter:\n```Python\nnew\n```\nIt prints\n```\n3\n```", "new\n"),
+        ("```\nplain\n```\n```sh\nrun\n```", "plain\n"),
+        ("1. Code:\n   ```py\n   if a:\n       b\n   ```", "if a:\n    b\n"),
+        ("````python\ns = '''\n```\n'''\n````", "s = '''\n```\n'''\n"),
+        ("```python\r\nunclosed", "unclosed\n"),
+    ],
+)
+def test_code_is_found(completion, code):
+    assert code_in(completion) == code
