@@ -8,13 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
-import pytest
 
 from posttrain.sandbox.images import ImageStore
 from posttrain.sandbox.spec import Command, Limits, Spec
 from posttrain.sandbox.substrates.container import ContainerSubstrate
 from posttrain.sandbox.substrates.function import FunctionSubstrate
-from tests.programs import require_program
 
 
 class Blocking:
@@ -59,10 +57,9 @@ class Host:
 
 @contextmanager
 def temporary_host(tmp_path_factory):
-    if os.geteuid() != 0:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("containers need root")
-    for program in ("runc", "busybox", "mkfs.ext4"):
-        require_program(program)
+    from tests.sandbox.edges import require_containers  # which imports this module
+
+    require_containers()
     images = ImageStore(tmp_path_factory.getbasetemp() / "images")
     with asyncio.Runner() as runner:
         host = Host(tmp_path_factory.mktemp("host, a:b"), images, runner.run)

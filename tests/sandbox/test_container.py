@@ -2,8 +2,10 @@ import asyncio
 import errno
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from posttrain.sandbox.errors import SandboxLost
 from posttrain.sandbox.spec import MIB, Command, Spec
 from posttrain.sandbox.substrates.container import ContainerSubstrate
+from tests.programs import require_program
 from tests.sandbox.runtime import eventually, leftovers, temporary_host
 
 
@@ -28,7 +31,6 @@ def shared(host):
 @pytest.fixture
 def box(shared):
     yield shared
-    shared.shell("cd /root; exit")
     shared.run("kill -KILL -1; rm -rf /root/*")
 
 
@@ -81,7 +83,22 @@ def test_commands_cannot_lower_the_agents_limits(box):
     assert b"PermissionError" in box.call(source, "f").stderr
 
 
-def test_the_shell_keeps_its_state(box):
+@pytest.fixture(scope="module", params=["busybox", "dash", "bash"])
+def shelled(request, host):
+    """A sandbox whose shell is this one."""
+    box = host.start(output_bytes=100_000)
+    if request.param != "busybox":
+        program = require_program(request.param)
+        for library in re.findall(r"/\S+", subprocess.check_output(["ldd", program], text=True)):
+            box.write_file(library, Path(library).read_bytes(), 0o755)
+        box.out("rm /bin/sh")
+        box.write_file("/bin/bash" if request.param == "bash" else "/bin/sh", Path(program).read_bytes(), 0o755)
+    assert bool(box.shell("printf %s $BASH").stdout) == (request.param == "bash")
+    return box
+
+
+def test_the_shell_keeps_its_state(shelled):
+    box = shelled
     box.shell("cd /tmp; x='it'\\''s'; f() { echo \"$x $PWD\"; }")
     assert box.shell("f").stdout == b"it's /tmp\n"
     assert box.shell("if then 'unclosed").exit_code == 2
@@ -91,9 +108,10 @@ def test_the_shell_keeps_its_state(box):
     assert box.shell("f").stdout == b"it's /tmp\n"
 
 
-def test_the_shell_returns_after_a_timeout_or_exit(box):
+def test_the_shell_returns_after_a_timeout_or_exit(shelled):
+    box = shelled
     box.shell("cd /tmp; export KEPT='a\nb'; sleep 91 &")
-    result = box.shell("echo begun; setsid sleep 92 & while :; do :; done", timeout=0.5)
+    result = box.shell("echo begun; setsid sleep 92 & while :; do :; done", timeout=0.3)
     assert (result.timed_out, result.stdout) == (True, b"begun\n")
     listing = box.out(["ps"])
     assert "sleep 91" in listing and "sleep 92" not in listing
@@ -101,8 +119,9 @@ def test_the_shell_returns_after_a_timeout_or_exit(box):
     assert box.shell('echo "$KEPT" $(pwd)').stdout == b"a\nb /tmp\n"
 
 
-def test_files_larger_than_memory_round_trip(box):
-    data = os.urandom(MIB) * 80
+def test_files_larger_than_memory_round_trip(host):
+    box = host.start(memory_bytes=32 * MIB, disk_bytes=40 * MIB)
+    data = os.urandom(MIB) * 34
     box.write_file("-new folder/it's $x", data, 0o750)
     assert box.out("stat -c %a ./-new*/*") == "750"
     assert box.read_file("/root/-new folder/it's $x") == data
@@ -189,6 +208,10 @@ def test_a_commit_is_an_image_whose_python_serves_calls(host):
     first = host.start()
     first.out("rm /etc/group; rm -r /var; mkdir -p /var/new; echo /absent.so >/etc/ld.so.preload")
     first.write_file("/usr/local/bin/python3", b'#!/bin/sh\nOWN=1 exec /usr/bin/python3 "$@"', 0o755)
+    first.out("truncate -s 5G sparse")
+    with pytest.raises(ValueError, match="/root/sparse"):
+        first.commit("derived")
+    first.out("rm sparse")
     first.commit("derived")
     for substrate in ("container", "function"):
         second = host.start(substrate, image="derived")

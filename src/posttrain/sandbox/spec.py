@@ -45,7 +45,7 @@ class Spec:
             raise ValueError(f"workdir must be an absolute path, not {self.workdir!r}")
         if not isinstance(self.limits, Limits):
             raise ValueError(f"limits must be a Limits, not {self.limits!r}")
-        object.__setattr__(self, "env", _checked_env(self.env))
+        object.__setattr__(self, "env", checked_env(self.env))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -73,7 +73,7 @@ class Command:
             check_seconds("timeout", self.timeout)
         if self.cwd is not None:
             check_text("cwd", self.cwd)
-        object.__setattr__(self, "env", _checked_env(self.env))
+        object.__setattr__(self, "env", checked_env(self.env))
         if not all(isinstance(content, bytes) for content in (self.stdin, *self.files.values())):
             raise ValueError("stdin and the content of files must be bytes")
         for path in self.files:
@@ -103,7 +103,7 @@ def check_path(path: str) -> str:
     return path
 
 
-def _checked_env(env: Mapping[str, str]) -> dict[str, str]:
+def checked_env(env: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(env, Mapping):
         raise ValueError(f"env must map names to values, not be {env!r}")
     for name, value in env.items():

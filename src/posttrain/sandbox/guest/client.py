@@ -128,7 +128,8 @@ class GuestClient:
     async def quiet(self) -> AsyncIterator[None]:
         """No frame is under way inside this block. New requests wait for its end."""
         async with self._pausing:
-            self._held = held = []
+            held: list[bytes] = []
+            self._held = held
             try:
                 await self.ask(wire.PAUSE)
                 yield

@@ -23,7 +23,7 @@ MAX_TYPED_BYTES = MIB
 
 # Files move through commands, so a path or a link reaches no further than any command could. They exit with an errno.
 _READ = f"""[ -e "$1" ] || exit {errno.ENOENT}; [ -d "$1" ] && exit {errno.EISDIR}; [ -f "$1" ] || exit {errno.EINVAL}
-exec "$0" head -c "$2" <"$1" """
+[ "$("$0" stat -Lc %s -- "$1")" -lt "$2" ] || exit {errno.EFBIG}; exec "$0" head -c "$2" <"$1" """
 _WRITE = f"""[ -d "$1" ] && exit {errno.EISDIR}; [ -e "$1" ] && [ ! -f "$1" ] && exit {errno.EINVAL}
 [ -d "$2" ] || "$0" mkdir -p -- "$2" || exit 1; "$0" cat >"$1" || exit 1; [ -z "$3" ] || "$0" chmod -- "$3" "$1" """
 _CAUSES = (errno.ENOSPC, errno.EROFS, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG)
@@ -99,12 +99,15 @@ class GuestInstance(Instance):
 
     async def read_file(self, path: str, max_bytes: int | None = None) -> bytes:
         limit = MAX_FILE_BYTES if max_bytes is None else max_bytes
-        if type(limit) is not int or limit < 0:
+        if type(limit) is not int or not 0 <= limit < 1 << 62:
             raise ValueError(f"max_bytes must be a number of bytes, not {limit!r}")
-        data = await self._transfer(_READ, path, [str(limit + 1)], b"", limit + wire.CHUNK)
-        if len(data) > limit:
-            raise ValueError(f"{path} is larger than {limit} bytes")
-        return data
+        try:
+            if len(data := await self._transfer(_READ, path, [str(limit + 1)], b"", limit + wire.CHUNK)) <= limit:
+                return data
+        except OSError as error:
+            if error.errno != errno.EFBIG:
+                raise
+        raise ValueError(f"{path} is larger than {limit} bytes")
 
     async def write_file(self, path: str, data: bytes, mode: int | None = None) -> None:
         if not isinstance(data, bytes):
@@ -187,7 +190,7 @@ class GuestInstance(Instance):
         if result.exit_code == 0:
             return result.stdout
         message = result.stderr.decode(errors="replace").strip()
-        if not message and result.exit_code in (errno.ENOENT, errno.EISDIR, errno.EINVAL):
+        if not message and result.exit_code in (errno.ENOENT, errno.EISDIR, errno.EINVAL, errno.EFBIG):
             reason = "Not a regular file" if result.exit_code == errno.EINVAL else os.strerror(result.exit_code)
             raise OSError(result.exit_code, reason, path)
         number = next((number for number in _CAUSES if os.strerror(number) in message), errno.EIO)

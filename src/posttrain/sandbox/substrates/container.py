@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +12,7 @@ from posttrain.sandbox.errors import IsolationUnavailable, SandboxLost
 from posttrain.sandbox.guest.agent import linux
 from posttrain.sandbox.guest.instance import GuestInstance
 from posttrain.sandbox.images import Image, ImageStore
-from posttrain.sandbox.images.upper import upper_entries
+from posttrain.sandbox.images.upper import Entry, upper_entries
 from posttrain.sandbox.spec import Spec
 from posttrain.sandbox.substrates.base import Substrate
 from posttrain.sandbox.substrates.mounts import copy_sparse
@@ -43,8 +43,7 @@ class Container(GuestInstance):
             await asyncio.to_thread(sync_path, path)
 
     async def commit(self, name: str) -> Image:
-        upper = f"/proc/self/fd/{self._box.disk}/upper"
-        return await self._while_paused(lambda: self._images.commit_entries(upper_entries(upper), self.image, name))
+        return await self._while_paused(lambda: self._images.commit_entries(self._changes(), self.image, name))
 
     async def memory_bytes(self) -> int:
         self.client.check()
@@ -54,6 +53,13 @@ class Container(GuestInstance):
         self.disconnect()
         async with self._host_work:
             await _finishing(lambda: self._runc.remove(self._box))
+
+    def _changes(self) -> Iterator[Entry]:
+        room = self.spec.limits.disk_bytes
+        for info, content in upper_entries(f"/proc/self/fd/{self._box.disk}/upper"):
+            if (room := room - info.size) < 0:  # a layer stores a sparse file at its full size
+                raise ValueError(f"with /{info.name}, the changed files are larger than the sandbox's disk")
+            yield info, content
 
     async def _while_paused(self, work: Callable[[], T]) -> T:
         def paused() -> T:

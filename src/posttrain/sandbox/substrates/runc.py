@@ -172,9 +172,9 @@ class Runc:
         if done.returncode:
             raise SandboxError(f"runc {arguments[0]} failed: {done.stderr.decode(errors='replace').strip()}")
 
-    def _run(self, arguments: list[Any], **streams: Any) -> subprocess.CompletedProcess[bytes]:
+    def _run(self, arguments: list[Any], **streams: Any) -> subprocess.CompletedProcess[Any]:
         # Rootless, runc would ignore limits that it cannot set. It also heeds systemd's variables.
-        command = [_program("runc"), "--root", self.folder / "state", "--rootless=false", *arguments]
+        command = [_program("runc"), "--root", str(self.folder / "state"), "--rootless=false", *arguments]
         return subprocess.run(command, env={}, start_new_session=True, **streams)
 
 

@@ -9,7 +9,6 @@ sees a request or a result, so not even a function's memory holds an earlier cal
 
 # ruff: noqa: PTH116  (pathlib is slow to import)
 
-import _signal
 import _socket
 import os
 import struct
@@ -28,7 +27,7 @@ def serve(agent: _socket.socket, options: dict[str, str]) -> None:
     last_pid = os.open("/proc/sys/kernel/ns_last_pid", os.O_WRONLY)
     root.enter_copy(int(options["--scratch"]), int(options["--shm"]))
     known = programs.Programs(options["--busybox"])
-    _signal.pthread_sigmask(_signal.SIG_BLOCK, (_signal.SIGCHLD,))
+    linux.signal.pthread_sigmask(linux.signal.SIG_BLOCK, (linux.signal.SIGCHLD,))
     tables = [os.open(path, os.O_RDONLY) for path in _TABLES]
     untouched = _state(tables)
     while True:
@@ -79,7 +78,8 @@ def _outlive(pid: int) -> int:
     """Its exit code, once every process has ended. No signal tells of a process that is being debugged."""
     code, ended = 0, False
     while True:
-        if not ended and _signal.sigtimedwait((_signal.SIGCHLD,), 1) is None and (ended := trees.has_ended(pid)):
+        silent = not ended and linux.signal.sigtimedwait((linux.signal.SIGCHLD,), 1) is None
+        if silent and (ended := trees.has_ended(pid)):
             linux.kill(-1)
         try:
             while (child := os.waitpid(-1, 0 if ended else os.WNOHANG))[0]:

@@ -2,7 +2,7 @@
 
 # ruff: noqa: PTH123  (pathlib is slow to import)
 
-import _signal
+import _signal as signal  # type: ignore[import-not-found]  # `signal` would import enum
 import _socket
 import ctypes
 import fcntl
@@ -71,7 +71,7 @@ def read_exactly(fd: int, size: int) -> bytes:
 
 def kill(pid: int) -> None:
     try:
-        os.kill(pid, _signal.SIGKILL)
+        os.kill(pid, signal.SIGKILL)
     except ProcessLookupError:
         return
 

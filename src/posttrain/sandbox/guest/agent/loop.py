@@ -1,6 +1,5 @@
 """The agent's event loop and its line to the host."""
 
-import _signal
 import marshal
 import os
 import select
@@ -22,8 +21,8 @@ class Loop:
         self._poll = select.epoll()
         self._outgoing: list[bytes] = []
         self._wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        _signal.signal(_signal.SIGCHLD, lambda *_: None)
-        _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        linux.signal.signal(linux.signal.SIGCHLD, lambda *_: None)
+        linux.signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         self.watch(self._wakeup, self._reap)
 
     def watch(self, fd: int, handler: "Callable[[], None]", events: int = select.EPOLLIN) -> None:

@@ -1,6 +1,5 @@
 """The agent's side of stateless calls, and the process that builds one cell after another for them."""
 
-import _signal
 import _socket
 import gc
 import os
@@ -53,7 +52,7 @@ class _Call(Job):
     def kill(self) -> None:
         """A function's cell kills the rest. A command takes its cell along, which may have offered its next call."""
         try:
-            _signal.pidfd_send_signal(self._worker, _signal.SIGKILL)
+            linux.signal.pidfd_send_signal(self._worker, linux.signal.SIGKILL)
         except ProcessLookupError:
             return
         if not self._forked:

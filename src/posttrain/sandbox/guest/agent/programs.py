@@ -2,7 +2,6 @@
 
 # ruff: noqa: PTH103, PTH113  (pathlib is slow to import)
 
-import _signal
 import os
 import sys
 
@@ -10,7 +9,8 @@ from . import linux, wire
 
 TOOLKIT = "/.posttrain/"
 CALLER = linux.read(__file__.rpartition("/")[0] + "/call.py").decode()
-_SIGNALS = (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGQUIT, _signal.SIGHUP)  # the agent may be ignoring these
+# The agent may be ignoring these, and a program would inherit that.
+_SIGNALS = (linux.signal.SIGPIPE, linux.signal.SIGXFSZ, linux.signal.SIGQUIT, linux.signal.SIGHUP)
 
 
 class Programs:

@@ -1,6 +1,5 @@
 """Sets the agent up out of its commands' reach, then serves the host's requests."""
 
-import _signal
 import fcntl
 import os
 import resource
@@ -52,7 +51,7 @@ def main(options: dict[str, str]) -> None:
 
 def _protect() -> None:
     """The first process of a PID namespace gets no signal for which it has no handler."""
-    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    linux.signal.signal(linux.signal.SIGINT, linux.signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # With mixed group ids no command counts as the agent's owner, who could lower its limits. exec undoes the mix.
     os.setresgid(0, 0, _AGENT_GROUP)

@@ -2,7 +2,6 @@
 
 # ruff: noqa: PTH103, PTH120, PTH123  (pathlib is slow to import)
 
-import _signal
 import json
 import marshal
 import os
@@ -25,7 +24,7 @@ def become_function(known: programs.Programs, pipes: tuple[int, ...]) -> None:
     os.setsid()
     os.setresgid(0, 0, 0)
     linux.drop_capabilities()
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    linux.signal.pthread_sigmask(linux.signal.SIG_SETMASK, ())
     for number, fd in enumerate(pipes):
         os.dup2(fd, number, inheritable=number != _STATUS)
     os.closerange(_STATUS + 1, 256)
