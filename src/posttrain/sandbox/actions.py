@@ -1,6 +1,7 @@
 """An action is one operation with its arguments. Actions are what the trajectory log orders."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from posttrain.sandbox.results import CallResult, ExecResult, TerminalOutput
@@ -30,10 +31,6 @@ def result_of(operation: str, value: Any) -> Any:
     return TerminalOutput(**value) if operation == "read_terminal" else value
 
 
-def describe_action(operation: str, arguments: dict[str, Any]) -> str:
-    return f"{operation}({', '.join(f'{name}={brief(value)}' for name, value in arguments.items())})"
-
-
 def brief(value: Any) -> str:
     """A short repr, which also keeps a sandbox's control characters off the terminal."""
     if isinstance(value, str | bytes) and len(value) > _SHOWN_CHARACTERS:
@@ -41,3 +38,7 @@ def brief(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{brief(key)}: {brief(each)}" for key, each in value.items()) + "}"
     return repr(value)
+
+
+def describe_action(operation: str, arguments: dict[str, Any], show: Callable[[Any], str] = brief) -> str:
+    return f"{operation}({', '.join(f'{name}={show(value)}' for name, value in arguments.items())})"

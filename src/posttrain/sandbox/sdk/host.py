@@ -33,9 +33,12 @@ def close(name: str, *, edge: str | None = None) -> None:
     finish(ask(_link(name, edge), "close", name=name))
 
 
-def forget(name: str, *, edge: str | None = None) -> None:
-    """Destroy a sandbox if it lives and delete its log, so that the name opens a new one. The name may be unknown."""
-    finish(forget_name(_link(name, edge), name))
+def forget(name: str, *, edge: str | None = None, trajectory: int | None = None) -> None:
+    """Destroy a sandbox if it lives and delete its log, so that the name opens a new one. The name may be unknown.
+
+    With `trajectory` from a `Status`, it spares a later sandbox of the same name.
+    """
+    finish(forget_name(_link(name, edge), name, trajectory))
 
 
 def stop_edge(*, edge: str | None = None) -> None:
