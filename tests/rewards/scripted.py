@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from posttrain.chat import add_special_tokens, chat_format
 from posttrain.rollout import Tokens
+from tests.rollout.toy import ToyEngine
 
 
 @cache
@@ -24,7 +25,7 @@ def chat():
     return chat_format(byte_tokenizer())
 
 
-class ScriptedEngine:
+class ScriptedEngine(ToyEngine):
     """`script(prompt_text, request)` is the reply's text, control tokens included. The end token follows it."""
 
     def __init__(self, script, burst=40, before_step=lambda: None, tokenizer=None):
@@ -47,15 +48,3 @@ class ScriptedEngine:
         rows = [(id, token) for id, left in self.running.items() for token in left[: self.burst]]
         self.running = {id: left[self.burst :] for id, left in self.running.items() if left[self.burst :]}
         return Tokens([id for id, _ in rows], [token for _, token in rows], [-token / 512 for _, token in rows], 0)
-
-    def cancel(self, request_id):
-        self.running.pop(request_id, None)
-
-    def suspend(self, folder):
-        self.running.clear()
-
-    def restore(self, folder):
-        pass
-
-    def close(self):
-        self.running.clear()
