@@ -3,11 +3,12 @@
 import hashlib
 import io
 import json
+import lzma
 import platform
 import re
 import tarfile
+import tempfile
 import zlib
-import lzma
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,10 +16,10 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from posttrain.sandbox.images.compression import decompressed
-from posttrain.sandbox.images.layers import tar_entries
+from posttrain.sandbox.images.layers import StrictHeader, tar_entries
 from posttrain.sandbox.images.upper import Entry
 
-_MAX_JSON, _MAX_MANIFESTS = 16 << 20, 4096
+_MAX_JSON, _MAX_MANIFESTS, _MAX_PLAIN_BYTES = 16 << 20, 4096, 256 << 30
 _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 _NAME_KEYS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 
@@ -121,19 +122,34 @@ class Archive:
 
 
 @contextmanager
-def open_archive(path: Path) -> Iterator[Archive]:
+def open_archive(path: Path, scratch: Path) -> Iterator[Archive]:
     """Whatever is wrong with the archive, now or while it is read, is a ValueError that names it."""
-    if not path.exists():
+    if not (path.is_file() or path.is_dir()):
         raise ValueError(f"cannot import {path}: no such file or folder")
     try:
         with ExitStack() as stack:
-            yield Archive(path, None if path.is_dir() else stack.enter_context(tarfile.open(path)))
+            yield Archive(path, None if path.is_dir() else stack.enter_context(_open_tar(path, scratch)))
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"cannot import {path}: malformed manifest or configuration ({error!r})") from error
     except (ValueError, EOFError, OSError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
         if getattr(error, "errno", None):  # the host's fault, such as a full disk; decompressors set none
             raise
         raise ValueError(f"cannot import {path}: {error}") from error
+
+
+@contextmanager
+def _open_tar(path: Path, scratch: Path) -> Iterator[tarfile.TarFile]:
+    with path.open("rb") as file, tempfile.TemporaryFile(dir=scratch) as copy:
+        # Members are read out of order, and a compressed stream would start over for each.
+        if (plain := decompressed(file)) is not file:
+            while chunk := plain.read(1 << 20):
+                if copy.tell() > _MAX_PLAIN_BYTES:
+                    raise ValueError(f"a compressed archive may hold {_MAX_PLAIN_BYTES >> 30} GiB at most")
+                copy.write(chunk)
+            copy.seek(0)
+            plain = copy
+        with tarfile.open(fileobj=plain, mode="r:", tarinfo=StrictHeader) as tar:
+            yield tar
 
 
 def _runs_here(described: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import marshal
+import os
 import re
 import shutil
 import subprocess
@@ -109,7 +110,8 @@ def _standard_library(destination: str) -> Iterator[Entry]:
 
 
 def _libraries(programs: list[Path]) -> dict[str, Path]:
-    listing = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
+    env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}  # and no LD_PRELOAD
+    listing = subprocess.run(["ldd", *programs], env=env, capture_output=True, text=True).stdout
     return {Path(path).name: Path(path) for path in sorted(re.findall(r"(?:=> |\t)(/.*) \(0x", listing))}
 
 

@@ -8,6 +8,7 @@ import os
 import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from typing import IO
@@ -22,15 +23,19 @@ _WHITEOUT, _OPAQUE_MARK = b".wh.", b".wh..wh..opq"
 _Stored = tuple[Reader, Inode]
 
 
-class _Header(tarfile.TarInfo):
+class _NoFolder(ValueError):
+    pass
+
+
+class StrictHeader(tarfile.TarInfo):
     """tarfile takes a damaged header for the archive's end, and reads an extended header of any size into memory."""
 
     @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> "_Header":
+    def fromtarfile(cls, archive: tarfile.TarFile) -> "StrictHeader":
         try:
             return super().fromtarfile(archive)
         except (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError) as error:  # type: ignore[attr-defined]
-            raise ValueError(f"a layer is no valid tar archive: {error}") from error
+            raise ValueError(f"found no valid tar archive: {error}") from error
 
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         if self.size < 0 or (self.size > _MAX_HEADER and self.type in b"xXgLK"):
@@ -39,14 +44,14 @@ class _Header(tarfile.TarInfo):
 
 
 def tar_entries(stream: IO[bytes]) -> Iterator[Entry]:
-    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Header, encoding="utf-8") as archive:
+    with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16, tarinfo=StrictHeader, encoding="utf-8") as archive:
         while (info := archive.next()) is not None:
             archive.members.clear()  # type: ignore[attr-defined]
             yield info, archive.extractfile(info) if info.isreg() else None
 
 
 def write_layer(file: IO[bytes], entries: Iterable[Entry], below: Sequence[Reader], kind: str) -> None:
-    """`below` is lowest first. `kind` is "oci", "upper" (an overlayfs folder) or "toolkit" (which alone has TOOLKIT)."""
+    """`below` is lowest first. `kind` is "oci", "upper" (from overlayfs) or "toolkit" (which alone has TOOLKIT)."""
     tree = _Tree(Writer(file), below, kind)
     for info, content in entries:
         try:
@@ -68,15 +73,13 @@ class _Tree:
     def apply(self, info: tarfile.TarInfo, content: IO[bytes] | None) -> None:
         if not (parts := _split(info.name)):
             return
+        if self._kind == "oci" and parts[-1].startswith(_WHITEOUT):
+            # umoci lists the old contents of a folder as deleted after the file or link that has replaced it.
+            with suppress(_NoFolder):
+                self._white_out(self._folder(parts[:-1], for_whiteout=True), parts[-1])
+            return
         folder, name = self._folder(parts[:-1]), parts[-1]
-        if self._kind == "oci" and name.startswith(_WHITEOUT):
-            if name == _OPAQUE_MARK:
-                self._hide_below(folder)
-            elif (present := folder.children.get(name := name.removeprefix(_WHITEOUT))) is None:
-                self._delete(folder, name)
-            elif stat.S_ISDIR(present.mode):  # a whiteout applies to lower layers only
-                self._hide_below(present)
-        elif info.islnk():
+        if info.islnk():
             self._put(folder, name, self._linked(_split(info.linkname)))
         elif info.isdir():
             self._set_folder(folder, name, info)
@@ -100,7 +103,7 @@ class _Tree:
     def _inode(self, info: tarfile.TarInfo, kind: int) -> Inode:
         if not (0 <= info.uid < 1 << 32 and 0 <= info.gid < 1 << 32 and info.size >= 0):
             raise ValueError("its owner or size is out of range")
-        if not abs(mtime := Decimal(info.pax_headers.get("mtime", info.mtime))) < 1 << 63:
+        if not -(1 << 62) < (mtime := Decimal(info.pax_headers.get("mtime", info.mtime))) < 1 << 62:
             raise ValueError("its time is out of range")
         given = {key.removeprefix(XATTR): value for key, value in info.pax_headers.items() if key.startswith(XATTR)}
         if self._kind == "upper" and given.keys() & {"trusted.overlay.redirect", "trusted.overlay.metacopy"}:
@@ -123,6 +126,15 @@ class _Tree:
             raise ValueError(f"a layer holds at most {MAX_ENTRIES:,} entries, with names of {_MAX_NAME} bytes")
         folder.children[name] = inode
         return inode
+
+    def _white_out(self, folder: Inode, mark: bytes) -> None:
+        """A whiteout applies to the lower layers only, wherever it stands in the archive."""
+        if mark == _OPAQUE_MARK:
+            self._hide_below(folder)
+        elif (present := folder.children.get(name := mark.removeprefix(_WHITEOUT))) is None:
+            self._delete(folder, name)
+        elif stat.S_ISDIR(present.mode):
+            self._hide_below(present)
 
     def _delete(self, folder: Inode, name: bytes) -> None:
         # A mark that hides nothing would be listed as a file.
@@ -172,20 +184,29 @@ class _Tree:
         if self._kind == "upper" and info.pax_headers.get(XATTR + OPAQUE) == "y":
             self._hide_below(child)
 
-    def _folder(self, parts: list[bytes]) -> Inode:
+    def _folder(self, parts: list[bytes], for_whiteout: bool = False) -> Inode:
         """Follows links as a process inside the image would."""
         trail, pending, links = [self._root], parts[::-1], 0
         while pending:
             if (name := pending.pop()) == b"..":
                 trail = trail[:-1] or trail
             elif (target := self._target(trail[-1], name)) is None:
+                if (seen := self._visible(trail[-1], name)) and not stat.S_ISDIR(seen.mode):
+                    raise _NoFolder(f"{os.fsdecode(name)!r} is no folder")
                 trail.append(self._subfolder(trail[-1], name))
+            elif for_whiteout and name in trail[-1].children:
+                raise _NoFolder
             elif (links := links + 1) > _MAX_LINKS:
                 raise ValueError("too many levels of symbolic links")
             else:
                 trail = trail[:1] if target.startswith(b"/") else trail
                 pending += [part for part in reversed(target.split(b"/")) if part not in (b"", b".")]
         return trail[-1]
+
+    def _visible(self, folder: Inode, name: bytes) -> Inode | None:
+        if (own := folder.children.get(name)) is not None:
+            return None if stat.S_ISCHR(own.mode) else own
+        return next((inode for _, inode in self._below(folder, name)), None)
 
     def _target(self, folder: Inode, name: bytes) -> bytes | None:
         if name in folder.children:
@@ -205,7 +226,7 @@ class _Tree:
                     self._writer.store(copy, reader.content(stored), stored.size)
                     if target is not None:
                         self._targets[copy] = target
-        if (inode := folder.children.get(name)) is None or stat.S_ISDIR(inode.mode) or stat.S_ISCHR(inode.mode):
+        if (inode := self._visible(folder, name)) is None or stat.S_ISDIR(inode.mode):
             raise ValueError("a hard link must point to a file in the image")
         return inode
 

@@ -23,6 +23,7 @@ from posttrain.sandbox.images.archives import open_archive
 from posttrain.sandbox.images.erofs import Reader
 from posttrain.sandbox.images.layers import write_layer
 from posttrain.sandbox.images.upper import Entry, upper_entries
+from posttrain.sandbox.spec import Spec
 
 FORMAT = 1
 DEFAULT = "default"
@@ -83,10 +84,10 @@ class ImageStore:
         return Layer(digest, self.folder / "layers" / f"{digest}.erofs")
 
     def import_(self, path: str | os.PathLike[str], name: str, tag: str | None = None) -> Image:
-        """Add an OCI layout or a `docker save` archive, as a folder or a tar file. `tag` picks one of several images."""
+        """Add an OCI layout or a `docker save` archive, as a folder or a tar file. `tag` picks one of several."""
         self._record(name)
         layers: list[Layer] = []
-        with open_archive(Path(path)) as archive:
+        with open_archive(Path(path), self.folder / "incoming") as archive:
             manifest, config = archive.choose(tag)
             _check_depth(len(manifest.layers))
             for blob, diff_id in zip(manifest.layers, config["rootfs"]["diff_ids"], strict=True):
@@ -95,6 +96,7 @@ class ImageStore:
             settings = config.get("config") or {}
             env = {"PATH": _PATH} | dict(pair.partition("=")[::2] for pair in settings.get("Env") or ())
             workdir = "/" + (settings.get("WorkingDir") or "").lstrip("/")
+            Spec(env=env, workdir=workdir)  # refuses what no command could be started with
         return self._name(Image(name, _without_repeats(layers), env, workdir))
 
     def commit(self, upper_folder: str | os.PathLike[str], parent: Image, name: str | None) -> Image:
@@ -126,14 +128,10 @@ class ImageStore:
         return layer
 
     def _add(self, entries: Iterable[Entry], below: Sequence[Layer], kind: str) -> Layer:
-        for path in (self.folder / "incoming").iterdir():
-            with suppress(FileNotFoundError, PermissionError):
-                if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    path.unlink()
         with ExitStack() as stack, self._incoming() as (path, file):
             write_layer(file, entries, [Reader(stack.enter_context(one.path.open("rb"))) for one in below], kind)
             file.seek(0)
-            layer = self.layer(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[arg-type]
+            layer = self.layer(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
             os.fsync(file.fileno())
             # Not a rename: replacing a file that another host has mounted would cut that host off from it.
             with suppress(FileExistsError):
@@ -144,10 +142,18 @@ class ImageStore:
     def _name(self, image: Image) -> Image:
         digests = [layer.digest for layer in image.layers]
         self._write(self._record(image.name), layers=digests, env=dict(image.env), workdir=image.workdir)
+        for path in (self.folder / "incoming").iterdir():  # what killed imports left
+            with suppress(FileNotFoundError, PermissionError):
+                if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    path.unlink()
         return image
 
     def _record(self, name: str) -> Path:
-        if name == DEFAULT or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,239}", name):
+        if (
+            name == DEFAULT
+            or not isinstance(name, str)
+            or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,239}", name)
+        ):
             raise ValueError(
                 f"an image's name has up to 240 letters, digits and _.:/@+-, starts with a letter or digit, "
                 f"and is not {DEFAULT!r}; got {name!r}"

@@ -1,7 +1,6 @@
 """Chooses between KVM and software emulation. /dev/kvm may open on a host where no guest ever boots."""
 
 import json
-import logging
 import os
 import subprocess
 import tempfile
@@ -13,9 +12,7 @@ from posttrain.sandbox.substrates.qemu.programs import QEMU, program, qemu_comma
 
 FORMAT = 1
 TRIAL_SECONDS = 10.0
-EMULATION_WARNING = (
-    "KVM does not work here, so virtual machines are emulated: slow, for tests, and no security boundary"
-)
+EMULATION_WARNING = "virtual machines run without KVM, in software emulation: slow, for tests, and no security boundary"
 _DEVICE = Path("/dev/kvm")
 _BOOTED = "the guest has booted"
 
@@ -30,7 +27,6 @@ def choose_accelerator(folder: Path, again: bool = False) -> str:
         return "kvm"
     if wanted == "kvm":
         raise IsolationUnavailable(f"POSTTRAIN_SANDBOX_ACCELERATOR is kvm, and no guest boots with {_DEVICE} here")
-    logging.getLogger(__name__).warning(EMULATION_WARNING)
     return "tcg"
 
 

@@ -70,7 +70,8 @@ class Machine(GuestInstance):
             state.add_disk(self.folder, self.description.disk_bytes)
 
         def send(line: socket.socket) -> None:
-            with (snapshot / state.MEMORY).open("rb") as file, suppress(ConnectionError):  # QEMU says why it left
+            # If QEMU leaves, it says why.
+            with line, (snapshot / state.MEMORY).open("rb") as file, suppress(ConnectionError):
                 line.sendfile(file)
 
         await asyncio.to_thread(prepare)
@@ -88,7 +89,7 @@ class Machine(GuestInstance):
 
     async def save(self, folder: Path) -> None:
         def receive(line: socket.socket) -> None:
-            with (folder / state.MEMORY).open("xb") as file, line.makefile("rb") as stream:
+            with line, (folder / state.MEMORY).open("xb") as file, line.makefile("rb") as stream:
                 shutil.copyfileobj(stream, file, MIB)
 
         async with self.changing, self.quiet():
@@ -164,7 +165,7 @@ class Machine(GuestInstance):
                 restore_signals=False,  # SIGXFSZ stays ignored, so a write past the limit fails and kills nothing
             )
         self._watcher = asyncio.create_task(self._watch(self.process))
-        self._monitor = Monitor(self.lines["monitor"])
+        self._monitor = Monitor(self.lines.pop("monitor"))
         await self._monitor.ask("qmp_capabilities")
 
     async def _watch(self, process: asyncio.subprocess.Process) -> None:
@@ -172,6 +173,7 @@ class Machine(GuestInstance):
             self._console = (self._console + chunk)[-_CONSOLE_BYTES:]
             await asyncio.sleep(0.005)  # QEMU writes the console a byte at a time
         await process.wait()
+        await self._monitor.listener
 
     async def _connect(self, seconds: float) -> None:
         reader, writer = await asyncio.open_connection(sock=self.lines.pop("agent"))
@@ -192,4 +194,5 @@ class Machine(GuestInstance):
             with theirs:
                 await self._monitor.ask("getfd", {"fdname": "state"}, theirs.fileno())
             await self._monitor.ask(command, {"uri": "fd:state"})
-            await asyncio.to_thread(copy, ours)
+            # The thread has a descriptor of its own, since a cancellation closes this one while it still runs.
+            await asyncio.to_thread(copy, ours.dup())

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from contextlib import suppress
 from typing import Any
 
 from posttrain.sandbox.errors import SandboxError, SandboxLost
@@ -11,9 +12,12 @@ _ANSWER_SECONDS = 300.0
 
 
 class Monitor:
+    """Owns its line, and closes it when QEMU ends."""
+
     def __init__(self, line: socket.socket) -> None:
-        line.setblocking(False)
-        self._line, self._unread, self._asked = line, b"", 0
+        self._line, self._asked = line, 0
+        self._replies: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+        self.listener = asyncio.create_task(self._listen())
 
     async def ask(self, command: str, arguments: dict[str, Any] | None = None, *descriptors: int) -> Any:
         self._asked += 1
@@ -21,23 +25,27 @@ class Monitor:
         try:
             socket.send_fds(self._line, [request], descriptors)
             async with asyncio.timeout(_ANSWER_SECONDS):
-                while (reply := await self._next()).get("id") != self._asked:
-                    pass  # the greeting, an event, or the answer to a cancelled command
-        except OSError as error:
-            raise SandboxLost(f"the sandbox is lost: QEMU does not answer ({error!r})") from error
+                while (reply := await self._replies.get()) and reply["id"] != self._asked:
+                    pass  # the answer to a cancelled command
+        except OSError:
+            reply = None
+        if reply is None:
+            raise SandboxLost("the sandbox is lost: QEMU has ended or does not answer")
         if "error" in reply:
             raise SandboxError(f"QEMU refused {command}: {reply['error']['desc']}")
         return reply["return"]
 
-    async def wait_while(self, query: str, *statuses: str) -> dict[str, Any]:
-        while (state := await self.ask(query)).get("status") in statuses:
+    async def wait_while(self, query: str, *statuses: str) -> None:
+        while (await self.ask(query)).get("status") in statuses:
             await asyncio.sleep(0.005)
-        return state
 
-    async def _next(self) -> dict[str, Any]:
-        while b"\n" not in self._unread:
-            if not (chunk := await asyncio.get_running_loop().sock_recv(self._line, 1 << 16)):
-                raise ConnectionResetError("it has ended")
-            self._unread += chunk
-        message, _, self._unread = self._unread.partition(b"\n")
-        return json.loads(message)
+    async def _listen(self) -> None:
+        """Events are dropped as they come: a guest can cause any number, and QEMU would keep the unread ones."""
+        unread = b""
+        with self._line, suppress(OSError):
+            while chunk := await asyncio.get_running_loop().sock_recv(self._line, 1 << 16):
+                *lines, unread = (unread + chunk).split(b"\n")
+                for message in map(json.loads, lines):
+                    if "id" in message:
+                        self._replies.put_nowait(message)
+        self._replies.put_nowait(None)

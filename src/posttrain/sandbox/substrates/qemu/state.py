@@ -53,7 +53,7 @@ def chain(folder: Path) -> list[str]:
 
 
 def add_disk(folder: Path, size: int, base: tuple[str, str] | None = None) -> str:
-    """A new top disk, on `base` (path and format) or on the chain. Links within a chain are relative, so it can move."""
+    """A new top disk, on `base` (path and format) or on the chain. A chain's links are relative, so it can move."""
     disks = chain(folder)
     backing, backing_format = base or (disks[-1], "qcow2")
     name = f"disk-{len(disks):03}.qcow2"

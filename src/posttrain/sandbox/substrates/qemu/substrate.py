@@ -1,6 +1,7 @@
 """Starts machines. Each kind boots once and is saved; sandboxes are restored from that, which is far quicker."""
 
 import asyncio
+import logging
 import os
 import shutil
 import signal
@@ -15,7 +16,7 @@ from posttrain.sandbox.errors import SandboxError, SandboxLost
 from posttrain.sandbox.images import ImageStore
 from posttrain.sandbox.spec import Spec, check_seconds
 from posttrain.sandbox.substrates.base import Substrate
-from posttrain.sandbox.substrates.qemu.accelerator import choose_accelerator
+from posttrain.sandbox.substrates.qemu.accelerator import EMULATION_WARNING, choose_accelerator
 from posttrain.sandbox.substrates.qemu.machine import Machine
 from posttrain.sandbox.substrates.qemu.programs import PACKAGES, program
 from posttrain.sandbox.substrates.qemu.state import Description
@@ -48,7 +49,10 @@ class QemuSubstrate(Substrate):
         for name in PACKAGES:
             program(name)
         async with self._choosing:
-            self._accelerator = self._accelerator or await asyncio.to_thread(choose_accelerator, self.folder)
+            if self._accelerator is None:  # both kinds of machine share the outcome of one trial
+                self._accelerator = await asyncio.to_thread(choose_accelerator, self.folder.parent)
+                if self._accelerator == "tcg":
+                    logging.getLogger(__name__).warning(EMULATION_WARNING)
         self._starting += 1
         try:
             snapshot = snapshot or await self._booted(await asyncio.to_thread(self.describe, spec, self._accelerator))
@@ -74,7 +78,8 @@ class QemuSubstrate(Substrate):
 
     async def _booted(self, description: Description) -> Path:
         key = repr(description)
-        boot = self._boots[key] = self._boots.pop(key, None) or asyncio.create_task(self._boot(description))
+        boot = self._boots.pop(key) if key in self._boots else asyncio.create_task(self._boot(description))
+        self._boots[key] = boot
         try:
             return await asyncio.shield(boot)
         except Exception:

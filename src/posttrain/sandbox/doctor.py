@@ -1,0 +1,124 @@
+"""Says which substrates work on this host, and how to install what the others lack."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from posttrain.sandbox.errors import IsolationUnavailable, SandboxError
+from posttrain.sandbox.home import home_path, images_path, make_home
+from posttrain.sandbox.images import ImageStore
+from posttrain.sandbox.images.host import static_busybox
+from posttrain.sandbox.spec import SUBSTRATES, Command, Spec
+from posttrain.sandbox.substrates.container import ContainerSubstrate
+from posttrain.sandbox.substrates.qemu.accelerator import EMULATION_WARNING, choose_accelerator
+from posttrain.sandbox.substrates.qemu.kernel import find_kernel
+from posttrain.sandbox.substrates.qemu.programs import PACKAGES, program
+
+_CONTAINERS, _MACHINES = ("function", "container"), ("microvm", "vm")
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    ok: bool
+    detail: str  # what was found, or what to do about it
+    substrates: tuple[str, ...]  # those that need it
+
+
+def diagnose(home: Path | None = None) -> list[Finding]:
+    """Looks for each part. Where none is missing, it starts a real container and tries KVM afresh."""
+    home = home or home_path()
+    findings: list[Finding] = []
+
+    def check(name: str, substrates: tuple[str, ...], look: Callable[[], object]) -> None:
+        try:
+            findings.append(Finding(name, True, str(look()), substrates))
+        except (SandboxError, OSError, ValueError) as error:
+            findings.append(Finding(name, False, str(error), substrates))
+
+    check("state folder", SUBSTRATES, lambda: make_home(home))
+    check("image store", SUBSTRATES, lambda: ImageStore(images_path(home)).folder)
+    check("busybox", SUBSTRATES, static_busybox)
+    check("root", _CONTAINERS, _root)
+    check("runc", _CONTAINERS, partial(_on_path, "runc", "runc"))
+    check("mkfs.ext4", ("container",), partial(_on_path, "mkfs.ext4", "e2fsprogs"))
+    for name in ("erofs", "overlay"):
+        check(name, _CONTAINERS, partial(_filesystem, name))
+    for name in PACKAGES:
+        check(name, _MACHINES, partial(program, name))
+    # A vm brings its own kernel, and needs this one only for the trial of KVM.
+    emulated = os.environ.get("POSTTRAIN_SANDBOX_ACCELERATOR") == "tcg" or not os.access("/dev/kvm", os.R_OK | os.W_OK)
+    check("guest kernel", ("microvm",) if emulated else _MACHINES, lambda: find_kernel().image)
+    if "container" in usable(findings):
+        check("a real container", _CONTAINERS, lambda: asyncio.run(_try_container(home)))
+    if "vm" in usable(findings):
+        check("accelerator", _MACHINES, partial(_accelerator, home))
+    return findings
+
+
+def usable(findings: list[Finding]) -> list[str]:
+    return [name for name in SUBSTRATES if all(one.ok for one in findings if name in one.substrates)]
+
+
+def report(findings: list[Finding]) -> str:
+    width, ready = max(len(one.name) for one in findings), usable(findings)
+    lines = [f"{'ok' if one.ok else 'MISSING':8}{one.name:{width}}  {one.detail}" for one in findings]
+    lines.append("")
+    for name in SUBSTRATES:
+        missing = ", ".join(one.name for one in findings if name in one.substrates and not one.ok)
+        lines.append(f"{name}: {'ready' if name in ready else f'needs {missing}'}")
+    return "\n".join(lines)
+
+
+def _root() -> str:
+    if os.geteuid():
+        raise IsolationUnavailable("containers mount layers and set limits: run as root, or use substrate='microvm'")
+    return "running as root"
+
+
+def _on_path(name: str, package: str) -> str:
+    if (path := shutil.which(name)) is None:
+        raise IsolationUnavailable(f"needs {name} on PATH: apt-get install {package}")
+    return path
+
+
+def _filesystem(name: str) -> str:
+    if name in Path("/proc/filesystems").read_text().split():
+        return "in the host's kernel"
+    if shutil.which("modprobe") and not subprocess.run(["modprobe", "--dry-run", "--quiet", name]).returncode:
+        return "a module of the host's kernel"
+    raise IsolationUnavailable(
+        f"the host's kernel lacks it: run `modprobe {name}` on the host; "
+        "on Ubuntu, first apt-get install linux-modules-extra-$(uname -r)"
+    )
+
+
+def _accelerator(home: Path) -> str:
+    if choose_accelerator(home / "run", again=True) == "kvm":
+        return "a guest boots with KVM"
+    return f"{EMULATION_WARNING}. KVM needs access to /dev/kvm (the group kvm), and nested virtualization in a cloud VM"
+
+
+async def _try_container(home: Path) -> str:
+    with tempfile.TemporaryDirectory(dir=home, prefix="doctor-") as folder:
+        substrate = ContainerSubstrate(Path(folder), ImageStore(images_path(home)))
+        try:
+            container = await substrate.start(Spec())
+            try:
+                result = await container.exec(Command("python3 --version"))
+            finally:
+                await container.destroy()
+        except SandboxError as error:
+            advice = "Inside Docker or Kubernetes, containers need a privileged one"
+            raise IsolationUnavailable(f"{str(error).partition(': run `')[0]}. {advice}") from error
+        finally:
+            await substrate.close()
+    if result.exit_code:
+        raise IsolationUnavailable(f"the default image's Python fails: {result.stderr.decode(errors='replace')}")
+    return f"ran {result.stdout.decode().strip()}"
