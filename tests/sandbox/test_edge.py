@@ -62,6 +62,9 @@ def test_many_sandboxes_at_once_and_a_signal_leaves_none(own_edge):
     assert asyncio.run(many()) == list(range(12))
     assert [each.memory_bytes > 0 for each in list_sandboxes("box ")] == [True] * 12
     names, edge = container_names(own_edge), edge_of(own_edge)
+    assert len(edge.children()) == 12
+    Sandbox.open("box 0").close()
+    assert len(edge.children()) == 11  # and no zombie
     edge.terminate()
     eventually(lambda: edge_of(own_edge) is None)
     assert len(names) == 12 and not leftovers(own_edge, names)

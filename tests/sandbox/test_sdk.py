@@ -65,6 +65,20 @@ def test_forgetting_frees_the_name_and_cuts_off_old_handles():
         assert new.exec("ls /tmp").stdout == b""
 
 
+def test_the_forks_of_a_forgotten_sandbox_are_not_taken_for_those_of_its_successor():
+    def program():
+        with Sandbox.open("regrown") as box, box.fork() as child:
+            return box, child.exec(RANDOM)
+
+    box, first = program()
+    Sandbox.open("branch", snapshot="regrown@0").close()
+    box.forget()
+    Sandbox.open("branch", snapshot="regrown@0")
+    assert program()[1] != first
+    with pytest.raises(Diverged, match="not started from this regrown@0"):
+        Sandbox.open("branch", snapshot="regrown@0")
+
+
 def test_a_different_action_is_refused_and_takes_no_position():
     Sandbox.open("strayed").exec(COUNT, env={"A": "1", "B": "2"})
     with pytest.raises(Diverged, match=r"wc -l.*position 0.*rm"), Sandbox.open("strayed") as box:
@@ -213,6 +227,7 @@ def test_bad_input_is_refused_before_it_takes_a_position(tmp_path):
             (lambda: Sandbox.open("a", ttl=0), "ttl"),
             (lambda: Sandbox.open("a", snapshot="a"), "NAME@POSITION"),
             (lambda: Sandbox.open("a", edge="cloud"), "edge"),
+            (lambda: Sandbox.open("a", limits=Limits(output_bytes=1 << 30)), "output_bytes"),
             (lambda: box.exec("a\0b"), "NUL"),
             (lambda: box.exec("true", timeout=-1), "timeout"),
             (lambda: box.write_file("a", 5), "bytes or text"),

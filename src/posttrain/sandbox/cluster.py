@@ -61,6 +61,7 @@ class Directory:
     def __init__(self) -> None:
         self._edges: dict[str, Any] = {}  # by node
         self._nodes: dict[str, str] = {}  # by name
+        self._openers: Counter[str] = Counter()  # by name: the clients that have not reported a failure
         self._room: dict[str, int] = {}  # of the living nodes
         self._placed: Counter[str] = Counter()
         self._refreshed = -math.inf
@@ -74,10 +75,14 @@ class Directory:
             self._placed[node] += place
         if place:
             self._nodes[name] = node
+            self._openers[name] += 1
         return self._edges[node]
 
-    async def release(self, name: str) -> None:
-        self._nodes.pop(name, None)
+    async def release(self, name: str, forgotten: bool) -> None:
+        self._openers[name] -= 1
+        if forgotten or self._openers[name] <= 0:
+            del self._openers[name]
+            self._nodes.pop(name, None)
 
     async def living(self) -> list[Any]:
         await self._refresh()
@@ -101,7 +106,9 @@ class Directory:
         pinned = NodeAffinitySchedulingStrategy(node, soft=False)
         actor = ray.remote(NodeEdge).options(name=f"edge-{node}", scheduling_strategy=pinned, **_DETACHED)
         edge = await asyncio.to_thread(actor.remote)
-        self._nodes |= dict.fromkeys(await ask(RayLink(Asyncio(), edge), "names"), node)
+        names = await ask(RayLink(Asyncio(), edge), "names")
+        self._nodes |= dict.fromkeys(names, node)
+        self._openers.update(names)
         self._edges[node] = edge
 
     async def _room_of(self, node: str) -> int:
@@ -122,8 +129,9 @@ class RayLink:
         except (RayActorError, ActorUnschedulableError) as error:
             raise HostLost(f"its node is gone, or cannot run the edge ({type(error).__name__})") from error
 
-    async def release(self, name: str) -> None:
-        await self.waiting.result(self._directory.release.remote(name).future())
+    async def release(self, name: str, forgotten: bool) -> None:
+        # Unlike a request to an edge, it counts, so it must not be sent twice.
+        await self.waiting.result(self._directory.release.options(max_task_retries=0).remote(name, forgotten).future())
 
 
 async def ray_link(name: str, waiting: Waiting, place: bool, near: str | None) -> RayLink:

@@ -12,7 +12,8 @@ from posttrain.sandbox.failures import decode_error
 
 PROTOCOL_VERSION = 1
 SIZE = struct.Struct("<I")
-MAX_ACTION_BYTES = (256 << 20) + (1 << 20)  # the largest file, and room for its path
+MAX_DATA_BYTES = 256 << 20  # of a file, or of a command's output: the log stores each in one piece
+MAX_ACTION_BYTES = MAX_DATA_BYTES + (1 << 20)
 
 
 def pack(message: Any) -> bytes:

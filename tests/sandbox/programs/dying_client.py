@@ -4,7 +4,7 @@ import itertools
 import os
 import tempfile
 
-from posttrain.sandbox import Sandbox, read_log, status
+from posttrain.sandbox import Sandbox, list_sandboxes, read_log
 from posttrain.sandbox.sdk.waiting import Blocking
 
 RANDOM = "cat /proc/sys/kernel/random/uuid"
@@ -58,7 +58,7 @@ def survives(point):
     assert code in (0, 137) and list(map(repr, after[: len(before)])) == before, (point, before, after)
     assert after[1].stdout == after[3].stdout, point
     assert after[4:] == [b"exec\nshell\nchild\nfirst second\n", b"exec\nshell\n"], (point, after)
-    assert len(list(read_log(name))) == 6 and status(name).state == status(f"{name}@4.fork").state == "closed"
+    assert len(list(read_log(name))) == 6 and not list_sandboxes()
     return code == 0
 
 

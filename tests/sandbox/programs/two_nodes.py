@@ -14,6 +14,7 @@ import pytest
 
 from posttrain.sandbox import (
     AsyncSandbox,
+    Diverged,
     OutcomeUnknown,
     Sandbox,
     SandboxLost,
@@ -72,6 +73,9 @@ def check(ray, cluster, worker, homes):
     survivor, doomed = (next(name for name in names if name != "first") for names in (on_head, on_worker))
     print("each name has one node")
 
+    with pytest.raises(Diverged):  # a failed opening must not free a name that is in use
+        Sandbox.open(doomed, "function")
+    assert [status(doomed).operations for _ in range(4)] == [1] * 4
     ray.kill(ray.get_actor("directory", NAMESPACE), no_restart=False)
     assert [status(name).operations for name in (survivor, doomed)] == [1, 1]
     print("the directory recovers")
@@ -87,6 +91,8 @@ def check(ray, cluster, worker, homes):
     print("a restarted edge runs nothing again")
 
     box = Sandbox.open(doomed, fast_forward=False)
+    with pytest.raises(ValueError, match="not a snapshot"):  # it was sent to the worker, and must not stay there
+        Sandbox.open("retried", snapshot=f"{doomed}@0")
     cluster.remove_node(worker, allow_graceful=False)
     with pytest.raises(SandboxLost):
         for _ in range(300):  # its actors outlive the node for a moment
@@ -95,6 +101,7 @@ def check(ray, cluster, worker, homes):
     for call in (lambda: box.exec(COUNT), lambda: Sandbox.open(doomed)):
         with pytest.raises(SandboxLost):
             call()
+    Sandbox.open("retried").close()
     forget(doomed)
     assert Sandbox.open(doomed).exec(COUNT).stdout == b"1\n" and names_on(homes[0]) == [doomed]
     print("a dead node's names stay lost until they are forgotten")

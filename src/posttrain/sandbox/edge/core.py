@@ -13,6 +13,7 @@ from posttrain.sandbox.actions import brief, describe_action, same_action
 from posttrain.sandbox.edge.admission import Admission
 from posttrain.sandbox.edge.live import Live, outcome_unknown
 from posttrain.sandbox.edge.log import LOG_NAME, Log, Origin, Trajectory
+from posttrain.sandbox.edge.orphans import bury_orphans
 from posttrain.sandbox.edge.snapshots import Snapshots
 from posttrain.sandbox.edge.substrates import Substrates
 from posttrain.sandbox.errors import SandboxError, SandboxLost
@@ -46,6 +47,7 @@ class Edge:
     def check(self) -> None:
         for box in self.live.values():
             box.check()
+        bury_orphans()
 
     async def sweep(self) -> None:
         async with self._sweeping:
@@ -60,6 +62,7 @@ class Edge:
         try:
             await self.end_all()
             await self._substrates.close()
+            bury_orphans()
             await self.sweep()
         finally:
             self._log.close()
@@ -72,8 +75,8 @@ class Edge:
             if (known := self._find(name)) is None:
                 return (await self._create(name, options, ttl, origin, who)).id, 0
             _check_options(known, options)
-            if origin is not None and (known.origin is None or list(known.origin[::2]) != list(origin)):
-                raise Diverged(f"sandbox {name!r} was not started from {origin[0]}@{origin[1]}. {_START_OVER}")
+            if origin is not None:
+                self._check_origin(known, *origin)
             if known.state == "live":
                 await self.set_ttl(name, known.id, ttl or known.ttl)
             return known.id, self._log.length(known.id)
@@ -162,6 +165,11 @@ class Edge:
             raise SandboxClosed(f"sandbox {name!r} was forgotten, with its log, after this handle was opened")
         return known
 
+    def _check_origin(self, known: Trajectory, parent_name: str, position: int) -> None:
+        parent = self._find(parent_name)  # which may have been forgotten since, and even opened anew
+        if known.origin is None or known.origin != (parent_name, parent.id if parent else known.origin[1], position):
+            raise Diverged(f"sandbox {known.name!r} was not started from this {parent_name}@{position}. {_START_OVER}")
+
     async def _create(
         self, name: str, options: dict[str, Any], ttl: float | None, source: tuple[str, int] | None, who: str
     ) -> Trajectory:
@@ -183,8 +191,12 @@ class Edge:
             except BaseException:
                 await instance.destroy()
                 raise
-        self.live[name] = Live(trajectory, instance, self._log, self._snapshots, lambda: self.live.pop(name))
+        self.live[name] = Live(trajectory, instance, self._log, self._snapshots, lambda: self._gone(name))
         return trajectory
+
+    def _gone(self, name: str) -> None:
+        del self.live[name]
+        bury_orphans()
 
     async def _status(self, known: Trajectory) -> dict[str, Any]:
         memory = None

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from posttrain.sandbox.edge.core import Edge
+from posttrain.sandbox.edge.orphans import adopt_orphans
 from posttrain.sandbox.errors import SandboxError
 from posttrain.sandbox.failures import encode_error
 from posttrain.sandbox.wire import PROTOCOL_VERSION, SIZE, pack, unpack
@@ -35,6 +36,7 @@ class Server:
     def __init__(self, home: Path, lock: io.FileIO, listener: socket.socket, idle_seconds: float = math.inf) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each sandbox and each waiting client takes some
+        adopt_orphans()
         self._idle_seconds = idle_seconds
         self._stopping, self._stopped = asyncio.Event(), asyncio.Event()
         self._answering, self._last_busy = 0, time.monotonic()

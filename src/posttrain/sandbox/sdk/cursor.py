@@ -35,12 +35,16 @@ class Cursor:
     ) -> "Cursor":
         """`options` are the fields of the spec that the caller gave."""
         name = f"unnamed-{secrets.token_hex(12)}" if name is None else check_name(name)
-        if ttl is not None:
-            check_seconds("ttl", ttl)
+        ttl = None if ttl is None else float(check_seconds("ttl", ttl))
         origin = None if snapshot is None else split_snapshot(snapshot)
         link = await link_to(name, edge, waiting, place=True, near=origin[0] if origin else near)
-        trajectory, length = await ask(link, "open", name=name, options=options, ttl=ttl, origin=origin, who=asker())
-        return cls(link, name, trajectory, 0 if fast_forward else length)
+        try:
+            number, length = await ask(link, "open", name=name, options=options, ttl=ttl, origin=origin, who=asker())
+        except (SandboxError, ValueError) as error:
+            if not isinstance(error, Unreachable):
+                await link.release(name, forgotten=False)  # so that another try can find a host with room
+            raise
+        return cls(link, name, number, 0 if fast_forward else length)
 
     async def perform(self, operation: str, **arguments: Any) -> Any:
         action = pack_action(operation, arguments)

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +28,17 @@ sys.path.append(sys.argv[1])
 from posttrain.sandbox.edge.server import main  # the sandboxes' edge
 main(*sys.argv[2:])
 """
+
+_claimed: weakref.WeakSet[io.FileIO | socket.socket] = weakref.WeakSet()
+
+
+def _drop_inherited_claims() -> None:
+    # A worker that another thread forks would otherwise hold the lock, and a deaf socket, after the edge has ended.
+    for claimed in list(_claimed):
+        claimed.close()
+
+
+os.register_at_fork(after_in_child=_drop_inherited_claims)
 
 
 def connect(home: Path) -> socket.socket:
@@ -58,6 +70,7 @@ def connect(home: Path) -> socket.socket:
 def claim(home: Path) -> tuple[io.FileIO, socket.socket] | None:
     """The lock and the listening socket of a home's one edge, or None if they are taken."""
     lock = io.FileIO(home / "edge.lock", "a")
+    _claimed.add(lock)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -65,6 +78,7 @@ def claim(home: Path) -> tuple[io.FileIO, socket.socket] | None:
         return None
     (home / SOCKET_NAME).unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
+    _claimed.add(listener)
     with _socket_path(home) as path:
         listener.bind(path)
     (home / SOCKET_NAME).chmod(0o600)

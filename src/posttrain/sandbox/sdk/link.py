@@ -1,5 +1,6 @@
 """Getting a request to an edge, and its reply back."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -21,7 +22,16 @@ _FIRST_READ = 4096
 
 # A connection carries one request at a time. Sharing the idle ones lets a handle hold nothing that needs closing.
 _idle: defaultdict[Path, list[socket.socket]] = defaultdict(list)
-os.register_at_fork(after_in_child=_idle.clear)
+
+
+@atexit.register
+def _close_idle() -> None:
+    for connections in _idle.values():
+        while connections:
+            connections.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_idle)
 
 
 class Unreachable(SandboxError):
@@ -37,8 +47,8 @@ class Link(Protocol):
 
     async def exchange(self, request: bytes) -> bytes | bytearray: ...
 
-    async def release(self, name: str) -> None:
-        """Let a name whose log has been deleted go to any host."""
+    async def release(self, name: str, forgotten: bool) -> None:
+        """Let a name go to any host: its log has been deleted, or this client has failed to open it."""
 
 
 class LocalLink:
@@ -69,7 +79,7 @@ class LocalLink:
             return reply
         raise Unreachable(f"the edge keeps ending before it answers; {self.home / OUTPUT_NAME} may say why")
 
-    async def release(self, name: str) -> None:
+    async def release(self, name: str, forgotten: bool) -> None:
         pass
 
     async def _receive(self, connection: socket.socket) -> bytearray:
@@ -114,7 +124,7 @@ async def forget_name(link: Link, name: str, trajectory: int | None = None) -> N
     with contextlib.suppress(HostLost):
         if not await ask(link, "forget", name=name, trajectory=trajectory):
             return
-    await link.release(name)
+    await link.release(name, forgotten=True)
 
 
 def asker() -> str:
@@ -124,4 +134,7 @@ def asker() -> str:
 
 @functools.cache
 def _asker(pid: int) -> str:
-    return f"{Path(sys.argv[0]).name if sys.argv else 'python'} pid {pid} uid {os.getuid()} on {socket.gethostname()}"
+    program = Path(sys.argv[0]).name if sys.argv else ""
+    return (
+        f"{program if program.isprintable() else ascii(program)} pid {pid} uid {os.getuid()} on {socket.gethostname()}"
+    )

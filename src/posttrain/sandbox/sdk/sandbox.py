@@ -18,6 +18,7 @@ from posttrain.sandbox.sdk.link import edge_kind
 from posttrain.sandbox.sdk.waiting import Asyncio, Waiting
 from posttrain.sandbox.spec import Command, Limits, Spec, check_path, check_seconds, check_text
 from posttrain.sandbox.views import Status
+from posttrain.sandbox.wire import MAX_DATA_BYTES
 
 
 class AsyncSandbox:
@@ -68,6 +69,8 @@ class AsyncSandbox:
         }
         given = {field: value for field, value in given.items() if value is not None}
         options = {field: value for field, value in Spec(**given).to_json().items() if field in given}
+        if limits is not None:
+            _check_integer("output_bytes", limits.output_bytes, 1, MAX_DATA_BYTES)
         edge = edge_kind(edge)
         cursor = await Cursor.open(cls._waiting(), name, options, ttl, snapshot, fast_forward, edge)
         return cls(cursor, name is not None, edge)
@@ -97,7 +100,7 @@ class AsyncSandbox:
         return await self._cursor.perform(
             "exec",
             args=command,
-            timeout=timeout,
+            timeout=_seconds(timeout),
             cwd=cwd,
             env=checked.env or None,
             stdin=checked.stdin or None,
@@ -139,7 +142,7 @@ class AsyncSandbox:
     async def read_file(self, path: str, max_bytes: int | None = None) -> bytes:
         """Raises FileNotFoundError as `open` does, and ValueError past `max_bytes` (at most 256 MiB)."""
         if max_bytes is not None:
-            _check_integer("max_bytes", max_bytes, 0, 256 << 20)
+            _check_integer("max_bytes", max_bytes, 0, MAX_DATA_BYTES)
         return await self._cursor.perform("read_file", path=check_path(path), max_bytes=max_bytes)
 
     async def upload(self, source: str | os.PathLike[str], path: str) -> None:
@@ -151,8 +154,10 @@ class AsyncSandbox:
                 raise ValueError(f"{entry} is not a plain file or folder; send a tar archive instead")
         for file in [source] if inside is None else filter(Path.is_file, inside):
             target = path if inside is None else f"{check_path(path).rstrip('/')}/{file.relative_to(source)}"
+            found = file.stat()
+            _check_integer(f"the size of {file}", found.st_size, 0, MAX_DATA_BYTES)
             data = await self._cursor.link.waiting.run(file.read_bytes)
-            await self.write_file(target, data, stat.S_IMODE(file.stat().st_mode))
+            await self.write_file(target, data, stat.S_IMODE(found.st_mode))
 
     async def terminal(self, command: str | None = None, rows: int = 24, columns: int = 80) -> "AsyncTerminal":
         """Start a command, or a shell, on a pseudo-terminal."""
@@ -170,7 +175,8 @@ class AsyncSandbox:
         if name is not None:
             check_name(name)
         snapshot = await self.snapshot()
-        child = await self.open(name or f"{snapshot}.fork", snapshot=snapshot, edge=self._edge)
+        derived = f"{snapshot}.{self._cursor.trajectory:x}"  # the same in a resumed run, and new once this is forgotten
+        child = await self.open(name or derived, snapshot=snapshot, edge=self._edge)
         child._named = self._named or name is not None
         return child
 
@@ -179,7 +185,7 @@ class AsyncSandbox:
         await self._cursor.perform("commit", name=check_text("an image's name", image))
 
     async def set_ttl(self, ttl: float) -> None:
-        await self._cursor.ask("set_ttl", ttl=check_seconds("ttl", ttl))
+        await self._cursor.ask("set_ttl", ttl=float(check_seconds("ttl", ttl)))
 
     async def status(self) -> Status:
         """The state of now. It takes no position, so a program that is to be resumed must not branch on it."""
