@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from posttrain.chat import chat_format
 from posttrain.data import Loader, Plan, Sample, Store
 from posttrain.models.backbone import Backbone
 from posttrain.models.head import probe_head
-from posttrain.models.prompt_encoding import PromptEncoder
 from posttrain.quant import enable_qat, export_mxfp4, packed_copy, refresh_packed
 from posttrain.rollout import LocalEngine, Request, RolloutClient
 from posttrain.teachers import TeacherPool
@@ -42,7 +42,7 @@ def main():
     options.out.mkdir(parents=True)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tokenizer = AutoTokenizer.from_pretrained(options.student)
-    encode = PromptEncoder(tokenizer, {})
+    encode = chat_format(tokenizer).prompt
     lines = options.prompts.read_text(encoding="utf-8-sig").splitlines()
     prompts = itertools.cycle([encode(json.loads(line)["prompt"]) for line in lines if line.strip()])
 

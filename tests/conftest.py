@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-pytest.register_assert_rewrite("tests.losses.oracle")
+pytest.register_assert_rewrite("tests.losses.oracle", "tests.losses.token_oracle", "tests.recipes.support")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)

@@ -1,6 +1,7 @@
 import pytest
 
-from posttrain.recipes import DistillConfig
+from posttrain.recipes import DistillConfig, GRPOConfig, SFTConfig, add_tokens
+from posttrain.training.run import Run
 from tests.saved_models import save_tiny
 
 PROMPTS = [
@@ -33,3 +34,54 @@ def config(models, tmp_path):
         return DistillConfig(out=tmp_path / out, **settings | changes)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def v4_model(tmp_path_factory):
+    """With the control tokens of DeepSeek-V4's format."""
+    root = tmp_path_factory.mktemp("v4")
+    return add_tokens(save_tiny(root / "plain", initializer_range=0.1, max_position_embeddings=4096), root / "model")
+
+
+def vowels(completion):
+    return sum(letter in "aeiouAEIOU" for letter in completion) / 3
+
+
+@pytest.fixture
+def grpo_config(models, tmp_path):
+    def make(out="run", **changes):
+        settings = {"student": models["student"], "prompts": PROMPTS, "rewards": [vowels], "device": "cpu"}
+        settings |= {"steps": 3, "batch_size": 6, "group_size": 3, "max_new_tokens": 12, "lr": 1e-3}
+        return GRPOConfig(out=tmp_path / out, **settings | changes)
+
+    return make
+
+
+def conversation(*texts):
+    return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+
+
+CONVERSATIONS = [
+    {"messages": conversation("Hi", "Hello!")},
+    {"messages": [{"role": "system", "content": "Be brief"}, *conversation("1+1?", "2", "And <end> 2+2?", "4")]},
+    {"prompt": "one two", "completion": " three"},
+    {"prompt": conversation("a", "b", "c"), "completion": "d"},
+    {"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "Because."}]},
+]
+
+
+@pytest.fixture
+def sft_config(models, tmp_path):
+    def make(out="run", **changes):
+        settings = {"student": models["student"], "data": CONVERSATIONS, "device": "cpu"}
+        return SFTConfig(out=tmp_path / out, **settings | {"steps": 3, "batch_size": 4, "lr": 1e-3} | changes)
+
+    return make
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """Every batch of samples that a run shares out."""
+    batches, share_out = [], Run.share_out
+    monkeypatch.setattr(Run, "share_out", lambda run, new, **more: batches.append(new) or share_out(run, new, **more))
+    return batches

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from posttrain.training.metrics_file import read_metrics
+from tests.teachers.support import VOCAB, load
 
 
 def column(config, name):
@@ -21,7 +22,9 @@ def assert_same_run(one, other, exact=True):
     assert column(one, "step") == column(other, "step") == list(range(1, one.steps + 1))
     assert column(one, "tokens") == column(other, "tokens")
     for name in ("loss", "grad_norm", "lr"):
-        assert column(one, name) == (column(other, name) if exact else pytest.approx(column(other, name), rel=1e-4))
+        values = column(other, name)
+        rounding = 1e-7 if name == "loss" else 0  # on-policy, GRPO's loss is a sum of advantages that cancel
+        assert column(one, name) == (values if exact else pytest.approx(values, rel=1e-4, abs=rounding))
     left, right = weights(one), weights(other)
     assert left.keys() == right.keys()
     if exact:
@@ -31,6 +34,25 @@ def assert_same_run(one, other, exact=True):
         gaps = torch.cat([(left[name] - right[name]).abs().flatten() for name in left])
         assert gaps.mean() < 1e-4 * one.lr
         assert gaps.max() < 0.1 * one.lr
+
+
+def assert_follows_plain_loop(config, start, steps, loss_of):
+    """`loss_of(model, samples)` is the loss of one step's samples, with nothing but transformers and torch."""
+    model = load(start)
+    optimizer = torch.optim.AdamW(model.parameters(), config.lr, (0.9, 0.95), weight_decay=0)
+    for samples, loss, norm in zip(steps, column(config, "loss"), column(config, "grad_norm"), strict=True):
+        expected = loss_of(model, samples)
+        expected.backward()
+        assert loss == pytest.approx(expected.item(), rel=1e-4, abs=1e-6)
+        assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item(), rel=1e-4)
+        optimizer.step()
+        optimizer.zero_grad()
+    for ours, theirs in zip(load(Path(config.out) / "model").parameters(), model.parameters(), strict=True):
+        assert (ours - theirs).abs().mean() < 1e-3 * config.lr
+
+
+def trained_logits(model, sample):
+    return model(sample.token_ids[None].long()).logits[0, :-1][sample.loss_mask[1:]][:, :VOCAB].double()
 
 
 def signal_at(monkeypatch, places, call, number):

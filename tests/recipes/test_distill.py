@@ -10,26 +10,17 @@ from posttrain.recipes import distill, estimate_memory
 from posttrain.training.run import Run
 from tests import hub
 from tests.recipes.conftest import PROMPTS
-from tests.recipes.support import assert_same_run, column, weights
+from tests.recipes.support import assert_follows_plain_loop, assert_same_run, column, trained_logits, weights
 from tests.saved_models import TOKENS, save_tiny, tiny_tokenizer
 from tests.teachers.support import VOCAB, load, plain_logits
 
 END = TOKENS.index("<end>")
 
 
-@pytest.fixture
-def seen(monkeypatch):
-    """Every rollout batch that a run trains on."""
-    batches, share_out = [], Run.share_out
-    monkeypatch.setattr(Run, "share_out", lambda run, samples: batches.append(samples) or share_out(run, samples))
-    return batches
-
-
 def plain_loss(student, teachers, samples, direction="reverse", temperature=1.0, view=lambda name, sample: sample):
     total = 0
     for sample in samples:
-        logits = student(sample.token_ids[None].long()).logits[0, :-1][sample.loss_mask[1:]]
-        log_p = (logits[:, :VOCAB].double() / temperature).log_softmax(1)
+        log_p = (trained_logits(student, sample) / temperature).log_softmax(1)
         for name, weight in sample.teachers.items():
             log_q = (plain_logits(teachers[name], view(name, sample))[:, :VOCAB].double() / temperature).log_softmax(1)
             first, second = (log_p, log_q) if direction == "reverse" else (log_q, log_p)
@@ -43,17 +34,13 @@ def plain_loss(student, teachers, samples, direction="reverse", temperature=1.0,
 def test_steps_equal_a_plain_training_loop(config, models, seen, options):
     run = config(micro_batch_tokens=30, max_new_tokens=40, **options)
     trained = load(distill(run))
-    student, teachers = load(models["student"]), {name: load(models[name]) for name in "ab"}
-    optimizer = torch.optim.AdamW(student.parameters(), run.lr, (0.9, 0.95), weight_decay=0)
-    for samples, loss, norm in zip(seen, column(run, "loss"), column(run, "grad_norm"), strict=True):
-        expected = plain_loss(student, teachers, samples, run.kl_direction, run.kl_temperature)
-        expected.backward()
-        assert loss == pytest.approx(expected.item(), rel=1e-4)
-        assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0).item(), rel=1e-4)
-        optimizer.step()
-        optimizer.zero_grad()
-    for ours, theirs in zip(trained.parameters(), student.parameters(), strict=True):
-        assert (ours - theirs).abs().mean() < 1e-3 * run.lr
+    teachers = {name: load(models[name]) for name in "ab"}
+    assert_follows_plain_loop(
+        run,
+        models["student"],
+        seen,
+        lambda student, samples: plain_loss(student, teachers, samples, run.kl_direction, run.kl_temperature),
+    )
     assert trained.lm_head.weight is trained.model.embed_tokens.weight
     assert max(column(run, "logprob_gap")) < 1e-4
 
@@ -229,7 +216,7 @@ def test_qat_trains_the_indexer(config, tmp_path):
 def test_a_loss_that_is_not_finite_stops_before_the_update(config, monkeypatch):
     distill(short := config("short", steps=1))
     update = Run.update
-    monkeypatch.setattr(Run, "update", lambda run, loss: update(run, torch.nan if run.step == 1 else loss))
+    monkeypatch.setattr(Run, "update", lambda run, row: update(run, row | {"loss": torch.nan} if run.step else row))
     with pytest.raises(FloatingPointError, match="step 2: the loss is nan"):
         distill(config("broken"))
     distill(stopped := config("broken", steps=1))

@@ -6,6 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from posttrain.recipes.distill_weights import teachers_of
+from posttrain.training.cells import at_place
 from posttrain.training.prompts import deal, read_prompts
 
 DEFAULTS = {"math": 0.5, "code": 0.5}
@@ -25,7 +27,11 @@ then stop"|math
 
 
 def read(source):
-    return [(row.prompt, row.teachers) for row in read_prompts(source, DEFAULTS)]
+    rows = []
+    for row in read_prompts(source):
+        with at_place(row.place):
+            rows.append((row.prompt, teachers_of(row.columns, DEFAULTS)))
+    return rows
 
 
 FILES = {
@@ -66,6 +72,8 @@ BAD = [
     ("p.jsonl", '{"prompt": "a", "teacher": {"math": -1}}', "line 1: the weight of teacher 'math'"),
     ("p.jsonl", '{"prompt": "a", "teacher": {"math": 0}}', "line 1: no teacher has a weight"),
     ("p.jsonl", '{"prompt": "a", "teachers": {"math": 1}}', 'line 1: the column is called "teacher"'),
+    ("p.jsonl", '{"prompt": "a", "effort": "low"}', "line 1: effort must be one of none, high, max; got 'low'"),
+    ("p.jsonl", '{"prompt": "a", "tools": "bash"}', "line 1: tools must be a list"),
     ("p.jsonl", "\n", "no prompts"),
     ("p.json", '[{"prompt": "a"}, {"prompt": ""}]', "row 2: no prompt; it is empty"),
     ("p.csv", "prompt\nfine\nHello, world\n", "line 3: more cells than the header"),

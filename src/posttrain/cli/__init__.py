@@ -9,7 +9,8 @@ from typing import Annotated
 import tyro
 
 from posttrain import recipes
-from posttrain.cli.distill import DistillFlags, run_distill, with_config_file
+from posttrain.cli.config_file import with_config_file
+from posttrain.cli.training import RECIPES, run_recipe
 
 Folder = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
 
@@ -22,6 +23,16 @@ def _demo(out: Annotated[Path, tyro.conf.arg(metavar="DIR")], seed: int = 0) -> 
         seed: For the models' first weights and their data.
     """
     recipes.demo(out, seed)
+
+
+def _add_tokens(model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")], out: Folder) -> None:
+    """Copy a model, with the control tokens of DeepSeek-V4's chat format added.
+
+    Args:
+        model: A hub name, a folder or an fsspec URL.
+        out: A new folder for the copy.
+    """
+    print(f"the model is in {recipes.add_tokens(model, out)}")
 
 
 def _report(folder: Folder) -> None:
@@ -46,17 +57,28 @@ def _wal(folder: Folder) -> None:
     print(describe_wal(folder))
 
 
+def _sandbox() -> None:
+    """Check the host, import images, and list, inspect or replay sandboxes."""
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
+        if words[:1] == ["sandbox"]:  # it has commands of its own
+            from posttrain.cli.sandbox import run_sandbox
+
+            return run_sandbox(words[1:])
+        if recipe := RECIPES.get(words[0] if words else ""):
+            words[1:] = with_config_file(recipe.__base__, words[1:])
         flags = tyro.extras.subcommand_cli_from_dict(
-            {"distill": DistillFlags, "demo": _demo, "report": _report, "wal": _wal},
+            {**RECIPES, "demo": _demo, "add-tokens": _add_tokens, "report": _report, "wal": _wal, "sandbox": _sandbox},
             prog="posttrain",
             description="Post-training for language models.",
-            args=with_config_file(list(sys.argv[1:] if arguments is None else arguments)),
+            args=words,
             config=(tyro.conf.UseAppendAction, tyro.conf.DisallowNone),
         )
-        if isinstance(flags, DistillFlags):
-            run_distill(flags)
+        if recipe:
+            run_recipe(flags)
     except recipes.Stopped as stop:
         print(f"posttrain: {stop}", file=sys.stderr)
         sys.exit(128 + signal.SIGTERM)

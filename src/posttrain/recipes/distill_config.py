@@ -1,20 +1,18 @@
 """The settings of a distillation run, which are also the flags of `posttrain distill`."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from posttrain.training.config import TrainingConfig
+from posttrain.training.sampling_config import SamplingConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillConfig(TrainingConfig):
+class DistillConfig(SamplingConfig):
     teachers: Mapping[str, str | Path]
     """Each teacher's hub name, folder or fsspec URL, by name."""
-    prompts: str | Path | Iterable[Mapping[str, Any]]
-    """A JSONL, JSON, CSV or Parquet file, or the rows themselves."""
 
     teacher_weights: Mapping[str, float] = field(default_factory=dict)
     """Weights for rows that name no teacher. By default each of K teachers has 1/K."""
@@ -27,11 +25,6 @@ class DistillConfig(TrainingConfig):
     teacher_warmup_steps: int = 0
     """The first steps use the forward KL, on a row's completion or else on its teacher's samples."""
 
-    eval_prompts: str | Path | Iterable[Mapping[str, Any]] | None = None
-    """Held-out prompts, for the KL to each teacher."""
-    eval_every: int = 25
-    """Steps between evaluations. There is also one before the first step and one after the last."""
-
     teacher_memory_gb: float | None = None
     """GiB for teachers' weights; what does not fit is streamed. By default half of what training leaves free."""
     resident_heads: int | None = None
@@ -39,17 +32,13 @@ class DistillConfig(TrainingConfig):
     teacher_cache_gb: float | None = None
     """GiB of host memory for teachers' hidden states; the rest go to disk. By default a quarter of what is free."""
 
-    FREE: ClassVar[frozenset[str]] = TrainingConfig.FREE | {
-        "eval_prompts",
-        "eval_every",
-        "teacher_memory_gb",
-        "resident_heads",
-        "teacher_cache_gb",
-    }
+    FREE: ClassVar[frozenset[str]] = SamplingConfig.FREE | {"teacher_memory_gb", "resident_heads", "teacher_cache_gb"}
+    RECIPE: ClassVar[str] = "distill"
+    PLAIN_NEW_TOKENS: ClassVar[int] = 64
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_counts(1, "eval_every", "resident_heads")
+        self._require_counts(1, "resident_heads")
         self._require_counts(0, "teacher_warmup_steps")
         self._require_amounts("teacher_memory_gb", "teacher_cache_gb")
         if not 0 < self.kl_temperature < math.inf:

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
+Rows = str | Path | Iterable[Mapping[str, Any]]
+# The contexts at which the DeepSeek-V4 report evaluates Non-think, Think High and Think Max.
+EFFORT_WINDOWS = {"none": 8 << 10, "high": 128 << 10, "max": 384 << 10}
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
@@ -19,7 +23,7 @@ class TrainingConfig:
     batch_size: int = 8
     """Samples per step, over all ranks."""
     seed: int = 0
-    """Decides the order of the prompts and what is sampled."""
+    """Decides the order of the rows and what is sampled."""
     lr: float = 2e-5
     """AdamW's learning rate, at its peak."""
     lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
@@ -31,18 +35,16 @@ class TrainingConfig:
     max_grad_norm: float = 1.0
     """Gradients are clipped to this norm."""
 
-    max_new_tokens: int = 64
-    """The most tokens sampled for a prompt."""
-    temperature: float = 1.0
-    """The sampling temperature; 0 is greedy."""
-    steps_per_rollout: int = 1
-    """Steps whose samples are drawn together, from the same weights."""
+    chat_format: Literal["auto", "template", "deepseek-v4"] = "auto"
+    """How messages become tokens. By default DeepSeek-V4's if the tokenizer has its tokens, else the template."""
     chat_template_args: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template, such as enable_thinking=false."""
-    engine: Literal["local", "vllm", "sglang"] = "local"
-    """What samples. A server must be able to read the run's folder, for its weight updates."""
-    servers: Sequence[str] = ()
-    """The URL of each vLLM or SGLang replica."""
+    chat_prose: str | Path | None = None
+    """A file with the tool instructions and the Think Max instruction."""
+    effort: Literal["none", "high", "max"] | None = None
+    """The reasoning effort of rows that name none."""
+    effort_windows: Mapping[str, int] = field(default_factory=dict)
+    """The most tokens of a prompt and its reply, by effort. By default 8K, 128K and 384K, or the model's context."""
 
     lora_rank: int = 0
     """Train LoRA adapters of this rank instead of the whole model."""
@@ -64,6 +66,8 @@ class TrainingConfig:
     gradient_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass, to save memory."""
 
+    eval_every: int = 25
+    """Steps between evaluations on held-out rows. There is also one before the first step and one after the last."""
     checkpoint_every: int = 25
     """Steps between checkpoints. The last step always has one."""
     keep_checkpoints: int = 2
@@ -73,15 +77,20 @@ class TrainingConfig:
 
     # Settings that may differ when a run goes on: they change its length, cost or reports, and at most its rounding.
     FREE: ClassVar[frozenset[str]] = frozenset(
-        {"out", "steps", "engine", "servers", "device", "micro_batch_tokens", "gradient_checkpointing"}
-        | {"checkpoint_every", "keep_checkpoints", "report_to"}
+        {"out", "steps", "device", "micro_batch_tokens", "gradient_checkpointing"}
+        | {"eval_every", "checkpoint_every", "keep_checkpoints", "report_to"}
+        | {"chat_prose"}  # it counts by the tokens that it gives, so the file may move
     )
+    RECIPE: ClassVar[str]
 
     def __post_init__(self) -> None:
-        self._require_counts(1, "steps", "batch_size", "max_new_tokens", "steps_per_rollout", "micro_batch_tokens")
-        self._require_counts(1, "checkpoint_every", "keep_checkpoints")
+        self._require_counts(1, "steps", "batch_size", "micro_batch_tokens")
+        self._require_counts(1, "eval_every", "checkpoint_every", "keep_checkpoints")
         self._require_counts(0, "lr_warmup_steps", "lora_rank")
-        self._require_amounts("lr", "weight_decay", "temperature")
+        self._require_amounts("lr", "weight_decay")
+        for effort, window in self._by_effort("effort_windows"):
+            if not isinstance(window, int) or window < 2:
+                raise ValueError(f"the window of effort {effort!r} must be a whole number, at least 2; got {window!r}")
         if not self.max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be above zero, got {self.max_grad_norm!r}")
         for each in fields(self):
@@ -91,8 +100,6 @@ class TrainingConfig:
                 raise ValueError(f"{each.name} must be one of {', '.join(choices)}; got {value!r}")
             if each.type == Sequence[str] and isinstance(value, str):
                 raise ValueError(f"{each.name} must be a list of strings, got {value!r}")
-        if (self.engine == "local") == bool(self.servers):
-            raise ValueError("servers and an engine other than local go together")
         if (self.fp8 or self.qat_linears) and not self.qat:
             raise ValueError("fp8 and qat_linears need qat")
         if self.lora_targets and not self.lora_rank:
@@ -102,9 +109,17 @@ class TrainingConfig:
 
     def fixed_settings(self, **replacements: Any) -> dict[str, Any]:
         """What must stay the same for a run to go on."""
-        return {
-            each.name: getattr(self, each.name) for each in fields(self) if each.name not in self.FREE
-        } | replacements
+        own = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in self.FREE}
+        return {"recipe": self.RECIPE} | own | replacements
+
+    def window(self, effort: str) -> int:
+        return self.effort_windows.get(effort, EFFORT_WINDOWS[effort])
+
+    def _by_effort(self, name: str) -> Iterable[tuple[str, Any]]:
+        values = getattr(self, name)
+        if not isinstance(values, Mapping) or set(values) - set(EFFORT_WINDOWS):
+            raise ValueError(f"{name} must have a value by effort ({', '.join(EFFORT_WINDOWS)}), got {values!r}")
+        return values.items()
 
     def _require_counts(self, least: int, *names: str) -> None:
         for name, value in self._given(names):

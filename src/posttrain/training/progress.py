@@ -36,6 +36,7 @@ def show_progress(done: int, steps: int) -> Iterator[Log]:
 
         def update(metrics: Mapping[str, float]) -> None:
             status = f"loss {metrics['loss']:.4f}, {metrics['tokens'] / metrics['seconds']:.0f} tokens/s"
+            status = f"reward {metrics['reward']:.3f}, {status}" if "reward" in metrics else status
             bar.update(task, completed=metrics["step"], description=status)
             if not console.is_terminal:
                 say(f"step {metrics['step']}/{steps}: {status}")

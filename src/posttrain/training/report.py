@@ -8,9 +8,13 @@ from matplotlib.figure import Figure
 from posttrain.training.metrics_file import NAME, read_metrics
 
 # Each panel's title, and how the names of its metrics begin.
-_PANELS = {
-    "Loss (nats per token)": "loss",
+_PANELS: dict[str, str | tuple[str, ...]] = {
+    "Reward": ("reward", "eval_reward", "penalty"),
+    "Loss (nats per token)": ("loss", "eval_loss"),
     "Held-out KL by teacher": "eval_kl/",
+    "KL to the reference": "kl",
+    "Samples left out": ("failed_rewards", "off_policy"),
+    "Shares of tokens clipped and of samples without advantage": ("clipped_share", "no_advantage_share"),
     "Student's entropy": "entropy",
     "Completion length": "length_",
     "Share truncated": "truncated_share",
@@ -41,7 +45,8 @@ def plot_run(folder: str | Path) -> Path:
         for name in names:
             steps, values = zip(*sorted(curves[name].items()), strict=True)
             axes.plot(steps, values, marker="." if len(steps) < 30 else None, label=name.replace("$", r"\$"))
-        axes.set_ylim(bottom=0)
+        if all(value >= 0 for name in names for value in curves[name].values()):
+            axes.set_ylim(bottom=0)
         axes.grid(alpha=0.3)
         if len(names) > 1 or "/" in names[0]:
             axes.legend(fontsize="small")

@@ -90,6 +90,8 @@ class RunFolder:
             ) from error
         if version != _FORMAT:
             raise ValueError(f"the run in {self.path} has format {version}, and this release reads {_FORMAT}")
+        if (recipe := settings.get("recipe", "distill")) != self._settings.get("recipe", recipe):
+            raise ValueError(f"{self.path} holds a run of {recipe}; choose a new or empty folder")
         changes = [
             f"{name} was {settings[name]} and is now {value}"
             for name, value in self._settings.items()

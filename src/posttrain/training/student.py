@@ -17,6 +17,7 @@ from posttrain.models.backbone import Backbone
 from posttrain.models.description import Description
 from posttrain.models.head import linear_part, output_layer, probe_head
 from posttrain.models.loading import load_model
+from posttrain.prefetch import to_device
 from posttrain.quant import enable_qat, export_mxfp4, packed_copy, refresh_packed
 from posttrain.quant.indexer import attach_indexer, indexer_loss
 from posttrain.quant.selection import is_experts
@@ -30,6 +31,12 @@ T = TypeVar("T")
 
 def compute_dtype(config: TrainingConfig, device: torch.device) -> torch.dtype:
     return getattr(torch, config.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+
+
+def trained(samples: Sequence[Sample], device: torch.device, field: str | None = None) -> Tensor:
+    """The samples' trained tokens, or a field's values at them, in the order of the backbone's hidden states."""
+    values = [(sample.fields[field] if field else sample.token_ids)[sample.loss_mask] for sample in samples]
+    return to_device(torch.cat(values or [torch.zeros(0, dtype=torch.float32 if field else torch.int32)]), device)
 
 
 def adapt(model: Any, config: TrainingConfig) -> Any:

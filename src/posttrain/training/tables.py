@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,25 +15,26 @@ Rows = Iterator[tuple[str, Any]]
 
 
 def read_rows(
-    source: str | PathLike[str] | Iterable[Mapping[str, Any]], column: str
+    source: str | PathLike[str] | Iterable[Mapping[str, Any]], *columns: str
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Pairs of a place and a row, from a file or from rows in memory. Every row must have `column`.
+    """Pairs of a place and a row, from a file or from rows in memory. Every row must have one of `columns`.
 
     Column names come out trimmed and in lower case. Empty cells, and rows that are all empty, are left out.
     """
-    for place, raw in _read_file(Path(source), column) if isinstance(source, str | PathLike) else _numbered("", source):
+    rows = _read_file(Path(source), columns) if isinstance(source, str | PathLike) else _numbered("", source)
+    for place, raw in rows:
         if not isinstance(raw, Mapping):
-            raise ValueError(f'{place}: expected an object such as {{"{column}": ...}}, got {type(raw).__name__}')
+            raise ValueError(f'{place}: expected an object such as {{"{columns[0]}": ...}}, got {type(raw).__name__}')
         row = {_name(key): value for key, value in raw.items() if value is not None and value != ""}
         if len({_name(key) for key in raw}) < len(raw):
             raise ValueError(f"{place}: two columns differ only in letter case or spacing: {list(raw)}")
-        if column not in row:
-            found = "it is empty" if column in map(_name, raw) else f"the columns are {list(raw)}"
-            raise ValueError(f"{place}: no {column}; {found}")
+        if row.keys().isdisjoint(columns):
+            found = "it is empty" if _has_any(raw, columns) else f"the columns are {list(raw)}"
+            raise ValueError(f"{place}: no {' or '.join(columns)}; {found}")
         yield place, row
 
 
-def _read_file(path: Path, column: str) -> Rows:
+def _read_file(path: Path, columns: Sequence[str]) -> Rows:
     kind = path.suffix.lower()
     try:
         if kind == ".parquet":
@@ -41,7 +42,7 @@ def _read_file(path: Path, column: str) -> Rows:
         elif kind in (".jsonl", ".ndjson", ".json"):
             yield from _read_json(path, path.read_text(encoding="utf-8-sig"))
         elif kind in (".csv", ".tsv"):
-            yield from _read_csv(path, path.read_text(encoding="utf-8-sig"), column)
+            yield from _read_csv(path, path.read_text(encoding="utf-8-sig"), columns)
         else:
             raise ValueError(f"{path}: expected a .jsonl, .json, .csv, .tsv or .parquet file")
     except FileNotFoundError as error:
@@ -71,13 +72,14 @@ def _read_json(path: Path, text: str) -> Rows:
         line += text.count("\n", start, position)
 
 
-def _read_csv(path: Path, text: str, column: str) -> Rows:
+def _read_csv(path: Path, text: str, columns: Sequence[str]) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     # The header names the separator. Prompts are prose, so their own punctuation says nothing.
     first = next((line for line in io.StringIO(text) if line.strip(",;|\t \n")), "")
-    separators = [each for each in ",;\t|" if column in map(_name, next(csv.reader([first], delimiter=each), []))]
+    separators = [each for each in ",;\t|" if _has_any(next(csv.reader([first], delimiter=each), []), columns)]
     if not separators:
-        raise ValueError(f"{path}: the first row must be a header with a {column} column, got {first.strip()[:60]!r}")
+        wanted = " or ".join(columns)
+        raise ValueError(f"{path}: the first row must be a header with a {wanted} column, got {first.strip()[:60]!r}")
     separator = "\t" if path.suffix.lower() == ".tsv" and "\t" in separators else separators[0]
     reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
     header: list[str] = []
@@ -102,6 +104,10 @@ def _read_csv(path: Path, text: str, column: str) -> Rows:
 
 def _numbered(prefix: str, rows: Iterable[Any]) -> Rows:
     return ((f"{prefix}row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _has_any(names: Iterable[object], columns: Sequence[str]) -> bool:
+    return any(_name(name) in columns for name in names)
 
 
 def _name(key: object) -> str:

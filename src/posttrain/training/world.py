@@ -1,11 +1,13 @@
 """This process's place among those that torchrun started, or alone."""
 
+import json
 import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,6 +36,16 @@ class World:
 
     def max(self, value: int) -> int:
         return int(self._reduce([value], dist.ReduceOp.MAX)[0])
+
+    def gather(self, items: Sequence[Any]) -> list[Any]:
+        """All ranks' items, rank after rank, as JSON gives them back."""
+        own = bytearray(json.dumps(items).encode())
+        if self.size == 1:
+            return json.loads(own)
+        padded = torch.frombuffer(own.ljust(self.max(len(own))), dtype=torch.uint8).to(self.device)
+        parts = [torch.empty_like(padded) for _ in range(self.size)]
+        dist.all_gather(parts, padded)
+        return [item for part in parts for item in json.loads(part.cpu().numpy().tobytes())]
 
     def wait(self) -> None:
         """For every rank to get here."""

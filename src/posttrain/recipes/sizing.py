@@ -1,24 +1,30 @@
 """A dry run: every check that needs no weights, and an estimate of the memory that each rank will take."""
 
+from typing import Any
+
 import torch
 
 from posttrain.losses.workspace import default_budget
 from posttrain.memory import GIB, free_bytes
 from posttrain.models.skeleton import Skeleton
-from posttrain.recipes.distill_config import DistillConfig
-from posttrain.recipes.distill_inputs import Inputs
+from posttrain.recipes.distill_inputs import DistillInputs
+from posttrain.recipes.grpo_inputs import GRPOInputs
+from posttrain.recipes.sft_inputs import SFTInputs
 from posttrain.teachers.teacher import Teacher
+from posttrain.training.config import TrainingConfig
 from posttrain.training.run_folder import RunFolder
+from posttrain.training.sampling_config import SamplingConfig
 from posttrain.training.student import adapt, compute_dtype
 from posttrain.training.world import choose_device, planned_ranks
 
 # Values kept for the backward pass per token and layer, in units of the model's width: a gated MLP of about 3.5 widths.
 _SAVED_WIDTHS = 24
+_INPUTS: dict[str, Any] = {"distill": DistillInputs, "sft": SFTInputs, "grpo": GRPOInputs}
 
 
-def estimate_memory(config: DistillConfig) -> dict[str, float]:
+def estimate_memory(config: TrainingConfig) -> dict[str, float]:
     """GiB by use, then "total" and "free now". Nothing is written."""
-    inputs, device, ranks = Inputs(config), choose_device(config.device), planned_ranks()
+    inputs, device, ranks = _INPUTS[config.RECIPE](config), choose_device(config.device), planned_ranks()
     dtype, meta = compute_dtype(config, device), torch.device("meta")
     RunFolder(config.out, inputs.fixed_settings(dtype))
     skeleton = Skeleton(inputs.student.weights, inputs.student.config, torch.float32, meta)
@@ -28,7 +34,7 @@ def estimate_memory(config: DistillConfig) -> dict[str, float]:
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad) if config.lora_rank else weights
 
     text, layers = model.config.get_text_config(), len(skeleton.layers)
-    longest = max(len(prompt.token_ids) for prompt in inputs.prompts) + config.max_new_tokens
+    longest = max(item.longest for item in inputs.items)
     samples = -(-config.batch_size // ranks)
     tokens = max(longest, min(config.micro_batch_tokens, samples * longest))
     saved = layers + _SAVED_WIDTHS if config.gradient_checkpointing else layers * _SAVED_WIDTHS
@@ -37,7 +43,7 @@ def estimate_memory(config: DistillConfig) -> dict[str, float]:
         getattr(text, "head_dim", None) or text.hidden_size // heads
     )
 
-    teachers = [Teacher(description, dtype, meta) for description in inputs.teachers.values()]
+    teachers = [Teacher(description, dtype, meta) for description in inputs.frozen.values()]
     teacher_bytes = sum(
         {part.key: part.nbytes for each in teachers for part in each.body_parts + each.head_parts}.values()
     )
@@ -51,14 +57,15 @@ def estimate_memory(config: DistillConfig) -> dict[str, float]:
         sizes["gathered weights"] = (
             (skeleton.embedding.nbytes + skeleton.head.nbytes + 2 * skeleton.layers[0].nbytes) / 2 * size
         )
-    if config.engine == "local":
+    if isinstance(config, SamplingConfig) and config.engine == "local":
         sizes["sampler's weights"] = size * weights if ranks > 1 or size < 4 or config.qat else 0
         sizes["sampler's cache"] = samples * config.steps_per_rollout * longest * layers * 2 * key_width * size
-    budget = (
-        max(0, free_bytes(device) - sum(sizes.values())) / 2
-        if config.teacher_memory_gb is None
-        else config.teacher_memory_gb * GIB
-    )
-    sizes["teachers" if teacher_bytes <= budget else "teachers, streamed"] = min(teacher_bytes, budget)
+    if teachers:
+        name, setting = (
+            ("teachers", "teacher_memory_gb") if config.RECIPE == "distill" else ("reference", "reference_memory_gb")
+        )
+        given = getattr(config, setting)
+        budget = max(0, free_bytes(device) - sum(sizes.values())) / 2 if given is None else given * GIB
+        sizes[name if teacher_bytes <= budget else f"{name}, streamed"] = min(teacher_bytes, budget)
     sizes |= {"total": sum(sizes.values()), "free now": free_bytes(device)}
     return {name: count / GIB for name, count in sizes.items()}
