@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 GPU_CHECK_SECONDS = 460
-GPU_BENCHMARKS = ["fused_kl", "mxfp4", "indexer", "qat", "local_engine"]
-HOST_BENCHMARKS = ["distill", "teachers", "wal", "kills", "data"]
+GPU_BENCHMARKS = ["fused_kl", "log_probs", "mxfp4", "indexer", "qat", "local_engine", "quick"]
+HOST_BENCHMARKS = ["recipes", "teachers", "wal", "kills", "data", "sandbox", "images"]
 
 
 def main():

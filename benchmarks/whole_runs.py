@@ -1,4 +1,4 @@
-"""The same distillation by posttrain and by TRL, each in a fresh process so that its peak memory is its own."""
+"""The same run by posttrain and by TRL, each in a fresh process so that its peak memory is its own."""
 
 import multiprocessing
 import statistics
@@ -6,6 +6,9 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,52 +34,85 @@ def in_a_fresh_process(run, config):
 
 
 def ours(config):
-    from posttrain.recipes.distill_loop import distill
+    from posttrain import recipes
     from posttrain.training.metrics_file import read_metrics
 
+    import_module(f"posttrain.recipes.{config.RECIPE}_loop")
     before = harness.process_mib("VmRSS")
-    distill(config)
+    getattr(recipes, config.RECIPE)(config)
     return _outcome(read_metrics(config.out)[1:], before)
 
 
 def trl(config):
-    from datasets import Dataset
+    """With TRL's gradient checkpointing off, as ours is."""
     from transformers import TrainerCallback
-    from trl import DistillationConfig, DistillationTrainer
 
-    before, rows, clock = harness.process_mib("VmRSS"), [], []
+    shared = {
+        "output_dir": str(config.out),
+        "max_steps": config.steps,
+        "per_device_train_batch_size": config.batch_size,
+        "learning_rate": config.lr,
+        "bf16": False,
+        "use_cpu": True,
+        "gradient_checkpointing": False,
+        "model_init_kwargs": {"dtype": "float32"},
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    make = {"distill": _distillation_trainer, "grpo": _grpo_trainer, "sft": _sft_trainer}[config.RECIPE](config, shared)
+    before, clock, tokens = harness.process_mib("VmRSS"), [], []
 
     class Timer(TrainerCallback):
         def on_step_end(self, *_, **__):
             clock.append(time.perf_counter())
 
         def on_log(self, *_, logs, **__):
-            if len(clock) > 1 and "completions/mean_length" in logs:
-                rows.append(
-                    {"seconds": clock[-1] - clock[-2], "tokens": logs["completions/mean_length"] * config.batch_size}
-                )
+            if "completions/mean_length" in logs:
+                tokens.append(logs["completions/mean_length"] * config.batch_size)
 
-    settings = DistillationConfig(
-        output_dir=str(config.out),
-        max_steps=config.steps,
-        per_device_train_batch_size=config.batch_size,
-        max_completion_length=config.max_new_tokens,
-        learning_rate=config.lr,
-        beta=1.0,
-        bf16=False,
-        use_cpu=True,
-        gradient_checkpointing=False,
-        model_init_kwargs={"dtype": "float32"},
-        teacher_model_init_kwargs={name: {"dtype": "float32"} for name in config.teachers},
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
+    def count_labels(_, __, inputs):
+        tokens.append(int((inputs["labels"][:, 1:] != -100).sum()))
+
+    trainer = make(callbacks=[Timer()])
+    if config.RECIPE == "sft":
+        trainer.model.register_forward_pre_hook(count_labels, with_kwargs=True)
+    trainer.train()
+    steps = zip(pairwise(clock), tokens[1:], strict=True)
+    return _outcome([{"seconds": end - start, "tokens": count} for (start, end), count in steps], before)
+
+
+def _distillation_trainer(config, shared):
+    from datasets import Dataset
+    from trl import DistillationConfig, DistillationTrainer
+
+    dtypes = {name: {"dtype": "float32"} for name in config.teachers}
+    length = config.plain_new_tokens
+    settings = DistillationConfig(max_completion_length=length, beta=1.0, teacher_model_init_kwargs=dtypes, **shared)
     prompts = Dataset.from_list([{"prompt": row["prompt"], "teacher_id": row["teacher"]} for row in config.prompts])
     teachers = {name: str(source) for name, source in config.teachers.items()}
-    DistillationTrainer(str(config.student), teachers, settings, prompts, callbacks=[Timer()]).train()
-    return _outcome(rows, before)
+    return partial(DistillationTrainer, str(config.student), teachers, settings, prompts)
+
+
+def _grpo_trainer(config, shared):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    objective = {"beta": config.beta, "loss_type": "grpo", "scale_rewards": "none"}
+    sampling = {"max_completion_length": config.plain_new_tokens, "num_generations": config.group_size}
+    prompts = Dataset.from_list([{"prompt": row["prompt"]} for row in config.prompts])
+    return partial(
+        GRPOTrainer, str(config.student), config.rewards, GRPOConfig(**objective, **sampling, **shared), prompts
+    )
+
+
+def _sft_trainer(config, shared):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    rows = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in config.data]
+    return partial(SFTTrainer, str(config.student), SFTConfig(max_length=None, **shared), None, Dataset.from_list(rows))
 
 
 def _outcome(rows, before):
