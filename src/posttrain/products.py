@@ -9,8 +9,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from posttrain.memory import allocate as allocate
-
 # torch gives fp32 products to MKL, which leaves half of an AMD core idle. oneDNN, also inside torch, does not.
 _PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from posttrain import products
 from posttrain.losses.head import HeadRows
+from posttrain.memory import allocate
 
 # With the heaviest token at this weight, the kernels' row scales keep fp16 hidden states mid-range.
 _FP16_TOP_WEIGHT = 512.0
@@ -27,7 +28,7 @@ class HeadGradients:
         self._untouched = True
         self.factor = hidden.new_ones((), dtype=dtype)
         self.hidden = self.factor.new_zeros(hidden.shape if self._needs_hidden else (0,))
-        self.weight = products.allocate(weight.shape if self._needs_weight else (0,), dtype, hidden.device)
+        self.weight = allocate(weight.shape if self._needs_weight else (0,), dtype, hidden.device)
         self.bias = self.factor.new_zeros(len(weight) if self._needs_bias else 0)
 
     def fit(self, row_weight: Tensor) -> Tensor:
@@ -123,7 +124,7 @@ def _scale(gradient: Tensor, dtype: torch.dtype, scale: Tensor) -> Tensor:
     if dtype == gradient.dtype and not torch._C._autograd._get_current_graph_task_keep_graph():
         # No backward pass can follow, so the head's gradient need not exist twice.
         return gradient if scale.is_cpu and scale == 1 else gradient.mul_(scale)
-    result = products.allocate(gradient.shape, dtype, gradient.device)
+    result = allocate(gradient.shape, dtype, gradient.device)
     # On CPU a narrowing multiply goes through a wide temporary, which pieces keep small.
     rows = products.TILE_ROWS if gradient.is_cpu else max(len(gradient), 1)
     for piece, out in zip(gradient.split(rows), result.split(rows), strict=True):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from posttrain import products
+from posttrain.memory import allocate
 from posttrain_kernels.logits import ROW_ALIGNMENT
 
 _CPU_BUDGET = 512 << 20
@@ -59,7 +60,7 @@ def logit_buffers(
     if memory is None or len(memory) < sum(sizes):
         del memory
         with torch.inference_mode(False):
-            memory = products.allocate((sum(sizes),), torch.uint8, device)
+            memory = allocate((sum(sizes),), torch.uint8, device)
     parts = zip(memory[: sum(sizes)].split(sizes), dtypes, strict=True)
     yield [part.view(dtype).view(rows, stride)[:, :vocab_size] for part, dtype in parts]
     if device.type == "cpu":

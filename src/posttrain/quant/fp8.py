@@ -9,6 +9,7 @@ from torch import Tensor
 
 from posttrain import products
 from posttrain.backend import use_triton
+from posttrain.memory import allocate
 from posttrain.quant.fp8_report import Headroom, HeadroomReport, fp8_headroom
 from posttrain.quant.fp8_tensor import FP8Tensor, block_counts, scale_rows
 from posttrain.quant.matmul import checked_inputs
@@ -71,7 +72,7 @@ def _multiply(data: Tensor, scales: Tensor, packed: MXFP4Tensor, dtype: torch.dt
             return out
     # bf16 holds both operands exactly, so the emulation sums the same products.
     exact = torch.bfloat16 if data.is_cuda else torch.float32
-    out = products.allocate(shape, torch.float32, data.device)
+    out = allocate(shape, torch.float32, data.device)
     products.project(scale_rows(data, scales, exact), weight.dequantize(exact), out)
     return out.to(dtype)
 

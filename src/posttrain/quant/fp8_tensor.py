@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from posttrain import products
 from posttrain.backend import use_triton
+from posttrain.memory import allocate
 from posttrain.quant import mxfp4_blocks
 from posttrain.quant.mxfp4 import MXFP4Tensor, check_value_dtype
 from posttrain_kernels.mxfp4_format import E4M3_NAN, FP8_BLOCK, FP8_LIFT, NAN_SCALE, TILE
@@ -61,7 +61,7 @@ class FP8Tensor:
 def to_fp8(packed: MXFP4Tensor) -> FP8Tensor:
     """Waits for the device once, to learn whether every block has room."""
     codes, scales = _packed_matrices(packed)
-    data = products.allocate((*codes.shape[:-1], codes.shape[-1] * 2), torch.uint8, codes.device)
+    data = allocate((*codes.shape[:-1], codes.shape[-1] * 2), torch.uint8, codes.device)
     block_scales = codes.new_empty(block_counts(data.shape), dtype=torch.float32)
     if data.numel() and not data.is_meta:
         if use_triton(data.device):
@@ -93,7 +93,7 @@ def scale_rows(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         out = data.new_empty(data.shape, dtype=dtype)
         fp8.scale_rows(data.view(torch.uint8), scales, out)
         return out
-    values = products.allocate(data.shape, torch.promote_types(dtype, torch.float32), data.device).copy_(data)
+    values = allocate(data.shape, torch.promote_types(dtype, torch.float32), data.device).copy_(data)
     whole = data.shape[1] // FP8_BLOCK
     values[:, : whole * FP8_BLOCK].unflatten(1, (whole, FP8_BLOCK)).mul_(scales[:, :whole, None])
     if data.shape[1] % FP8_BLOCK:

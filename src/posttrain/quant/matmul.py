@@ -8,6 +8,7 @@ from torch import Tensor
 
 from posttrain import products
 from posttrain.backend import use_triton
+from posttrain.memory import allocate
 from posttrain.quant import mxfp4_blocks
 from posttrain.quant.mxfp4 import MXFP4Tensor, check_float
 from posttrain_kernels.mxfp4_format import TILE
@@ -88,7 +89,7 @@ def packed_matmul(inputs: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor
         inputs, codes, scales = (
             each.new_zeros((*each.shape[:-1], size)) for each, size in ((inputs, TILE), (codes, TILE // 2), (scales, 1))
         )
-    out = products.allocate(shape, inputs.dtype, inputs.device)
+    out = allocate(shape, inputs.dtype, inputs.device)
     if use_triton(inputs.device):
         from posttrain_kernels import mxfp4_matmul
 
@@ -115,7 +116,7 @@ def _multiply_in_panels(
     width = inputs.shape[1]
     values = _TALL_PANEL_VALUES if max(end - start for start, end in spans) >= _MANY_TOKENS else _PANEL_VALUES
     height = min(max(values * torch.get_num_threads() // width // 16, 1) * 16, codes.shape[1])
-    scratch = products.allocate((height, width), torch.float32, inputs.device)
+    scratch = allocate((height, width), torch.float32, inputs.device)
     for expert, (start, end) in enumerate(spans):
         if start == end:
             continue

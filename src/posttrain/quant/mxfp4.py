@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from posttrain import products
 from posttrain.backend import use_triton
+from posttrain.memory import allocate
 from posttrain.quant import mxfp4_blocks
 from posttrain_kernels.mxfp4_format import CARRY, LIMIT, TILE
 
@@ -144,7 +144,7 @@ def _backend(device: torch.device) -> ModuleType:
 
 @torch.library.custom_op("posttrain::mxfp4_quantize", mutates_args=())
 def _quantize_op(x: Tensor, dim: int, rule: str) -> tuple[Tensor, Tensor]:
-    codes, scales = (products.allocate(_resized(x, dim, 1, over), torch.uint8, x.device) for over in (2, TILE))
+    codes, scales = (allocate(_resized(x, dim, 1, over), torch.uint8, x.device) for over in (2, TILE))
     if x.numel():
         _backend(x.device).encode(_tiled(x, dim, TILE), _tiled(codes, dim, TILE // 2), _tiled(scales, dim, 1), rule)
     return codes, scales
@@ -152,7 +152,7 @@ def _quantize_op(x: Tensor, dim: int, rule: str) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("posttrain::mxfp4_fake_quantize", mutates_args=())
 def _fake_quantize_op(x: Tensor, dim: int, rule: str) -> Tensor:
-    out = products.allocate(tuple(x.shape), x.dtype, x.device)
+    out = allocate(tuple(x.shape), x.dtype, x.device)
     if x.numel():
         _backend(x.device).round_to_grid(_tiled(x, dim, TILE), _tiled(out, dim, TILE), rule)
     return out
@@ -160,7 +160,7 @@ def _fake_quantize_op(x: Tensor, dim: int, rule: str) -> Tensor:
 
 @torch.library.custom_op("posttrain::mxfp4_dequantize", mutates_args=())
 def _dequantize_op(codes: Tensor, scales: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    out = products.allocate(_resized(codes, dim, 2, 1), dtype, codes.device)
+    out = allocate(_resized(codes, dim, 2, 1), dtype, codes.device)
     if out.numel():
         backend = mxfp4_blocks if dtype == torch.float64 else _backend(out.device)
         backend.decode(_tiled(codes, dim, TILE // 2), _tiled(scales, dim, 1), _tiled(out, dim, TILE))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posttrain.products import allocate
+from posttrain.memory import allocate
 
 PAGE = 64  # tokens; a multiple of the attention kernel's block
 

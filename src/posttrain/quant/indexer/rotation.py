@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posttrain import products
 from posttrain.backend import use_triton
+from posttrain.memory import allocate
 from posttrain.quant.mxfp4 import check_float
 
 MAX_WIDTH = 4096
@@ -28,7 +28,7 @@ def hadamard(x: Tensor) -> Tensor:
 
 @torch.library.custom_op("posttrain::hadamard", mutates_args=())
 def _hadamard_op(x: Tensor) -> Tensor:
-    out = products.allocate(tuple(x.shape), x.dtype, x.device)
+    out = allocate(tuple(x.shape), x.dtype, x.device)
     if not x.numel():
         return out
     rows, out_rows = x.contiguous().view(-1, x.shape[-1]), out.view(-1, x.shape[-1])

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posttrain import products
 from posttrain.backend import use_triton
+from posttrain.memory import allocate
 from posttrain.quant.indexer import score_blocks
 from posttrain.quant.indexer.keys import check_head_dim, pack_keys
 from posttrain.quant.indexer.rotation import hadamard
@@ -116,7 +116,7 @@ def _select(queries: Tensor, weights: Tensor, codes: Tensor, scales: Tensor, vis
     width = -(-codes.shape[1] // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     budget = CPU_CHUNK_VALUES if queries.is_cpu else ACCELERATOR_CHUNK_VALUES
     height = max(1, min(count, budget // max(1, batch * (width + 4 * heads * dim))))
-    buffer = products.allocate((batch * height * width,), torch.bfloat16, queries.device)
+    buffer = allocate((batch * height * width,), torch.bfloat16, queries.device)
     out = queries.new_empty((batch, count, k), dtype=torch.int64)
     for start in range(0, count, height):
         rows = slice(start, start + height)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posttrain.products import allocate
+from posttrain.memory import allocate
 from posttrain.rollout.request import Request
 
 # SplitMix64, with its constants as signed integers.
