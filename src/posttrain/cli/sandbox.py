@@ -1,7 +1,7 @@
 """`posttrain sandbox ...`"""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 from time import time
@@ -175,7 +175,7 @@ def _first_difference(first: Any, second: Any) -> int:
 
 
 def run_sandbox(arguments: Sequence[str]) -> None:
-    commands = {
+    commands: dict[str, Callable[..., None]] = {
         "doctor": _doctor,
         "import": _import,
         "images": _list_images,

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnschedulableError, RayActorError
+from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from posttrain.sandbox.edge.server import Server, Stopping
@@ -136,7 +136,11 @@ class RayLink:
 
 async def ray_link(name: str, waiting: Waiting, place: bool, near: str | None) -> RayLink:
     directory = await waiting.run(_directory)
-    return RayLink(waiting, await waiting.result(directory.locate.remote(name, place, near).future()), directory)
+    try:
+        edge = await waiting.result(directory.locate.remote(name, place, near).future())
+    except RayError as error:
+        raise SandboxError(f"the Ray cluster cannot find a node for {name!r}: {error}") from error
+    return RayLink(waiting, edge, directory)
 
 
 def all_ray_links() -> list[RayLink]:

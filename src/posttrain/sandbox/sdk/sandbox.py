@@ -122,7 +122,7 @@ class AsyncSandbox:
     ) -> CallResult:
         """Call a self-contained Python function, or the function `name` in some source. Values travel as JSON."""
         if not isinstance(function, str):
-            function, name = _source(function), function.__name__
+            name, function = getattr(function, "__name__", name), _source(function)
         if not isinstance(args, list | tuple):
             raise ValueError(f"args must be a list or a tuple, not {type(args).__name__}")
         try:
