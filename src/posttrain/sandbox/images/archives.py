@@ -106,7 +106,10 @@ class Archive:
             if len(text := file.read(_MAX_JSON + 1)) > _MAX_JSON:
                 raise ValueError(f"{name} is larger than {_MAX_JSON >> 20} MiB")
         _Hashed(io.BytesIO(text)).check(_digest_in(name), name)
-        return json.loads(text)
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise ValueError(f"{name} is no valid JSON: {error}") from error
 
     def _has(self, name: str) -> bool:
         return name.removeprefix("./") in self._members if self._tar else (self._path / name).is_file()

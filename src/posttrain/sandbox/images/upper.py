@@ -1,6 +1,7 @@
 """An overlayfs upper folder as tar entries. Needs only the standard library, so a virtual machine runs it too."""
 
-# ruff: noqa: PTH  (folders and files are opened by descriptor)
+# ruff: noqa: PTH123, PTH208
+# pathlib cannot open by descriptor.
 import os
 import stat
 import sys

@@ -75,13 +75,12 @@ cp -a $port dev/.agent
             [ ! -e proc/$place ] || {{ mount --bind proc/$place proc/$place; mount -o remount,bind,ro proc/$place; }}
         done
         exec chroot . {RUN_AGENT} /dev/.agent'
-) || :
-reboot -f
+)
 """
 
 
 class MicroVm(Machine):
-    BUS, SYSTEM_MIB, PORTS = "device", 96, ("agent", "export")
+    BUS, SYSTEM_MIB, PORTS = "device", 128, ("agent", "export")
 
     def hardware(self) -> list[str]:
         layers = self.description.layers
@@ -155,7 +154,7 @@ class MicroVmSubstrate(QemuSubstrate):
         layers = [layer.digest for layer in (*image.layers, self.images.toolkit())]
         limits = spec.limits
         hardware = (limits.memory_bytes, limits.processes, min(limits.cpus, os.cpu_count() or 1))
-        disk_bytes = limits.disk_bytes // MIB * MIB + MIB  # the agent's files lie there too
+        disk_bytes = limits.disk_bytes // 4096 * 4096
         return Description("microvm", accelerator, *hardware, disk_bytes, dict(image.env), image.workdir, layers)
 
     def build(self, description: Description, folder: Path) -> None:

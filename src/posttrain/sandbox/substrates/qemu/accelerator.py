@@ -34,7 +34,7 @@ def boots(accelerator: str, seconds: float) -> bool:
     """Whether a real kernel gets as far as running a program."""
     kernel = find_kernel()
     with tempfile.NamedTemporaryFile() as initramfs:
-        initramfs.write(kernel.initramfs(f"echo {_BOOTED} >/dev/kmsg; reboot -f"))
+        initramfs.write(kernel.initramfs(f"echo {_BOOTED} >/dev/kmsg"))
         initramfs.flush()
         command = [*qemu_command(accelerator, 192, 1), "-machine", "microvm,rtc=on", "-kernel", str(kernel.image)]
         command += ["-initrd", initramfs.name, "-append", f"{kernel_line(accelerator)} loglevel=5"]

@@ -20,6 +20,7 @@ _PRELUDE = """#!/bin/busybox sh
 set -e
 /bin/busybox --install -s /bin
 export PATH=/bin
+trap 'reboot -f' EXIT  # a panic's trace would bury the error
 mkdir -p /dev /proc /sys
 mount -t devtmpfs dev /dev
 mount -t proc proc /proc

@@ -136,10 +136,9 @@ class Machine(GuestInstance):
     async def _launch(self, *extra: str) -> None:
         machine = self.description
         (self.folder / "run").mkdir()
-        # The kernel keeps 1/64 of the memory for its own table of pages.
-        command = qemu_command(
-            machine.accelerator, machine.memory_bytes * 33 // 32 // MIB + self.SYSTEM_MIB, machine.cpus
-        )
+        # The guest's kernel needs a table of its pages, and queues for each disk.
+        memory_mib = machine.memory_bytes * 33 // 32 // MIB + self.SYSTEM_MIB + len(machine.layers)
+        command = qemu_command(machine.accelerator, memory_mib, machine.cpus)
         # The guest's flushes are not passed on: a machine does not outlive its host, and a snapshot is synced whole.
         disk = f"file={state.chain(self.folder)[-1]},format=qcow2,cache=unsafe,werror=report"
         command += ["-drive", f"if=none,id=disk,{disk}", *self.hardware(), "-device", f"virtio-serial-{self.BUS}"]
