@@ -1,6 +1,5 @@
 """What a reward is given."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -37,11 +36,3 @@ class Attempt:
             return list(self.messages[1 if isinstance(self.prompt, str) else len(self.prompt) :])
         reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
         return [{"role": "assistant", "content": self.completion, **reasoning}]
-
-
-def from_cell(value: Any) -> Any:
-    """A CSV cell holds a list or an object as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else value
-    except (json.JSONDecodeError, RecursionError):
-        return value

@@ -12,7 +12,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from posttrain.rewards.attempt import Message, Row, from_cell
+from posttrain.columns import from_cell
+from posttrain.rewards.attempt import Message, Row
 
 LOWEST_SCORE, HIGHEST_SCORE = 1, 10
 DEFAULT_RUBRIC = (

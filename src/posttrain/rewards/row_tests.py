@@ -6,7 +6,8 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from posttrain.rewards.attempt import Row, from_cell
+from posttrain.columns import from_cell
+from posttrain.rewards.attempt import Row
 
 _FENCE = re.compile(r"([ \t]*)(`{3,})([^`]*)")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)

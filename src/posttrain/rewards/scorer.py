@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from posttrain.rewards.attempt import Attempt, Row, from_cell
+from posttrain.columns import known_weights, weights_in
+from posttrain.rewards.attempt import Attempt, Row
 from posttrain.rewards.binding import Binding
 from posttrain.rewards.calling import Caller, Failure
 from posttrain.rewards.judge import Judge
@@ -45,7 +46,7 @@ class Scorer:
         if (timeout is not None and not 0 < timeout < math.inf) or concurrency < 1:
             raise ValueError(f"timeout and concurrency must be finite and above 0, got {timeout} and {concurrency}")
         self._rewards: dict[str, Reward] = {**rewards, _JUDGING: rewards.get(_JUDGING, judging_reward)}
-        self._weights = dict.fromkeys(rewards, 1.0) | self._checked(weights or {})
+        self._weights = dict.fromkeys(rewards, 1.0) | known_weights(weights or {}, "reward", self._rewards)
         self._bindings = {
             name: Binding(name, each) for name, each in self._rewards.items() if not isinstance(each, Judge)
         }
@@ -53,12 +54,7 @@ class Scorer:
 
     def weights_for(self, row: Row) -> dict[str, float]:
         """The rewards that score this row."""
-        picked = from_cell(row.get("reward"))
-        if picked is None or isinstance(picked, str):
-            picked = {picked.strip(): 1.0} if picked and picked.strip() else {}
-        if not isinstance(picked, Mapping):
-            raise ValueError(f"reward must be a name or an object of weights by name, got {picked!r}")
-        weights = self._checked({name: weight for name, weight in picked.items() if weight is not None})
+        weights = weights_in(row.get("reward"), "reward", self._rewards)
         weights = weights or ({_JUDGING: 1.0} if is_judging_row(row) else dict(self._weights))
         if not any(weights.values()):
             raise ValueError("no reward with a weight other than zero scores this row")
@@ -109,14 +105,6 @@ class Scorer:
             for futures in started.values():
                 for future in futures:
                     future.cancel()
-
-    def _checked(self, weights: Mapping[str, Any]) -> dict[str, float]:
-        for name, weight in weights.items():
-            if name not in self._rewards:
-                raise ValueError(f"unknown reward {name!r}; the rewards are {', '.join(self._rewards)}")
-            if isinstance(weight, bool) or not isinstance(weight, Real) or not math.isfinite(weight):
-                raise ValueError(f"the weight of reward {name!r} must be a finite number, got {weight!r}")
-        return {name: float(weight) for name, weight in weights.items()}
 
 
 def _plain(value: Any) -> Any:

@@ -11,7 +11,8 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from posttrain.rewards.attempt import Row, from_cell
+from posttrain.columns import from_cell
+from posttrain.rewards.attempt import Row
 from posttrain.sandbox import AsyncSandbox, ExecResult, Limits, NoRoom, SandboxError
 from posttrain.sandbox.images import PYTHON
 from posttrain.sandbox.spec import MIB, Command, Spec, check_seconds

@@ -1,11 +1,11 @@
 """The columns that rows of every recipe share: messages, tools and the reasoning effort."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from posttrain.columns import from_cell
 from posttrain.training.config import EFFORT_WINDOWS
 
 Messages = list[Mapping[str, Any]]
@@ -42,14 +42,6 @@ def tools_of(row: Mapping[str, Any]) -> list[Mapping[str, Any]] | None:
     if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
         raise ValueError("tools must be a list of tools' JSON schemas")
     return list(tools) or None
-
-
-def from_cell(value: Any, opening: str) -> Any:
-    """A CSV cell holds a list or an object as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(opening) else value
-    except (json.JSONDecodeError, RecursionError):
-        return value
 
 
 @contextmanager
