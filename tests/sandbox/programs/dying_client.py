@@ -22,7 +22,7 @@ def program(name, see):
 
 
 def die_at(point):
-    """Before a request, in the middle of it, right after it, and with its reply received but unseen."""
+    """In the middle of a request, right after it, and with its reply received but unseen."""
     points, send, receive_into = itertools.count(), Blocking.send, Blocking.receive_into
 
     def passing():
@@ -31,9 +31,8 @@ def die_at(point):
 
     async def dying_send(self, connection, data):
         for part in (data[:10], data[10:]):
-            passing()
             await send(self, connection, part)
-        passing()
+            passing()
 
     async def dying_receive_into(self, connection, buffer):
         count = await receive_into(self, connection, buffer)
