@@ -103,7 +103,9 @@ def test_equal_or_failed_rewards_change_nothing(grpo_config, models, reward, fai
     before = load(models["student"]).state_dict()
     assert all(torch.equal(value, before[name]) for name, value in weights(run).items())
     assert column(run, "failed_rewards") == [failures] * 3
-    assert ("ZeroDivisionError" in capsys.readouterr().err) == bool(failures)
+    said = capsys.readouterr().err
+    assert ("ZeroDivisionError" in said) == bool(failures)
+    assert f"last 3 steps: no group had two different rewards. {failures / 6:.0%} of the rewards failed" in said
 
 
 def test_a_failed_reward_masks_its_sample_and_joins_no_mean(grpo_config, seen):
@@ -189,6 +191,10 @@ def rarely(completion):
     return float("a" in completion)
 
 
+def unless_the_prompt_is_5(completion, prompt):
+    return None if prompt == "5" else vowels(completion)
+
+
 def train(rank, *configs):
     for config in configs:
         grpo(config)
@@ -198,6 +204,7 @@ def test_two_ranks_give_what_one_does(grpo_config, models):
     cases = {
         "reference": {"beta": 0.1, "top_k": 20, "reference_memory_gb": 0, "eval_prompts": PROMPTS[:3]},
         "one group": {"student": models["moe"], "batch_size": 3, "rewards": [rarely], "steps": 4},
+        "a rank whose rewards fail": {"rewards": [unless_the_prompt_is_5], "beta": 0.1, "lora_rank": 2},
     }
     on_ranks(2, train, *(grpo_config(f"two {name}", **options) for name, options in cases.items()))
     for name, options in cases.items():

@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import signal
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,11 +14,13 @@ from posttrain.chat import render
 from posttrain.cli import main
 from posttrain.recipes import Stopped, distill, estimate_memory, sft
 from posttrain.recipes.sft_inputs import SFTInputs
+from posttrain.training import parallel
 from posttrain.training.student import Student
 from tests import hub
 from tests.ranks import on_ranks
 from tests.recipes.conftest import CONVERSATIONS, conversation
 from tests.recipes.support import assert_follows_plain_loop, assert_same_run, column, signal_at, trained_logits
+from tests.saved_models import save_tiny
 from tests.teachers.support import load
 
 
@@ -84,9 +87,43 @@ def test_overlong_sequences_and_epochs(sft_config, capsys):
     ]
     assert shown(sft_config(data=rows, max_length=6, overlong="skip")) == ["ab[c<end>]", "ab[cc<end>]"]
     assert shown(sft_config(data=rows, max_length=6, overlong="truncate")) == ["ab[c<end>]", "ab[cccc]", "ab[cc<end>]"]
-    sft(run := sft_config(data=rows, max_length=6, overlong="truncate", epochs=2, batch_size=2))
+    sft(run := sft_config(data=rows, max_length=6, overlong="truncate", steps=None, epochs=2, batch_size=2))
     assert sum(column(run, "tokens")) == 2 * (2 + 4 + 3)
     assert "2 sequences are too long" in capsys.readouterr().err
+
+
+def test_by_default_all_the_data_is_trained_once(sft_config):
+    sft(run := sft_config(steps=None, batch_size=1))
+    assert sorted(column(run, "tokens")) == sorted(each.loss_mask.sum() for each in SFTInputs(run).items)
+    with pytest.raises(ValueError, match="steps or epochs, not both"):
+        sft_config(steps=3, epochs=1)
+    with pytest.raises(ValueError, match="there are no conversations"):
+        sft(sft_config(data=[]))
+
+
+def test_sharegpt_keeps_its_weights_and_its_system_column(sft_config):
+    messages = [{"role": "system", "content": "Be brief"}, *conversation("a", "b", "c", "d")]
+    messages[2]["weight"] = 0
+    turns = [{"from": each["role"], "value": each["content"], "weight": each.get("weight")} for each in messages[1:]]
+    texts = shown(sft_config(data=[{"conversations": turns, "system": "Be brief"}]))
+    assert texts == shown(sft_config(data=[{"messages": messages}]))
+
+
+def test_much_data_is_tokenized_by_several_processes_to_the_same_result(sft_config, monkeypatch):
+    run = sft_config(data=CONVERSATIONS * 3, max_length=12, overlong="skip")
+    expected = shown(run), SFTInputs(run).overlong
+    for name, value in {"_ALONE": 2, "_CHUNK": 3, "_workers": lambda: 2}.items():
+        monkeypatch.setattr(parallel, name, value)
+    assert (shown(run), SFTInputs(run).overlong) == expected
+    with pytest.raises(ValueError, match=r"^row 16: a prompt needs a completion$"):
+        SFTInputs(replace(run, data=[*run.data, {"prompt": "a"}]))
+
+
+def test_adding_tokens_copes_with_contradictory_sampling_settings(tmp_path):
+    (save_tiny(tmp_path / "plain") / "generation_config.json").write_text('{"temperature": 0.5, "do_sample": false}')
+    main(["add-tokens", str(tmp_path / "plain"), str(tmp_path / "new")])
+    end = AutoTokenizer.from_pretrained(tmp_path / "new").eos_token_id
+    assert load(tmp_path / "new").generation_config.eos_token_id == end
 
 
 @pytest.mark.parametrize(

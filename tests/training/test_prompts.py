@@ -2,6 +2,7 @@ import itertools
 import json
 import re
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -40,6 +41,7 @@ FILES = {
     "lines.json": JSONL.rstrip(),
     "array.json": json.dumps(ROWS, indent=2),
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "roles.jsonl": JSONL.replace('"user"', '"User "'),
     "comma.csv": CSV.replace("|", ","),
     "excel.csv": "\ufeff" + CSV.replace("|", ";").replace("\n", "\r\n") + ";\r\n;\r\n",
     "tabs.tsv": "\n" + CSV.replace("|", "\t"),
@@ -61,7 +63,21 @@ def test_tables_that_give_every_row_every_key(tmp_path):
     assert read(pytest.importorskip("datasets").Dataset.from_list(rows)) == expected
 
 
+def test_one_tools_arguments_do_not_turn_up_in_another(tmp_path):
+    tools = [{"name": name, "parameters": {"properties": {name: {"type": "string"}}}} for name in "ab"]
+    rows = [{"prompt": "a", "tools": [tool]} for tool in tools]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    for source in (tmp_path / "rows.parquet", pytest.importorskip("datasets").Dataset.from_list(rows)):
+        assert [row.tools for row in read_prompts(source)] == [[tool] for tool in tools]
+
+
+def test_the_records_of_a_data_frame():
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+    assert read([{"prompt": np.array(messages), "teacher": np.nan}]) == [(messages, DEFAULTS)]
+
+
 BAD = [
+    ("p.json", '{"prompt": "a"}\n[\n{"prompt": "b"},\n]', "line 4: not valid JSON"),
     ("p.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: not valid JSON"),
     ("p.jsonl", '{"prompt": "a"}\n{"text": "b"}', "line 2: no prompt; the columns are ['text']"),
     ("p.jsonl", '"just text"', "line 1: expected an object"),

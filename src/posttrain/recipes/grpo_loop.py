@@ -21,6 +21,8 @@ from posttrain.training.run import Run, open_run
 from posttrain.training.statistics import length_metrics
 from posttrain.training.student import trained
 
+_IDLE_STEPS = 5
+
 
 def grpo(config: GRPOConfig) -> Path:
     inputs = GRPOInputs(config)
@@ -34,6 +36,7 @@ def grpo(config: GRPOConfig) -> Path:
 
 def _train(run: Run, config: GRPOConfig, inputs: GRPOInputs, pool: TeacherPool | None) -> None:
     source, reference = GroupSource(run, config, inputs), dict[str, Tensor]()
+    idle: list[dict[str, float]] = []  # the latest steps in a row that gave no policy gradient
     with run.training(lambda: _evaluate(run, source)):
         while run.step < config.steps:
             # An earlier start may have done some steps of this batch, whose samples the log still holds.
@@ -48,6 +51,20 @@ def _train(run: Run, config: GRPOConfig, inputs: GRPOInputs, pool: TeacherPool |
                 with run.timed("train"):
                     metrics = _gather_gradients(run, config, batch, reference)
                 run.update(metrics)
+                idle = [*idle, metrics] if metrics["no_advantage_share"] == 1 else []
+                if len(idle) == min(_IDLE_STEPS, config.steps):
+                    run.warn(_why_idle(idle, config.batch_size))
+                    idle = []
+
+
+def _why_idle(steps: Sequence[dict[str, float]], batch_size: int) -> str:
+    failed, cut = (
+        sum(step[name] for step in steps) / (len(steps) * batch_size) for name in ("failed_rewards", "truncated")
+    )
+    return (
+        f"nothing was learnt from the last {len(steps)} steps: no group had two different rewards. "
+        f"{failed:.0%} of the rewards failed, and {cut:.0%} of the replies ran out of tokens"
+    )
 
 
 def _gather_gradients(
@@ -81,6 +98,8 @@ def _gather_gradients(
     run.backward(run.passes(_trainable(batch)), loss_of, batch)
     loss, *per_token, masked = run.world.sum(sums.tolist())
     means = dict(zip(("entropy", "kl", "clipped_share", "logprob_gap"), per_token, strict=True))
+    if not config.beta:  # there is no reference to measure it by
+        del means["kl"]
     return {
         "loss": loss,
         "tokens": sum(each.length for each in scored),

@@ -12,8 +12,10 @@ class SFTConfig(TrainingConfig):
     """Conversations: a JSONL, JSON, CSV or Parquet file, or the rows themselves."""
     eval_data: Rows | None = None
     """Held-out conversations."""
+    steps: int | None = None  # type: ignore[assignment]
+    """Optimizer steps in all, in place of epochs."""
     epochs: float | None = None
-    """Passes over the data, in place of steps."""
+    """Passes over the data, by default one. Raise it to continue a finished run."""
     max_length: int | None = None
     """The most tokens in a sequence. The model's context and the effort's window always apply."""
     overlong: Literal["refuse", "skip", "truncate"] = "refuse"
@@ -28,3 +30,5 @@ class SFTConfig(TrainingConfig):
         self._require_amounts("epochs")
         if self.epochs == 0:
             raise ValueError("epochs must be above zero")
+        if self.epochs and self.steps:
+            raise ValueError("give steps or epochs, not both")

@@ -1,6 +1,8 @@
 """Conversations for supervised fine-tuning, as token ids with a loss mask."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +13,12 @@ from posttrain.recipes.sft_config import SFTConfig
 from posttrain.training.cells import Messages, at_place, effort_of, from_cell, text_or_messages, tools_of
 from posttrain.training.config import Rows
 from posttrain.training.inputs import Inputs
+from posttrain.training.parallel import parallel_map
+from posttrain.training.progress import say
 from posttrain.training.tables import read_rows
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROWS_PER_NOTICE = 50_000
 
 
 class Example(NamedTuple):
@@ -25,7 +30,7 @@ class Example(NamedTuple):
         return len(self.token_ids)
 
     def content(self) -> list[Any]:
-        return [self.token_ids.tobytes().hex(), np.packbits(self.loss_mask).tobytes().hex()]
+        return [hashlib.sha256(self.token_ids.tobytes() + self.loss_mask.tobytes()).hexdigest()]
 
     def sample(self, name: str) -> Sample:
         return Sample(name, torch.from_numpy(self.token_ids), torch.from_numpy(self.loss_mask))
@@ -49,20 +54,42 @@ class SFTInputs(Inputs[Example]):
 
     def _read(self, source: Rows) -> list[Example]:
         examples: list[Example] = []
-        for place, row in read_rows(source, "messages", "conversations", "prompt"):
-            with at_place(place):
-                effort = effort_of(row, self._config.effort)
-                sequences = self._sequences(row, effort)
-                if not any(any(mask) for _, mask in sequences):
-                    raise ValueError("there is no reply of the assistant's to train on")
-                examples += self._fitting(sequences, effort)
+        rows, count = read_rows(source, "messages", "conversations", "prompt"), 0
+        for count, (fitting, overlong) in enumerate(parallel_map(self._examples, rows), 1):
+            examples += fitting
+            self.overlong += overlong
+            if count % _ROWS_PER_NOTICE == 0 and os.environ.get("RANK", "0") == "0":
+                say(f"tokenized {count:,} conversations")
         if not examples:
-            raise ValueError("every conversation is too long to train on")
+            where = f"{source}: " if isinstance(source, str | os.PathLike) else ""
+            raise ValueError(where + ("every conversation is too long" if count else "there are no conversations"))
         return examples
+
+    def _examples(self, placed: tuple[str, Mapping[str, Any]]) -> tuple[list[Example], int]:
+        """A row's examples, and how many of its sequences were too long."""
+        (place, row), config = placed, self._config
+        with at_place(place):
+            effort = effort_of(row, config.effort)
+            sequences = self._sequences(row, effort)
+            limits = self._limits(effort) | ({"max_length": config.max_length} if config.max_length else {})
+            longest = max(len(ids) for ids, _ in sequences)
+            name, limit = min(limits.items(), key=lambda each: each[1], default=("", longest))
+            if longest > limit and config.overlong == "refuse":
+                raise ValueError(
+                    f"{longest} tokens do not fit {name} ({limit} tokens); set overlong to skip or truncate"
+                )
+            examples = [
+                Example(self._checked(ids[:limit]), np.array(mask[:limit], bool))
+                for ids, mask in sequences
+                if (len(ids) <= limit or config.overlong == "truncate") and any(mask[:limit])
+            ]
+            if not examples and longest <= limit:
+                raise ValueError("there is no reply of the assistant's to train on")
+            return examples, sum(len(ids) > limit for ids, _ in sequences)
 
     def _sequences(self, row: Mapping[str, Any], effort: str | None) -> Sequence[tuple[Sequence[int], Sequence[bool]]]:
         if "messages" in row or "conversations" in row:
-            return self.chat.sequences(_conversation(row), tools_of(row), effort)
+            return self.chat.sequences(_with_system(row, _conversation(row)), tools_of(row), effort)
         if "completion" not in row:
             raise ValueError("a prompt needs a completion")
         prompt, completion = (text_or_messages(row[column], column) for column in ("prompt", "completion"))
@@ -71,22 +98,8 @@ class SFTInputs(Inputs[Example]):
             before, after = self.chat.prompt(prompt), self.chat.completion(completion) + ([] if end is None else [end])
             return [(before + after, [False] * len(before) + [True] * len(after))]
         untrained = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in _said("user", prompt)]
-        return self.chat.sequences([*untrained, *_said("assistant", completion)], tools_of(row), effort)
-
-    def _fitting(
-        self, sequences: Sequence[tuple[Sequence[int], Sequence[bool]]], effort: str | None
-    ) -> Iterator[Example]:
-        limits = self._limits(effort) | ({"max_length": self._config.max_length} if self._config.max_length else {})
-        for ids, mask in sequences:
-            name, limit = min(limits.items(), key=lambda each: each[1], default=("", len(ids)))
-            if len(ids) > limit:
-                if self._config.overlong == "refuse":
-                    raise ValueError(
-                        f"{len(ids)} tokens do not fit {name} ({limit} tokens); set overlong to skip or truncate"
-                    )
-                self.overlong += 1
-            if (len(ids) <= limit or self._config.overlong == "truncate") and any(mask[:limit]):
-                yield Example(self._checked(ids[:limit]), np.array(mask[:limit], bool))
+        messages = _with_system(row, [*untrained, *_said("assistant", completion)])
+        return self.chat.sequences(messages, tools_of(row), effort)
 
 
 def _conversation(row: Mapping[str, Any]) -> Messages:
@@ -94,13 +107,22 @@ def _conversation(row: Mapping[str, Any]) -> Messages:
     if isinstance(value, list) and all(
         isinstance(each, Mapping) and isinstance(each.get("from"), str) for each in value
     ):
-        value = [
-            {"role": _SHAREGPT_ROLES.get(each["from"], each["from"]), "content": each.get("value")} for each in value
-        ]
+        value = list(map(_from_sharegpt, value))
     messages = text_or_messages(value, "conversation")
     if isinstance(messages, str):
         raise ValueError("the conversation is not a JSON list of messages")
     return messages
+
+
+def _from_sharegpt(turn: Mapping[str, Any]) -> dict[str, Any]:
+    others = {key: value for key, value in turn.items() if key not in ("from", "value")}
+    return others | {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn.get("value")}
+
+
+def _with_system(row: Mapping[str, Any], messages: Messages) -> Messages:
+    """ShareGPT files often keep the system prompt in a column of its own."""
+    has_column = isinstance(row.get("system"), str) and messages[0]["role"] != "system"
+    return [*_said("system", row["system"]), *messages] if has_column else messages
 
 
 def _said(role: str, value: str | Messages) -> Messages:

@@ -24,14 +24,13 @@ _STEPS_AT_ONCE = 16
 
 def sft(config: SFTConfig) -> Path:
     inputs = SFTInputs(config)
-    if config.epochs is not None:
-        config = replace(config, steps=math.ceil(config.epochs * inputs.training_count / config.batch_size))
-    with open_run(config, inputs) as run:
+    last = config.steps or math.ceil((config.epochs or 1) * inputs.training_count / config.batch_size)
+    with open_run(replace(config, steps=last, epochs=None), inputs) as run:
         if inputs.overlong:
             run.warn(f"{inputs.overlong} sequences are too long, and overlong is {config.overlong}")
         with run.training(partial(_evaluate, run, inputs)):
-            while run.step < config.steps:
-                start, steps = run.step, min(_STEPS_AT_ONCE, config.steps - run.step)
+            while run.step < last:
+                start, steps = run.step, min(_STEPS_AT_ONCE, last - run.step)
                 with run.timed("data", steps):
                     dealt = deal(inputs.training_count, config.seed, start * config.batch_size)
                     own = islice(dealt, run.world.rank, steps * config.batch_size, run.world.size)

@@ -10,6 +10,7 @@ from posttrain.models.loading import load_model
 from posttrain.training.files import publishing
 from posttrain.training.inputs import require_whole_weights
 from posttrain.training.progress import without_library_bars
+from posttrain.training.student import savable_generation_config
 from posttrain.training.world import World
 
 
@@ -20,6 +21,7 @@ def add_tokens(source: str | Path, out: Path) -> Path:
     description, host = require_whole_weights(Description(source)), torch.device("cpu")
     tokenizer = description.load_tokenizer()
     model = load_model(description, description.config.dtype or torch.float32, host)
+    savable_generation_config(model)
     add_special_tokens(tokenizer, model)
     with publishing(out.absolute(), World(0, 1, host)) as partial:
         model.save_pretrained(partial)

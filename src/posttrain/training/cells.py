@@ -11,14 +11,14 @@ from posttrain.training.config import EFFORT_WINDOWS
 Messages = list[Mapping[str, Any]]
 
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
+_ROLES = ("system", "user", "assistant", "tool")
 _EFFORT_NAMES = {"nonthink": "none", "thinkhigh": "high", "thinkmax": "max"}
 
 
 def text_or_messages(value: Any, column: str) -> str | Messages:
     parsed = from_cell(value, "[")
     if isinstance(parsed, list | tuple) and parsed and all(map(_is_message, parsed)):
-        # Tables give every message every key, with nulls for those that it does not have.
-        return [{key: each for key, each in message.items() if each is not None} for message in parsed]
+        return list(map(_tidied, parsed))
     if not isinstance(value, str):
         raise ValueError(f'{column} must be text, or a list of messages that each have a "role" and a "content"')
     if not value.strip():
@@ -52,7 +52,14 @@ def at_place(place: str) -> Iterator[None]:
         raise ValueError(f"{place}: {error}") from error
 
 
+def _tidied(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables pad messages with nulls. A template would write out "Assistant" as it is, and it would not be trained."""
+    role = message["role"].strip().lower()
+    given = {key: value for key, value in message.items() if value is not None}
+    return given | {"role": role} if role in _ROLES else given
+
+
 def _is_message(value: Any) -> bool:
-    if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
+    if not isinstance(value, Mapping) or not isinstance(value.get("role"), str) or not value["role"]:
         return False
     return isinstance(value.get("content"), str | list) or bool(value.get("tool_calls"))

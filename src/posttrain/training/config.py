@@ -47,7 +47,7 @@ class TrainingConfig:
     """The most tokens of a prompt and its reply, by effort. By default 8K, 128K and 384K, or the model's context."""
 
     lora_rank: int = 0
-    """Train LoRA adapters of this rank instead of the whole model."""
+    """Train LoRA adapters of this rank instead of the whole model. They want about ten times the lr."""
     lora_targets: Sequence[str] = ()
     """Names of the modules that get adapters. By default every linear layer but the head."""
     qat: bool = False

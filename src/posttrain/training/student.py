@@ -39,6 +39,15 @@ def trained(samples: Sequence[Sample], device: torch.device, field: str | None =
     return to_device(torch.cat(values or [torch.zeros(0, dtype=torch.float32 if field else torch.int32)]), device)
 
 
+def savable_generation_config(model: Any) -> GenerationConfig:
+    """transformers loads contradictory sampling settings, but will not save them; such are taken off the model."""
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:
+        model.generation_config = GenerationConfig.from_model_config(model.config)
+    return model.generation_config
+
+
 def adapt(model: Any, config: TrainingConfig) -> Any:
     """Give a model the adapters or the quantizers that the config asks for. Returns peft's wrapper, if there is one."""
     if config.qat:
@@ -134,11 +143,7 @@ class Student:
 
         Under QAT the quantized weights have their MXFP4 values, stored `packed` or dense.
         """
-        generation = self.model.generation_config
-        try:
-            generation.validate(strict=True)
-        except ValueError:  # transformers loads contradictory sampling settings, but will not save them
-            self.model.generation_config = generation = GenerationConfig.from_model_config(self.model.config)
+        generation = savable_generation_config(self.model)
         generation.eos_token_id = sorted(end_ids) or None
 
         if self._config.qat:

@@ -1,17 +1,22 @@
 """Reads rows from JSONL, JSON, CSV and Parquet files, each with its place for error messages."""
 
 import csv
-import io
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-Rows = Iterator[tuple[str, Any]]
+Placed = Iterator[tuple[str, Any]]
+
+_PARQUET_ROWS = 1024
+# The columns that are written out for the model to read, where a stray null would show.
+_RENDERED = ("messages", "conversations", "prompt", "completion", "tools")
 
 
 def read_rows(
@@ -21,11 +26,14 @@ def read_rows(
 
     Column names come out trimmed and in lower case. Empty cells, and rows that are all empty, are left out.
     """
-    rows = _read_file(Path(source), columns) if isinstance(source, str | PathLike) else _numbered("", source)
+    if isinstance(source, str | PathLike):
+        rows = _read_file(Path(source).expanduser(), columns)
+    else:
+        rows = _numbered("", map(_unpadded, source) if hasattr(source, "features") else source)  # a datasets table
     for place, raw in rows:
         if not isinstance(raw, Mapping):
             raise ValueError(f'{place}: expected an object such as {{"{columns[0]}": ...}}, got {type(raw).__name__}')
-        row = {_name(key): value for key, value in raw.items() if value is not None and value != ""}
+        row = {_name(key): _listed(value) for key, value in raw.items() if not _is_empty(value)}
         if len({_name(key) for key in raw}) < len(raw):
             raise ValueError(f"{place}: two columns differ only in letter case or spacing: {list(raw)}")
         if row.keys().isdisjoint(columns):
@@ -34,54 +42,71 @@ def read_rows(
         yield place, row
 
 
-def _read_file(path: Path, columns: Sequence[str]) -> Rows:
+def _read_file(path: Path, columns: Sequence[str]) -> Placed:
+    """Only a JSON file that is not a row to a line is ever held whole."""
     kind = path.suffix.lower()
     try:
         if kind == ".parquet":
-            yield from _numbered(f"{path}, ", pq.read_table(path).to_pylist(maps_as_pydicts="strict"))
-        elif kind in (".jsonl", ".ndjson", ".json"):
-            yield from _read_json(path, path.read_text(encoding="utf-8-sig"))
-        elif kind in (".csv", ".tsv"):
-            yield from _read_csv(path, path.read_text(encoding="utf-8-sig"), columns)
+            yield from _numbered(f"{path}, ", _read_parquet(path))
+        elif kind in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
+            with path.open(encoding="utf-8-sig") as file:
+                yield from _read_json(path, file) if "json" in kind else _read_csv(path, file, columns)
         else:
             raise ValueError(f"{path}: expected a .jsonl, .json, .csv, .tsv or .parquet file")
     except FileNotFoundError as error:
         raise ValueError(f"{path}: no such file") from error
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
+        with path.open(encoding="utf-8", errors="replace") as file:
+            line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 1)
         raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
     except (OSError, pa.ArrowException) as error:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _read_json(path: Path, text: str) -> Rows:
+def _read_parquet(path: Path) -> Iterator[Any]:
+    for part in sorted(path.rglob("*.parquet")) if path.is_dir() else [path]:
+        with pq.ParquetFile(part) as file:
+            for batch in file.iter_batches(_PARQUET_ROWS):
+                yield from map(_unpadded, batch.to_pylist(maps_as_pydicts="strict"))
+
+
+def _read_json(path: Path, file: TextIO) -> Placed:
     """One array, or objects one after another, whether or not each keeps to a line."""
-    decoder, position, line = json.JSONDecoder(), 0, 1
+    for line, text in enumerate(file, 1):
+        try:
+            yield from _json_rows(path, line, json.loads(text)) if text.strip() else ()
+        except json.JSONDecodeError:
+            break
+    else:
+        return
+    text, decoder, position = text + file.read(), json.JSONDecoder(), 0
     while (start := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
         line += text.count("\n", position, start)
         try:
             value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             # An object that is never closed fails only on the next row's line.
-            at = error.lineno if text[start] == "[" else line
+            at = line + text.count("\n", start, error.pos) if text[start] == "[" else line
             raise ValueError(f"{path}, line {at}: not valid JSON ({error.msg})") from error
-        if isinstance(value, list):
-            yield from _numbered(f"{path}, ", value)
-        else:
-            yield f"{path}, line {line}", value
+        yield from _json_rows(path, line, value)
         line += text.count("\n", start, position)
 
 
-def _read_csv(path: Path, text: str, columns: Sequence[str]) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+def _json_rows(path: Path, line: int, value: Any) -> Iterable[tuple[str, Any]]:
+    return _numbered(f"{path}, ", value) if isinstance(value, list) else [(f"{path}, line {line}", value)]
+
+
+def _read_csv(path: Path, file: TextIO, columns: Sequence[str]) -> Placed:
+    csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
     # The header names the separator. Prompts are prose, so their own punctuation says nothing.
-    first = next((line for line in io.StringIO(text) if line.strip(",;|\t \n")), "")
+    first = next((line for line in file if line.strip(",;|\t \n")), "")
     separators = [each for each in ",;\t|" if _has_any(next(csv.reader([first], delimiter=each), []), columns)]
     if not separators:
         wanted = " or ".join(columns)
         raise ValueError(f"{path}: the first row must be a header with a {wanted} column, got {first.strip()[:60]!r}")
     separator = "\t" if path.suffix.lower() == ".tsv" and "\t" in separators else separators[0]
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+    file.seek(0)
+    reader = csv.reader(file, delimiter=separator, strict=True)
     header: list[str] = []
     line = 1
     try:
@@ -102,7 +127,27 @@ def _read_csv(path: Path, text: str, columns: Sequence[str]) -> Rows:
         raise ValueError(f"{path}, line {line}: not valid CSV ({error})") from error
 
 
-def _numbered(prefix: str, rows: Iterable[Any]) -> Rows:
+def _unpadded(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Arrow gives every object of a column every key: one tool's arguments turn up in another's call, as nulls."""
+    return {key: _without_nulls(value) if _name(key) in _RENDERED else value for key, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _is_empty(value: Any) -> bool:
+    """pandas has NaN for an empty cell."""
+    return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _numbered(prefix: str, rows: Iterable[Any]) -> Placed:
     return ((f"{prefix}row {number}", row) for number, row in enumerate(rows, 1))
 
 
