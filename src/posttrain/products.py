@@ -5,6 +5,7 @@ cuBLAS multiplies 16-bit operands into fp32 directly. Elsewhere the large operan
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -15,7 +16,15 @@ _PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get
 # oneDNN adds up to 1024 terms in one run, which more than doubles the error of a KL gradient near agreement.
 _LONGEST_SUM = 288
 
+# Below this many multiplications, the calls that feed oneDNN take longer than it saves.
+_LEAST_ONEDNN_WORK = 1 << 21
+
 TILE_ROWS = 512
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Within it these products keep the dtypes that they are given."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -31,13 +40,16 @@ def project(inputs: Tensor, weight: Tensor, out: Tensor) -> None:
         torch.mm(inputs, weight.T, out_dtype=out.dtype, out=out)
         return
     inputs = inputs.to(out.dtype)
-    if not uses_onednn(inputs):
-        for rows, tile in _tiles(weight, inputs):
+    if not _worth_onednn(inputs, weight.shape[0]):
+        if weight.dtype == out.dtype:
+            torch.mm(inputs, weight.T, out=out)
+            return
+        for rows, tile in _tiles(weight, out.dtype):
             torch.mm(inputs, tile.T, out=out[:, rows])
         return
     run = math.ceil(inputs.shape[1] / math.ceil(inputs.shape[1] / _LONGEST_SUM) / 32) * 32
     pieces = [piece.contiguous() for piece in inputs.split(run, dim=1)]
-    for rows, tile in _tiles(weight, inputs):
+    for rows, tile in _tiles(weight, out.dtype):
         parts = (linear(piece, part.contiguous()) for piece, part in zip(pieces, tile.split(run, dim=1), strict=True))
         total = next(parts)
         for _ in pieces[2:]:
@@ -49,8 +61,10 @@ def input_gradient(grad: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """`grad[n, V] @ weight[V, H]`, computed in `dtype`."""
     if _widens_in_product(grad, dtype):
         return torch.mm(grad, weight, out_dtype=dtype)
+    if grad.dtype == weight.dtype == dtype and not _worth_onednn(grad, weight.shape[1]):
+        return torch.mm(grad, weight)
     total = grad.new_zeros((len(grad), weight.shape[1]), dtype=dtype)
-    for rows, tile in _tiles(weight, total):
+    for rows, tile in _tiles(weight, dtype):
         total += linear(grad[:, rows].to(dtype), tile.T)
     return total
 
@@ -62,7 +76,7 @@ def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor, *, overwrit
         torch.addmm(total, grad.T, inputs, out_dtype=total.dtype, beta=beta, out=total)
         return
     grad, inputs = grad.to(total.dtype), inputs.to(total.dtype)
-    if not uses_onednn(inputs):
+    if not _worth_onednn(inputs, total.shape[0]):
         total.addmm_(grad.T, inputs, beta=beta)
         return
     inputs = inputs.to_mkldnn()
@@ -78,14 +92,15 @@ def uses_onednn(operand: Tensor) -> bool:
     return _PREFER_ONEDNN and operand.is_cpu and operand.dtype == torch.float32 and operand.numel() > 0
 
 
+def _worth_onednn(operand: Tensor, other_size: int) -> bool:
+    return operand.numel() * other_size >= _LEAST_ONEDNN_WORK and uses_onednn(operand)
+
+
 def _widens_in_product(operand: Tensor, dtype: torch.dtype) -> bool:
     return operand.is_cuda and operand.dtype.itemsize == 2 and dtype == torch.float32
 
 
-def _tiles(weight: Tensor, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Rows of `weight` in the dtype of `like`: all at once, unless that takes a copy or oneDNN's own output."""
-    whole = weight.dtype == like.dtype and not uses_onednn(like)
-    step = len(weight) if whole else TILE_ROWS
-    for start in range(0, len(weight), step):
-        rows = slice(start, start + step)
-        yield rows, weight[rows].to(like.dtype).contiguous()
+def _tiles(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    for start in range(0, len(weight), TILE_ROWS):
+        rows = slice(start, start + TILE_ROWS)
+        yield rows, weight[rows].to(dtype).contiguous()

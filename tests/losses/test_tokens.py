@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 from posttrain import products
 from posttrain.losses import Head, fused_cross_entropy, fused_log_probs
@@ -69,6 +71,7 @@ def test_an_empty_row_of_the_support_is_the_whole_vocabulary(device, dtype, whol
 @pytest.mark.parametrize("support", [None, 12, 300])
 def test_many_chunks_and_tiles(monkeypatch, onednn, support):
     monkeypatch.setattr(products, "_PREFER_ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(products, "_LEAST_ONEDNN_WORK", 1)
     assert_accurate(random_loss(GRPO, 600, 24, 2301, bias=True, support=support))
 
 
@@ -255,6 +258,26 @@ def test_compiles_as_one_graph(hardware, kind, dynamic):
     assert_same_bits(problem.fused(run), problem.fused())
 
 
+@kinds
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_under_checkpointing(kind, reentrant):
+    problem = random_loss(kind, 6, 8, 70)
+    (hidden, weight), _ = problem.leaves()
+
+    def loss(hidden, weight):
+        out = kind.function(hidden, Head(weight), problem.targets, **problem.options)
+        return out["loss"] if kind is LogProbs else out.loss
+
+    checkpoint(loss, hidden, weight, use_reentrant=reentrant).backward()
+    torch.testing.assert_close([hidden.grad, weight.grad], problem.fused().grads, rtol=0, atol=0)
+
+
+def test_fake_tensors_get_shapes():
+    with FakeTensorMode():
+        out = fused_cross_entropy(torch.empty(5, 8), Head(torch.empty(9, 8)), torch.empty(5, dtype=torch.long))
+    assert [each.shape for each in out] == [(), (5,), (5,)]
+
+
 BAD_INPUTS = {
     r"^hidden must have shape": lambda p: replace(p, hidden=p.hidden[None]),
     r"^head.weight has width 7": lambda p: replace(p, head=Head(torch.randn(20, 7))),
@@ -271,6 +294,7 @@ BAD_INPUTS = {
     r"^support must hold ids .* row 0": lambda p: with_options(p, support=torch.arange(-2, 20).expand(4, -1)),
     r"^support lacks the id": lambda p: with_options(p, support=(p.targets[:, None] + 1) % 20),
     r"^temperature": lambda p: with_options(p, temperature=0.0),
+    r"^vocab_size must be an integer": lambda p: with_options(p, vocab_size=20.0),
     r"^vocab_size": lambda p: with_options(p, vocab_size=21),
     r"^workspace_bytes": lambda p: with_options(p, workspace_bytes=100),
 }

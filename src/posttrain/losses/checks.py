@@ -1,7 +1,7 @@
 """Checks of arguments. All but `check_values` need no values, and so also run while torch.compile traces."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 
 import numpy as np
 import torch
@@ -42,8 +42,8 @@ def check_ids(name: str, tensor: Tensor, shape: tuple[int | str, ...], device: t
 
 def check_values(name: str, values: np.ndarray, unit: str, *, negative: bool = True) -> None:
     """`values` has one entry for each `unit`."""
-    bad = np.flatnonzero(~np.isfinite(values) | ((values < 0) & (not negative)))
-    if bad.size:
+    good = np.isfinite(values) if negative else np.isfinite(values) & (values >= 0)
+    if (bad := (~good).nonzero()[0]).size:
         rule = "finite" if negative else "finite and not negative"
         raise ValueError(f"{name} must be {rule}, got {values[bad[0]]} at {unit} {bad[0]}")
 
@@ -67,6 +67,8 @@ def check_head(name: str, head: Head, hidden: Tensor, vocab_size: int | None) ->
         raise ValueError(f"{name}.weight has width {width}, but its hidden states have width {hidden.shape[1]}")
     if rows == 0:
         raise ValueError(f"{name}.weight has no rows")
+    if vocab_size is not None and not isinstance(vocab_size, Integral | torch.SymInt):
+        raise ValueError(f"vocab_size must be an integer, got {vocab_size!r}")
     if vocab_size is not None and not 0 < vocab_size <= rows:
         raise ValueError(f"vocab_size must be from 1 to the {rows} rows of {name}.weight, got {vocab_size}")
     if head.bias is not None:

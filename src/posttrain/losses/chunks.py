@@ -11,7 +11,7 @@ from torch import Tensor
 from posttrain import products
 from posttrain.backend import use_triton
 from posttrain.losses.gradients import HeadGradients
-from posttrain.losses.head import Head
+from posttrain.losses.head import Head, first_rows
 from posttrain.losses.workspace import chunk_height, logit_buffers
 from posttrain_kernels.logits import BANNED, Logits
 
@@ -25,7 +25,8 @@ def autocast_dtype(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
 
 
 def split_evenly(tokens: np.ndarray, max_rows: int) -> list[np.ndarray]:
-    return np.array_split(tokens, -(-len(tokens) // max_rows)) if len(tokens) else []
+    count = -(-len(tokens) // max_rows)
+    return np.array_split(tokens, count) if count > 1 else [tokens] * count
 
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
@@ -49,14 +50,14 @@ class Projection:
 
     def operand(self, tokens: Tensor) -> Tensor:
         rows = self.hidden.index_select(0, tokens)
-        return rows.to(autocast_dtype(rows, self.autocast)).to(self.operand_dtype)
+        return (rows if self.autocast is None else rows.to(autocast_dtype(rows, self.autocast))).to(self.operand_dtype)
 
     def finite_bias(self, dtype: torch.dtype) -> Tensor | None:
         bias = self.head.bias
         return None if bias is None else bias[: self.vocab_size].to(dtype).clamp(min=BANNED).contiguous()
 
     def project(self, operand: Tensor, out: Tensor) -> Logits:
-        products.project(operand, self.head.weight[: self.vocab_size], out)
+        products.project(operand, first_rows(self.head.weight, self.vocab_size), out)
         return Logits(out, self.finite_bias(out.dtype), self.head.scale, self.head.softcap, self.temperature)
 
 
@@ -96,8 +97,9 @@ class ChunkLoop:
         """Each of `chunks` holds at most `height` token numbers. Its space is reused for the next."""
         if not chunks:
             return
-        with logit_buffers(max(map(len, chunks)), self.student.vocab_size, self._dtypes, self.device) as whole:
+        tallest = max(tokens.shape[0] for tokens in chunks)
+        with logit_buffers(tallest, self.student.vocab_size, self._dtypes, self.device) as whole:
             for tokens in chunks:
-                parts = [buffer[: len(tokens)] for buffer in whole]
+                parts = [first_rows(buffer, tokens.shape[0]) for buffer in whole]
                 grad = parts[-1 if self.triton else 0] if self.trains else None
                 yield ChunkSpace(tokens, self.student.operand(tokens), parts[: self._buffers], grad)

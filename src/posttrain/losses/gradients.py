@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from posttrain import products
-from posttrain.losses.head import HeadRows
+from posttrain.losses.head import HeadRows, first_rows
 from posttrain.memory import allocate
 
 # With the heaviest token at this weight, the kernels' row scales keep fp16 hidden states mid-range.
@@ -24,12 +24,12 @@ class HeadGradients:
         self, hidden: Tensor, weight: Tensor, vocab_size: int, needed: Sequence[bool], dtype: torch.dtype, *, fp16: bool
     ) -> None:
         self._needs_hidden, self._needs_weight, self._needs_bias = needed
-        self._head, self._fp16 = weight[:vocab_size], fp16
+        self._head, self._fp16 = first_rows(weight, vocab_size), fp16
         self._untouched = True
         self.factor = hidden.new_ones((), dtype=dtype)
         self.hidden = self.factor.new_zeros(hidden.shape if self._needs_hidden else (0,))
         self.weight = allocate(weight.shape if self._needs_weight else (0,), dtype, hidden.device)
-        self.bias = self.factor.new_zeros(len(weight) if self._needs_bias else 0)
+        self.bias = self.factor.new_zeros(weight.shape[0] if self._needs_bias else 0)
 
     def fit(self, row_weight: Tensor) -> Tensor:
         """`row_weight / factor`. For fp16 products `factor` first grows to suit, which takes a pass over the sums."""
@@ -65,8 +65,10 @@ class HeadGradients:
 
     def finish(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The three sums, with the rows that no chunk wrote cleared, and their factor."""
+        written = 0 if self._untouched else self._head.shape[0]
         for total in (self.weight, self.bias):
-            total[0 if self._untouched else len(self._head) :].zero_()
+            if written < total.shape[0]:
+                total[written:].zero_()
         return self.hidden, self.weight, self.bias, self.factor
 
     def _input_gradient(self, grad: Tensor, head_rows: HeadRows | None) -> Tensor:
@@ -78,7 +80,7 @@ class HeadGradients:
         return total
 
     def _accumulate(self, total: Tensor, grad: Tensor, inputs: Tensor, head_rows: HeadRows | None) -> None:
-        total = total[: len(self._head)]
+        total = first_rows(total, self._head.shape[0])
         if head_rows is None:
             products.add_weight_gradient(total, grad, inputs, overwrite=self._untouched)
             return
@@ -94,7 +96,7 @@ class KnownGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: Tensor, known: list[Tensor]
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: Tensor, known: Sequence[Tensor]
     ) -> Tensor:
         inputs = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ctx.dtypes = [tensor.dtype if needed and tensor is not None else None for tensor, needed in inputs]

@@ -14,7 +14,7 @@ from posttrain.losses.chunks import result_dtype
 from posttrain.losses.grpo_chunks import GRPOProblem, solve_grpo
 from posttrain.losses.head import Head
 from posttrain.losses.objective import GRPOObjective
-from posttrain.losses.operators import fake_outputs, needed_gradients, register_known_gradients
+from posttrain.losses.operators import fake_outputs, needed_gradients
 from posttrain.losses.token_inputs import TokenInputs, check_token_inputs, token_operator
 
 _DEFAULT_OBJECTIVE = GRPOObjective()
@@ -92,12 +92,7 @@ def _as_tensor(name: str, values: Any, dtype: torch.dtype | None) -> Tensor:
     return torch.tensor(values, dtype=dtype)
 
 
-@token_operator(
-    "fused_grpo",
-    "Tensor lengths, Tensor advantages, Tensor sequence_weight, Tensor old, Tensor? ref, float[] objective",
-    outputs=10,
-)
-def _grpo_op(inputs: TokenInputs, *rest: Any) -> tuple[Tensor, ...]:
+def _grpo(inputs: TokenInputs, *rest: Any) -> tuple[Tensor, ...]:
     *per_sequence, old, ref, settings, needs_grad = rest
     lengths, advantages, weights = (each.cpu().numpy() for each in per_sequence)
     check_values("lengths", lengths, "sequence", negative=False)
@@ -105,7 +100,7 @@ def _grpo_op(inputs: TokenInputs, *rest: Any) -> tuple[Tensor, ...]:
         raise ValueError(f"lengths must sum to the {len(old)} rows of hidden, got {lengths.sum()}")
     check_values("sequence_weight", weights, "sequence", negative=False)
     weights = np.where(lengths > 0, weights, 0)
-    advantages, counted = np.where(weights > 0, advantages, 0), np.repeat(weights > 0, lengths)
+    advantages, counted = np.where(weights > 0, advantages, 0), (weights > 0).repeat(lengths)
     check_values("advantages", advantages, "sequence")
     for name, values in (("old_log_probs", old), ("ref_log_probs", ref)):
         if values is not None:
@@ -119,7 +114,6 @@ def _grpo_op(inputs: TokenInputs, *rest: Any) -> tuple[Tensor, ...]:
     return loss, scorer.exact_log_probs(), scorer.entropy, kl, clipped, masked, *scorer.gradients.finish()
 
 
-@_grpo_op.register_fake
 def _shapes(*flat: Any) -> tuple[Tensor, ...]:
     loss, log_probs, entropy, *gradients = fake_outputs(*flat)
     lengths = flat[len(TokenInputs._fields)]
@@ -127,4 +121,5 @@ def _shapes(*flat: Any) -> tuple[Tensor, ...]:
     return loss, log_probs, entropy, torch.empty_like(entropy), *flags, *gradients
 
 
-register_known_gradients(_grpo_op)
+_ARGUMENTS = "Tensor lengths, Tensor advantages, Tensor sequence_weight, Tensor old, Tensor? ref, float[] objective"
+_grpo_op = token_operator("fused_grpo", [_ARGUMENTS], 10, _grpo, _shapes)

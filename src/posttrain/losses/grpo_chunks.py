@@ -6,7 +6,6 @@ whole sequence's. Such a sequence is kept within one chunk. One too long for tha
 
 import heapq
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +27,7 @@ class GRPOProblem:
 
     def tokens_of(self, sequences: np.ndarray) -> np.ndarray:
         """The token numbers of the sequences where [S] booleans are true."""
-        return np.flatnonzero(np.repeat(sequences, self.lengths))
+        return sequences.repeat(self.lengths).nonzero()[0]
 
 
 def solve_grpo(problem: GRPOProblem, scorer: TokenScorer) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -57,7 +56,8 @@ def solve_grpo(problem: GRPOProblem, scorer: TokenScorer) -> tuple[Tensor, Tenso
     whole = [np.arange(stops[each] - problem.lengths[each], stops[each]) for each in np.flatnonzero(short & trained)]
     scorer.score_chunks(pack_chunks(whole, problem.tokens_of(trained & ~doubtful), scorer.height), weigh)
     scorer.score(problem.tokens_of(counted & ~trained))
-    formula.decide_masks(short)
+    if not scorer.trains:  # or the last chunk has decided them all
+        formula.decide_masks(short)
     return *formula.results(), formula.masked
 
 
@@ -80,22 +80,15 @@ def pack_chunks(whole: list[np.ndarray], loose: np.ndarray, max_rows: int) -> li
     return [tokens for tokens in map(np.concatenate, chunks) if len(tokens)]
 
 
-class _Terms(NamedTuple):
-    loss: Tensor  # weighted, like `pull`
-    pull: Tensor  # the loss's derivative by the negative log-probability
-    kl: Tensor
-    clipped: Tensor
-
-
 class _Formula:
     """Reads `log_probs` [N] as the scorer fills it."""
 
     def __init__(self, problem: GRPOProblem, log_probs: Tensor) -> None:
         lengths, device = problem.lengths, log_probs.device
         self._problem, self._log_probs, self._lengths = problem, log_probs, upload(lengths, device)
-        self._sequence = upload(np.repeat(np.arange(len(lengths)), lengths), device)
-        self._advantages = upload(problem.advantages, device).to(log_probs.dtype)
-        self._token_weight = upload(problem.weights / np.maximum(lengths, 1), device).to(log_probs.dtype)
+        self._sequence = upload(np.arange(len(lengths)).repeat(lengths), device)
+        per_token = np.array([problem.advantages, problem.weights / np.maximum(lengths, 1)]).repeat(lengths, axis=1)
+        self._advantage, self._weight = upload(per_token, device).to(log_probs.dtype).unbind()
         self.masked = torch.zeros(len(lengths), dtype=torch.bool, device=device)
 
     def decide_masks(self, sequences: np.ndarray) -> None:
@@ -107,28 +100,32 @@ class _Formula:
         self.masked = torch.where(upload(sequences, drift.device), drift > delta, self.masked)
 
     def weigh(self, tokens: Tensor) -> Tensor:
-        return self._terms(tokens).pull
+        """The loss's derivative by the negative log-probability."""
+        problem, log_probs = self._problem, self._log_probs[tokens]
+        ratio = (log_probs - problem.old_log_probs[tokens]).exp()
+        gain, clipped = self._policy_term(ratio, self._advantage[tokens], self._sequence[tokens])
+        pull = gain.masked_fill_(clipped, 0)
+        if problem.objective.beta and problem.ref_log_probs is not None:
+            pull.addcmul_(ratio, problem.ref_log_probs[tokens] - log_probs, value=problem.objective.beta)
+        return pull.mul_(self._weight[tokens])
 
     def results(self) -> tuple[Tensor, Tensor, Tensor]:
-        terms, counted = self._terms(slice(None)), self._token_weight[self._sequence] > 0
-        return terms.loss.where(counted, 0.0).sum(), terms.kl.where(counted, 0.0), terms.clipped
-
-    def _terms(self, tokens: Tensor | slice) -> _Terms:
-        problem, objective, sequence = self._problem, self._problem.objective, self._sequence[tokens]
-        log_probs, old, advantage = self._log_probs[tokens], problem.old_log_probs[tokens], self._advantages[sequence]
-        ratio = (log_probs - old).exp()
-        low, high = 1 - objective.clip_low, 1 + objective.clip_high
-        clipped = ((advantage < 0) & (ratio < low)) | ((advantage > 0) & (ratio > high))
-        # Selected rather than multiplied by zero, because a ratio may have overflowed.
-        silent = self.masked[sequence] | (advantage == 0)
-        gain = torch.where(silent, 0.0, advantage * torch.where(clipped, ratio.clamp(low, high), ratio))
-        pull, kl = gain.masked_fill(clipped, 0), torch.zeros_like(gain)
-        if problem.ref_log_probs is not None:
-            ref = problem.ref_log_probs[tokens]
-            gap = ref - log_probs
+        """The loss, `kl` and `clipped`."""
+        old, ref, beta = self._problem.old_log_probs, self._problem.ref_log_probs, self._problem.objective.beta
+        ratio = (self._log_probs - old).exp()
+        gain, clipped = self._policy_term(ratio, self._advantage, self._sequence)
+        if ref is None:
+            kl = torch.zeros_like(gain)
+        else:
+            gap = ref - self._log_probs
             # The first form keeps its digits near zero. The second stays finite where the policy's probability is 0.
             kl = torch.where(gap < 1, ratio * (gap.expm1() - gap), (ref - old).exp() - ratio * (1 + gap))
-            if objective.beta:
-                gain, pull = gain - objective.beta * kl, pull + objective.beta * ratio * gap
-        weight = self._token_weight[sequence]
-        return _Terms(-weight * gain, weight * pull, kl, clipped)
+            kl.masked_fill_(self._weight == 0, 0)
+        return (self._weight * (beta * kl - gain if beta else -gain)).sum(), kl, clipped
+
+    def _policy_term(self, ratio: Tensor, advantage: Tensor, sequence: Tensor) -> tuple[Tensor, Tensor]:
+        """M * min(r * A, clip(r) * A), and where the second is less."""
+        objective = self._problem.objective
+        free, bounded = advantage * ratio, advantage * ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
+        # Filled rather than multiplied by zero, because a ratio may have overflowed.
+        return torch.minimum(free, bounded).masked_fill_(self.masked[sequence] | (advantage == 0), 0), bounded < free

@@ -30,6 +30,11 @@ class Head:
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
 
+def first_rows(tensor: Tensor, count: int) -> Tensor:
+    """A view costs as much as a small operation, and most calls need none."""
+    return tensor if tensor.shape[0] == count else tensor[:count]
+
+
 @dataclass(frozen=True, eq=False)
 class HeadRows:
     """Distinct rows of a head that stand for all of it in a chunk's products."""

@@ -75,7 +75,7 @@ class _ChunkScorer:
             target = self._project_teacher(index, chunk.tokens[rows], teacher[rows])
             own, own_grad = logits._replace(products=student[rows]), None if grad is None else grad[rows]
             parts.append(self._steps.score(own, target, None, weight[rows], own_grad))
-        return RowResults(*map(torch.cat, zip(*parts, strict=True)))
+        return parts[0] if len(parts) == 1 else RowResults(*map(torch.cat, zip(*parts, strict=True)))
 
     def _mix_teachers(self, chunk: Chunk, scratch: Tensor, mix: Tensor) -> Tensor:
         """Fold the chunk's teachers into `mix`. Returns what each row's loss lacks when scored against that."""

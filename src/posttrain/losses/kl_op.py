@@ -3,20 +3,20 @@
 import torch
 from torch import Tensor
 from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
+from torch.library import infer_schema
 
 from posttrain.losses.chunks import Projection, autocast_dtype
 from posttrain.losses.head import Head
 from posttrain.losses.kl_chunks import KLProblem, solve_in_chunks
 from posttrain.losses.kl_plan import find_active
-from posttrain.losses.operators import fake_outputs, register_known_gradients
+from posttrain.losses.operators import define_operator, fake_outputs
 from posttrain.losses.shards import rows_of_shard
 
 # loss, per_token, entropy; then the gradients for hidden, weight and bias, and the factor that they all lack
 _Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-@torch.library.custom_op("posttrain::fused_kl", mutates_args=())
-def fused_kl_op(
+def _fused_kl(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -45,12 +45,9 @@ def fused_kl_op(
     sides = zip((hidden, *teacher_hiddens), heads, strict=True)
     student, *teachers = (Projection(states, head, rows, temperature, autocast) for states, head in sides)
     problem = KLProblem(student, teachers, teacher_weight, token_weight, reverse, group)
-    with torch.autocast(hidden.device.type, enabled=False):
-        active = find_active(teacher_weight, token_weight)
-        per_token, entropy, gradients = solve_in_chunks(problem, active, needs_grad, workspace_bytes or None)
-        loss = (token_weight * per_token).sum()
-    return loss, per_token, entropy, *gradients.finish()
+    active = find_active(teacher_weight, token_weight)
+    per_token, entropy, gradients = solve_in_chunks(problem, active, needs_grad, workspace_bytes or None)
+    return (token_weight * per_token).sum(), per_token, entropy, *gradients.finish()
 
 
-fused_kl_op.register_fake(fake_outputs)
-register_known_gradients(fused_kl_op)
+fused_kl_op = define_operator("fused_kl", infer_schema(_fused_kl, mutates_args=()), _fused_kl, fake_outputs)

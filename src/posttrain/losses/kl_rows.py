@@ -26,7 +26,7 @@ def kl_rows(
     weight = row_weight * LN2 if reverse else row_weight
     sums[4:] = 0
     for rows, (s, s_mass, t, t_mass) in blocks(student.products, scratch_buffers=4):
-        s_total, t_total, s_moment, gap, s_shift, t_shift = sums[:, rows]
+        s_total, t_total, s_moment, gap, s_shift, t_shift = sums[:, rows].unbind()
         slope = centre(student, rows, s, s_shift, with_slope=grad is not None)
         exponentiate(s, s_mass, s_total)
         if not mixed:
@@ -57,7 +57,7 @@ def kl_rows(
             t.mul_(weight[rows, None]).addcmul_(s_mass, tilt[rows, None])
         torch.hardshrink(t if slope is None else t.mul_(slope), negligible(t), out=grad[rows])
 
-    s_total, t_total, s_moment, gap, s_shift, t_shift = sums.squeeze(2)
+    s_total, t_total, s_moment, gap, s_shift, t_shift = sums.squeeze(2).unbind()
     first, second = (s_total, t_total) if reverse else (t_total, s_total)
     loss = gap / first * LN2 + torch.log(s_total if mixed and not reverse else second / first)
     entropy = s_total.log() - s_moment / s_total * LN2
@@ -75,7 +75,7 @@ def mix_teacher(
     """
     sums = shares.new_empty((3, len(shares), 1))
     for rows, (t, mass) in blocks(teacher.products, scratch_buffers=2):
-        total, moment, shift = sums[:, rows]
+        total, moment, shift = sums[:, rows].unbind()
         centre(teacher, rows, t, shift)
         exponentiate(t, mass, total)
         part, share = t, shares[rows].unsqueeze(1)
@@ -88,5 +88,5 @@ def mix_teacher(
             torch.mul(part, share, out=mix[rows])
         else:
             mix[rows].addcmul_(part, share)
-    total, moment, _ = sums.squeeze(2)
+    total, moment, _ = sums.squeeze(2).unbind()
     return shares * (total.log() if reverse else moment / total * LN2 - total.log())

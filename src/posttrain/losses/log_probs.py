@@ -10,7 +10,7 @@ from posttrain.losses.checks import check_tensor, check_values
 from posttrain.losses.chunks import result_dtype
 from posttrain.losses.gradients import scale_saved_gradients
 from posttrain.losses.head import Head
-from posttrain.losses.operators import fake_outputs, gradient_dtypes, needed_gradients, register_known_gradients
+from posttrain.losses.operators import fake_outputs, gradient_dtypes, needed_gradients
 from posttrain.losses.token_inputs import TokenInputs, check_token_inputs, token_operator
 
 _ONLY_HIDDEN = [True, False, False]
@@ -78,25 +78,19 @@ def fused_cross_entropy(
     return CrossEntropyOutput(*outputs[:3])
 
 
-@token_operator("fused_cross_entropy", "Tensor token_weight, bool check_weight", outputs=7)
-def _cross_entropy_op(
+def _cross_entropy(
     inputs: TokenInputs, token_weight: Tensor, check_weight: bool, needs_grad: list[bool]
 ) -> tuple[Tensor, ...]:
     weights = token_weight.cpu().numpy()
     if check_weight:
         check_values("token_weight", weights, "token", negative=False)
     scorer = inputs.scorer(weights != 0, needs_grad)
-    scorer.score(np.flatnonzero(weights), lambda tokens: token_weight.index_select(0, tokens))
+    scorer.score(weights.nonzero()[0], lambda tokens: token_weight.index_select(0, tokens))
     log_probs = scorer.exact_log_probs()
     return (token_weight * -log_probs).sum(), log_probs, scorer.entropy, *scorer.gradients.finish()
 
 
-_cross_entropy_op.register_fake(fake_outputs)
-register_known_gradients(_cross_entropy_op)
-
-
-@token_operator("fused_log_probs", "", outputs=2)
-def _log_probs_op(inputs: TokenInputs, needs_grad: list[bool]) -> tuple[Tensor, Tensor]:
+def _log_probs(inputs: TokenInputs, needs_grad: list[bool]) -> tuple[Tensor, Tensor]:
     """Under a frozen head it also returns each token's gradient for its own hidden state, which saves a product."""
     count = len(inputs.hidden)
     scorer = inputs.scorer(np.ones(count, bool), needs_grad if needs_grad == _ONLY_HIDDEN else [False] * 3)
@@ -105,7 +99,6 @@ def _log_probs_op(inputs: TokenInputs, needs_grad: list[bool]) -> tuple[Tensor, 
     return scorer.exact_log_probs(), rows.mul_(factor)
 
 
-@_log_probs_op.register_fake
 def _log_probs_shapes(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     _, log_probs, _, rows, *_ = fake_outputs(hidden, weight, [rest[-1] == _ONLY_HIDDEN, False, False])
     return log_probs, rows
@@ -130,4 +123,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor |
     return *scale_saved_gradients(gradients, ctx.dtypes, factor), *constants
 
 
-_log_probs_op.register_autograd(_backward, setup_context=_save)
+_cross_entropy_op = token_operator(
+    "fused_cross_entropy", ["Tensor token_weight", "bool check_weight"], 7, _cross_entropy, fake_outputs
+)
+_log_probs_op = token_operator("fused_log_probs", [], 2, _log_probs, _log_probs_shapes, (_save, _backward))

@@ -4,15 +4,18 @@ Such an operator takes hidden, weight and bias first and `needs_grad` last. It r
 gradients of those three and the factor that they all lack.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import CustomOpDef
 
 from posttrain.losses.chunks import result_dtype
-from posttrain.losses.gradients import scale_saved_gradients
+from posttrain.losses.gradients import KnownGradients, scale_saved_gradients
 from posttrain.losses.head import Head
+from posttrain.products import without_autocast
+
+Operator = Callable[..., tuple[Tensor, ...]]
 
 
 def needed_gradients(hidden: Tensor, head: Head) -> list[bool]:
@@ -37,8 +40,32 @@ def gradient_dtypes(inputs: tuple[Any, ...]) -> list[torch.dtype | None]:
     return [tensor.dtype if needed else None for tensor, needed in zip(inputs, inputs[-1], strict=False)]
 
 
-def register_known_gradients(operator: CustomOpDef) -> None:
-    operator.register_autograd(_backward, setup_context=_save)
+def define_operator(
+    name: str, schema: str, body: Operator, shapes: Operator, autograd: tuple[Callable[..., Any], ...] | None = None
+) -> Operator:
+    """`body`, run without autocast. `autograd` is a setup and a backward function, if its gradients are not known.
+
+    Where nothing traces the call it goes round torch's dispatcher, which costs as much as a small loss.
+    """
+
+    def run(*flat: Any) -> tuple[Tensor, ...]:
+        with without_autocast(flat[0].device):
+            return body(*flat)
+
+    operator = torch.library.custom_op(f"posttrain::{name}", run, mutates_args=(), schema=schema)
+    operator.register_fake(shapes)
+    save, backward = autograd or (_save, _backward)
+    operator.register_autograd(backward, setup_context=save)
+
+    def call(*flat: Any) -> tuple[Tensor, ...]:
+        trains = torch.is_grad_enabled() and any(flat[-1])
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or (trains and autograd):
+            return operator(*flat)
+        with torch.no_grad():
+            outputs = run(*flat)
+        return (KnownGradients.apply(*flat[:3], outputs[0], outputs[-4:]), *outputs[1:]) if trains else outputs
+
+    return call
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

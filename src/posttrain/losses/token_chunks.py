@@ -52,10 +52,10 @@ class TokenScorer:
         room = width if support is None else width + 3 * support.ids.shape[1]
         self._loop = loop = ChunkLoop(student, needs_grad, workspace_bytes, buffers=1, width=room)
         self._token_ids, self._support, self._backend = token_ids, support, _choose_backend(loop.triton)
-        self._tile = gathered_rows(workspace_bytes, width, loop.device)
+        self._tile = 0 if support is None else gathered_rows(workspace_bytes, width, loop.device)
         self.trains, self.gradients = loop.trains, loop.gradients
         self.height = loop.height if support is None else support.height(loop.height, student.vocab_size)
-        self.log_probs = student.hidden.new_zeros(len(token_ids), dtype=loop.dtype)
+        self.log_probs = student.hidden.new_zeros(token_ids.shape, dtype=loop.dtype)
         self.entropy = torch.zeros_like(self.log_probs)
 
     def score(self, tokens: np.ndarray, weigh: Weigh | None = None) -> None:
@@ -64,16 +64,16 @@ class TokenScorer:
 
     def score_chunks(self, chunks: list[np.ndarray], weigh: Weigh | None) -> None:
         weigh, support = weigh if self.trains else None, self._support
-        limited = [np.zeros(len(each), bool) if support is None else support.limited[each] for each in chunks]
-        ordered = [
-            upload(np.concatenate([tokens[flags], tokens[~flags]]), self._loop.device)
-            for tokens, flags in zip(chunks, limited, strict=True)
-        ]
-        for space, flags in zip(self._loop.visit(ordered), limited, strict=True):
-            count = int(flags.sum())
-            parts = (space.part(slice(count)), support), (space.part(slice(count, None)), None)
+        if support is not None:  # the tokens that it limits go first
+            chunks = [tokens[np.argsort(~support.limited[tokens], kind="stable")] for tokens in chunks]
+        spaces = self._loop.visit([upload(tokens, self._loop.device) for tokens in chunks])
+        for space, tokens in zip(spaces, chunks, strict=True):
+            count = 0 if support is None else int(support.limited[tokens].sum())
+            parts = [(space, support if count else None)]
+            if 0 < count < len(tokens):
+                parts = [(space.part(slice(count)), support), (space.part(slice(count, None)), None)]
             # Both are scored before either is weighed, which may take the log-probabilities of the whole chunk.
-            scored = [self._score(part, limit, weigh is not None) for part, limit in parts if len(part.tokens)]
+            scored = [self._score(part, limit, weigh is not None) for part, limit in parts]
             if weigh is not None:
                 for each in scored:
                     self._add_gradient(each, weigh(each.space.tokens))
@@ -108,7 +108,7 @@ class TokenScorer:
         if weight.is_cpu and not weight.all():  # a GPU would have to be waited for
             kept = _pack_rows(grad, weight.numpy() != 0)
             tokens, hidden, grad, scale = tokens[kept], hidden[kept], grad[: len(kept)], scale[kept]
-        if len(tokens):
+        if tokens.numel():
             self.gradients.add(tokens, hidden, grad, scale, None if supported is None else supported.head_rows)
 
 

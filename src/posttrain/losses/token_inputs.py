@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.library import CustomOpDef
 
 from posttrain.losses.checks import check_ids, check_student
 from posttrain.losses.chunks import Projection, autocast_dtype
 from posttrain.losses.head import Head
-from posttrain.losses.operators import active_autocast
+from posttrain.losses.operators import Operator, active_autocast, define_operator
 from posttrain.losses.support import read_support
 from posttrain.losses.token_chunks import TokenScorer
 
@@ -38,8 +37,8 @@ class TokenInputs(NamedTuple):
 
     def scorer(self, counted: np.ndarray, needs_grad: Sequence[bool]) -> TokenScorer:
         """Checks the ids of the `counted` [N] tokens, for which it waits for the device."""
-        vocab_size, ids = self.vocab_size or len(self.weight), self.token_ids.cpu().numpy()
-        if (bad := np.flatnonzero(counted & ((ids < 0) | (ids >= vocab_size)))).size:
+        vocab_size, ids = self.vocab_size or self.weight.shape[0], self.token_ids.cpu().numpy()
+        if (bad := (counted & ((ids < 0) | (ids >= vocab_size))).nonzero()[0]).size:
             raise ValueError(
                 f"token_ids must be from 0 to {vocab_size - 1}, got {ids[bad[0]]} at token {bad[0]}; "
                 "to leave a token out, drop its row or give it weight zero"
@@ -70,18 +69,17 @@ def check_token_inputs(
     return TokenInputs(hidden, head.weight, head.bias, token_ids, support, *numbers, autocast, *limits)
 
 
-def token_operator(name: str, arguments: str, outputs: int) -> Callable[[Callable[..., Any]], CustomOpDef]:
-    """Turns `body(TokenInputs, *rest, needs_grad)` into an operator. `arguments` is the schema of `rest`."""
-    schema = (
-        f"({', '.join(filter(None, [_SCHEMA, arguments]))}, bool[] needs_grad) -> ({', '.join(['Tensor'] * outputs)})"
-    )
+def token_operator(
+    name: str,
+    arguments: list[str],
+    outputs: int,
+    body: Operator,
+    shapes: Operator,
+    autograd: tuple[Callable[..., Any], ...] | None = None,
+) -> Operator:
+    """`define_operator` for `body(TokenInputs, *rest, needs_grad)`. `arguments` is the schema of `rest`."""
+    schema = f"({', '.join([_SCHEMA, *arguments])}, bool[] needs_grad) -> ({', '.join(['Tensor'] * outputs)})"
     count = len(TokenInputs._fields)
-
-    def register(body: Callable[..., Any]) -> CustomOpDef:
-        def run(*flat: Any) -> Any:
-            with torch.autocast(flat[0].device.type, enabled=False):
-                return body(TokenInputs(*flat[:count]), *flat[count:])
-
-        return torch.library.custom_op(f"posttrain::{name}", run, mutates_args=(), schema=schema)
-
-    return register
+    return define_operator(
+        name, schema, lambda *flat: body(TokenInputs(*flat[:count]), *flat[count:]), shapes, autograd
+    )

@@ -16,15 +16,15 @@ def score_others(logits: Logits, chosen: Tensor, *, for_gradient: bool) -> Other
     buffer, columns = logits.products, chosen.unsqueeze(1)
     own = buffer.gather(1, columns)
     own = (own if logits.bias is None else own + logits.bias[columns]) * logits.scale
-    own_slope = torch.ones_like(own)
+    own_slope: Tensor | float = 1.0
     if logits.softcap is not None:
         own = own.div_(logits.softcap).tanh_()
         own, own_slope = own * logits.softcap, 1 - own.square()
     buffer.scatter_(1, columns, BANNED)
 
-    sums = buffer.new_empty((3, len(buffer), 1))
+    sums = buffer.new_empty((3, buffer.shape[0], 1))
     for rows, (bits, mass) in blocks(buffer, scratch_buffers=2):
-        total, moment, shift = sums[:, rows]
+        total, moment, shift = sums[:, rows].unbind()
         slope = centre(logits, rows, bits, shift, with_slope=for_gradient)
         if logits.softcap is not None:  # which made the ban finite
             bits.scatter_(1, columns[rows], BANNED)
@@ -33,10 +33,10 @@ def score_others(logits: Logits, chosen: Tensor, *, for_gradient: bool) -> Other
         if for_gradient:
             torch.hardshrink(mass if slope is None else mass.mul_(slope), negligible(mass), out=buffer[rows])
 
-    total, moment, shift = sums.squeeze(2)
+    total, moment, shift = sums.squeeze(2).unbind()
     total.clamp_(min=negligible(total))  # a vocabulary of one has no others
     if for_gradient:
-        buffer.scatter_(1, columns, -total.unsqueeze(1) * own_slope)
+        buffer.scatter_(1, columns, total.unsqueeze(1) * -own_slope)
     return Others(own.squeeze(1) / logits.temperature, shift * -LN2, total, total.log() - moment / total * LN2)
 
 

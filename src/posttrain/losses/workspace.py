@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -57,12 +58,12 @@ def logit_buffers(
     stride = padded(vocab_size)
     sizes = [rows * stride * dtype.itemsize for dtype in dtypes]
     memory = _spare.pop(device, None)  # taken out, so that another thread gets memory of its own
-    if memory is None or len(memory) < sum(sizes):
+    if memory is None or memory.numel() < sum(sizes):
         del memory
         with torch.inference_mode(False):
             memory = allocate((sum(sizes),), torch.uint8, device)
-    parts = zip(memory[: sum(sizes)].split(sizes), dtypes, strict=True)
-    yield [part.view(dtype).view(rows, stride)[:, :vocab_size] for part, dtype in parts]
+    starts = zip(accumulate(sizes, initial=0), dtypes, strict=False)
+    yield [memory[start:].view(dtype).as_strided((rows, vocab_size), (stride, 1)) for start, dtype in starts]
     if device.type == "cpu":
         _spare[device] = memory
 
