@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from posttrain.quant.fp8 import FP8Tensor, fp8_headroom, fp8_linear
+from posttrain.quant import FP8Tensor, fp8_headroom, fp8_linear
 from posttrain.quant.mxfp4 import MXFP4Tensor, quantize
 from tests.hub import INSTRUCT, download
 from tests.mxfp4.oracle import (

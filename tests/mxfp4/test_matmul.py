@@ -3,8 +3,9 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
+from posttrain import products
 from posttrain.backend import use_triton
-from posttrain.quant import matmul, mxfp4_blocks
+from posttrain.quant import matmul, panels
 from posttrain.quant.matmul import packed_grouped_linear, packed_linear
 from posttrain.quant.mxfp4 import MXFP4Tensor, quantize
 from tests.mxfp4.oracle import DTYPES, assert_product, plain_values, varied
@@ -58,11 +59,23 @@ def test_enough_experts_for_the_wide_tiling(device, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_every_code_in_every_place_is_decoded_exactly(device, dtype):
+@pytest.mark.parametrize("largest", [240, 241, 252])
+def test_every_code_in_every_place_is_decoded_exactly(device, dtype, largest):
     codes = (torch.arange(256)[:, None] + torch.arange(16) * 37).byte()
-    weight = MXFP4Tensor(codes, torch.arange(256).clamp(2, 252).byte()[:, None]).to(device)
+    weight = MXFP4Tensor(codes, torch.arange(256).clamp(2, largest).byte()[:, None]).to(device)
     out = packed_linear(torch.eye(32, dtype=dtype, device=device), weight)
     assert torch.equal(out.T.cpu().double(), plain_values(weight))
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("skipped_bytes", [0, 1])
+def test_many_bf16_tokens_are_rounded_once(monkeypatch, native, skipped_bytes):
+    monkeypatch.setattr(panels, "_NATIVE_BF16", native)
+    monkeypatch.setattr(panels, "_TALL_PANEL_VALUES", 1)
+    inputs, weight, offsets, bias = experts_problem([70, 0, 3], 40, 4128, torch.bfloat16, "cpu")
+    memory = torch.cat([weight.codes.new_zeros(skipped_bytes), weight.codes.flatten()])
+    weight = MXFP4Tensor(memory[skipped_bytes:].view_as(weight.codes), weight.scales)
+    assert_experts(packed_grouped_linear(inputs, weight, offsets), inputs, weight, offsets, bias * 0)
 
 
 def test_nan_reaches_only_what_depends_on_it(device):
@@ -92,9 +105,9 @@ def test_batches_strides_and_empty_input(device):
 
 
 def test_the_cpu_decodes_only_routed_experts_a_panel_at_a_time(monkeypatch):
-    decode, sizes = mxfp4_blocks.decode, []
-    monkeypatch.setattr(mxfp4_blocks, "decode", lambda *parts: (sizes.append(parts[2].numel()), decode(*parts)))
-    monkeypatch.setattr(matmul, "_PANEL_VALUES", 1)
+    linear, sizes = products.linear, []
+    monkeypatch.setattr(products, "linear", lambda rows, panel: sizes.append(panel.numel()) or linear(rows, panel))
+    monkeypatch.setattr(panels, "_PANEL_VALUES", 1)
     problem = experts_problem([0, 2, 0, 0, 1], 40, 64, torch.float32, "cpu")
     assert_experts(packed_grouped_linear(*problem), *problem)
     assert sizes == [16 * 64, 16 * 64, 8 * 64] * 2

@@ -10,13 +10,10 @@ from torch import Tensor
 from posttrain import products
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
-from posttrain.quant.fp8_report import Headroom, HeadroomReport, fp8_headroom
 from posttrain.quant.fp8_tensor import FP8Tensor, block_counts, scale_rows
 from posttrain.quant.matmul import checked_inputs
 from posttrain.quant.mxfp4 import MXFP4Tensor, ScaleRule, check_quantizable, quantize
 from posttrain_kernels.mxfp4_format import E4M3_CARRY, FP8_BLOCK
-
-__all__ = ["FP8Tensor", "Headroom", "HeadroomReport", "fp8_headroom", "fp8_linear"]
 
 # the product; then the inputs as E4M3 bytes and the weight as MXFP4 codes, each followed by its scales
 _Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -81,7 +78,7 @@ def _multiply(data: Tensor, scales: Tensor, packed: MXFP4Tensor, dtype: torch.dt
 def _fp8_linear_op(inputs: Tensor, master_weight: Tensor, rule: str) -> _Outputs:
     weight = quantize(master_weight, -1, cast(ScaleRule, rule))
     data, scales = _round_inputs(inputs)
-    with torch.autocast(inputs.device.type, enabled=False):
+    with products.without_autocast(inputs.device):
         out = _multiply(data, scales, weight, inputs.dtype)
     return out, data.view(torch.uint8), scales, weight.codes, weight.scales
 
@@ -95,7 +92,7 @@ def _gradients_op(grad: Tensor, saved: list[Tensor], needs_grad: list[bool]) -> 
         return grad_inputs.zero_(), grad_weight.zero_()
     # fp16 lacks the range for the operands, and off CUDA 16-bit products are rounded.
     grad = grad.to(torch.bfloat16 if grad.is_cuda and grad.dtype == torch.bfloat16 else torch.float32).contiguous()
-    with torch.autocast(grad.device.type, enabled=False):
+    with products.without_autocast(grad.device):
         if grad_inputs.numel():
             weight = MXFP4Tensor(codes, weight_scales).dequantize(grad.dtype)
             grad_inputs = products.input_gradient(grad, weight, torch.float32)

@@ -1,23 +1,16 @@
 """Products with packed MXFP4 weights, for inference. The dense weight never exists as a whole."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from posttrain import products
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
-from posttrain.quant import mxfp4_blocks
+from posttrain.products import without_autocast
+from posttrain.quant import panels
 from posttrain.quant.mxfp4 import MXFP4Tensor, check_float
 from posttrain_kernels.mxfp4_format import TILE
-
-# Weights decoded at a time on CPU, for each thread. With few tokens the panel should stay in the L2 cache. With many,
-# the product dominates, and it runs faster on a taller panel.
-_PANEL_VALUES = 1 << 17
-_TALL_PANEL_VALUES = 1 << 20
-_MANY_TOKENS = 64
 
 
 def packed_linear(inputs: Tensor, weight: MXFP4Tensor, bias: Tensor | None = None) -> Tensor:
@@ -95,41 +88,9 @@ def packed_matmul(inputs: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor
 
         mxfp4_matmul.multiply(inputs, codes, scales, offsets, bias, out)
     else:
-        with torch.autocast(inputs.device.type, enabled=False):
-            _multiply_in_panels(
-                inputs, codes, scales, [len(inputs)] if offsets is None else offsets.tolist(), bias, out
-            )
+        with without_autocast(inputs.device):
+            panels.multiply(inputs, codes, scales, offsets, bias, out)
     return out
-
-
-def _multiply_in_panels(
-    inputs: Tensor, codes: Tensor, scales: Tensor, ends: list[int], bias: Tensor | None, out: Tensor
-) -> None:
-    spans = list(pairwise([0, *ends]))
-    for expert, (start, end) in enumerate(spans):
-        if not start <= end <= len(inputs):
-            raise ValueError(
-                f"offsets must rise from 0 to at most the {len(inputs)} rows of inputs, "
-                f"but expert {expert} has rows {start} to {end}"
-            )
-    out[ends[-1] :] = 0
-    width = inputs.shape[1]
-    values = _TALL_PANEL_VALUES if max(end - start for start, end in spans) >= _MANY_TOKENS else _PANEL_VALUES
-    height = min(max(values * torch.get_num_threads() // width // 16, 1) * 16, codes.shape[1])
-    scratch = allocate((height, width), torch.float32, inputs.device)
-    for expert, (start, end) in enumerate(spans):
-        if start == end:
-            continue
-        routed = inputs[start:end].float().contiguous()
-        parts = []
-        for panel_codes, panel_scales in zip(codes[expert].split(height), scales[expert].split(height), strict=True):
-            panel = scratch[: len(panel_codes)]
-            mxfp4_blocks.decode(
-                panel_codes.reshape(-1, TILE // 2, 1), panel_scales.reshape(-1, 1, 1), panel.view(-1, TILE, 1)
-            )
-            parts.append(products.linear(routed, panel))
-        total = torch.cat(parts, dim=1)
-        out[start:end] = total if bias is None else total.add_(bias[expert])
 
 
 _packed_matmul_op = torch.library.custom_op("posttrain::packed_matmul", packed_matmul, mutates_args=())

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from posttrain.quant.fp8 import HeadroomReport, fp8_headroom
+from posttrain.quant.fp8_report import HeadroomReport, fp8_headroom
 from posttrain.quant.mxfp4 import MXFP4Tensor, ScaleRule, check_quantizable, quantize
 from posttrain.quant.packed import BUFFER_SUFFIXES, PackedModule
 from posttrain.quant.qat import qat_setting

@@ -38,7 +38,7 @@ def score(queries: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, visib
             for block, block_weights, block_visible, block_out, fewest, most in blocks:
                 if most <= start:
                     continue
-                with torch.autocast(out.device.type, enabled=False):
+                with products.without_autocast(out.device):
                     dots = products.linear(block.reshape(-1, dim), keys).view(len(block), heads, -1)
                 scores = _weigh_heads(dots, block_weights)
                 if fewest < end:
