@@ -110,9 +110,14 @@ def checkpoint_by_transformers(model, reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
 
+def checkpoint_at_two_levels(model, reentrant):
+    checkpoint_by_hand(model, reentrant)
+    model.model.forward = partial(checkpoint, model.model.forward, use_reentrant=False)
+
+
 @pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("enable", [checkpoint_by_hand, checkpoint_by_transformers])
+@pytest.mark.parametrize("enable", [checkpoint_by_hand, checkpoint_by_transformers, checkpoint_at_two_levels])
 @pytest.mark.parametrize("architecture", ["mixtral", "deepseek_v4"])
 def test_each_recomputation_has_the_routing_of_its_own_pass(architecture, enable, reentrant):
     model = tiny_model(architecture).train()

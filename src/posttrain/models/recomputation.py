@@ -16,17 +16,30 @@ Context = Callable[[], AbstractContextManager[object]]
 
 
 def around_recomputation(context: Context) -> None:
-    """If this is called inside a checkpoint, its recomputation will run inside `context()`."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
-        region = inspect.getclosurevars(hooks[0]).nonlocals["frame"]
-        region.recompute_fn = partial(_inside, context, region.recompute_fn)
+    """Every checkpoint that this is called inside will run its recomputation inside `context()`."""
+    for pack, _ in _saved_tensor_hooks():
+        if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
+            region = inspect.getclosurevars(pack).nonlocals["frame"]
+            region.recompute_fn = partial(_inside, context, region.recompute_fn)
     # A reentrant checkpoint makes its first run without gradients.
     caller = None if torch.is_grad_enabled() else inspect.currentframe()
     while caller and (caller := caller.f_back):
         if caller.f_code is CheckpointFunction.forward.__code__:
             region = caller.f_locals["ctx"]
             region.run_function = partial(_inside, context, region.run_function)
+
+
+def _saved_tensor_hooks() -> list[tuple[Any, Any]]:
+    """All active pairs. torch shows only the innermost, so they are taken off its stack and put back."""
+    autograd, found = torch._C._autograd, []
+    try:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            found.append(hooks)
+    finally:
+        for hooks in reversed(found):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+    return found
 
 
 def _inside(context: Context, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
