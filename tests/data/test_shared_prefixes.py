@@ -133,3 +133,9 @@ def test_routing_is_replayed_and_shared_only_where_it_agrees(architecture, optio
         assert [backbone.tokens([routed[0], other]) for other in (*routed[1:], samples[3])] == [72 - 12, 74 - 30, 76]
     with pytest.raises(ValueError, match="sample '0/1': routing"):
         backbone([routed[0], replace(samples[1], fields={"routing": routings[1][:, :1]})])
+
+
+def test_a_dense_model_trains_on_samples_that_a_mixture_of_experts_routed():
+    model, samples = tiny_model("llama"), grouped(10, [9], [3, 5])
+    routed = [replace(each, fields={"routing": torch.randint(4, (len(each), 2, 2))}) for each in samples]
+    assert torch.equal(Backbone(model)(routed), Backbone(model)(samples))

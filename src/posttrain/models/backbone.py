@@ -15,7 +15,7 @@ from posttrain.data.packing import Integers, check_count, members
 from posttrain.models.head import last_hidden_states
 from posttrain.models.packed_forward import packed_hidden_states, probe_packing
 from posttrain.models.prefixes import common_prefixes, split_tree
-from posttrain.models.routing import replay_routing
+from posttrain.models.routing import has_routing, replay_routing
 from posttrain.models.segments import Segments, take_rows
 from posttrain.prefetch import to_device
 
@@ -33,7 +33,8 @@ class Backbone:
     """
 
     def __init__(self, model: Any, device: torch.device | None = None, *, replays_routing: bool = True) -> None:
-        self._model, self._device, self._replays = model, torch.device(device or model.device), replays_routing
+        self._model, self._device = model, torch.device(device or model.device)
+        self._replays = replays_routing and has_routing(model)
         self._vocab_size = model.get_input_embeddings().weight.shape[0]
         self.packs, self._shares = probe_packing(model, self._device)
         # LongRoPE changes every position's frequencies once the longest sample of a pass exceeds this length.
