@@ -30,9 +30,12 @@ class Connection:
     async def events(self, route: str, body: Any) -> AsyncGenerator[Any, None]:
         """The JSON of each server-sent event. A line that is cut short is left out."""
         async with self._call(route, body) as response:
-            rest = b""
+            rest = bytearray()
             async for chunk in response.content.iter_any():  # lines can be longer than aiohttp's readline allows
-                *lines, rest = (rest + chunk).split(b"\n")
+                rest += chunk
+                if b"\n" not in chunk:  # a routing takes thousands of chunks, and must not be scanned for each
+                    continue
+                *lines, rest = rest.split(b"\n")
                 for line in lines:
                     if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
                         continue

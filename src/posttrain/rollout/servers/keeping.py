@@ -1,6 +1,6 @@
 """Supports and routings as servers send them, turned into the fields that `LocalEngine` gives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,10 @@ class Keeping:
                 f"request {request.id!r}: a server sends the routing only if it ends the request itself, "
                 "so keep_routing needs stop_ids instead of stop_strings"
             )
+
+    def check_server(self, url: str, settings: Mapping[str, Any]) -> None:
+        if self.routing and not settings.get("enable_return_routed_experts", True):
+            raise ValueError(f"keep_routing needs {url} to be started with --enable-return-routed-experts")
 
     def support_field(self, request: Request, token_ids: Sequence[int], masks: Any) -> np.ndarray:
         field = np.full((len(token_ids), self._width), -1, np.int32)

@@ -18,8 +18,7 @@ class SGLangEngine(ReloadingEngine):
 
     async def _inspect(self, connection: Connection) -> Abilities:
         info = await connection.json("/server_info")
-        if self._keeping.routing and not info.get("enable_return_routed_experts", True):
-            raise ValueError(f"keep_routing needs {connection.url} to be started with --enable-return-routed-experts")
+        self._keeping.check_server(connection.url, info)
         # A little under the model's context: a request that is resumed near its end must still fit as an input.
         return Abilities(info["max_req_input_len"], logprobs_after_truncation=bool(self._keeping.support))
 
@@ -68,16 +67,13 @@ class SGLangEngine(ReloadingEngine):
                     raise ServerError(f"{connection.url} sent other tokens than it counted")
                 received, logprobs, masks, experts = count, [entry[0] for entry in entries], None, None
                 if masked and "output_token_sampling_mask" in meta:  # the usual log-probabilities ignore the mask
-                    masks, logprobs = (
-                        meta["output_token_sampling_mask"][new],
-                        meta["output_token_sampling_logprobs"][new],
-                    )
+                    masks = meta["output_token_sampling_mask"][new]
+                    logprobs = meta["output_token_sampling_logprobs"][new]
                     if len(logprobs) != len(entries):
                         raise ServerError(f"{connection.url} sent other sampling masks than it counted")
                 if self._keeping.routing and meta.get("routed_experts"):
-                    experts = self._experts(
-                        meta["routed_experts"], len(request.prompt_ids) + len(generated) + count - 1
-                    )
+                    positions = len(request.prompt_ids) + len(generated) + count - 1
+                    experts = self._experts(meta["routed_experts"], positions)
                 yield Burst(list(zip((entry[1] for entry in entries), logprobs, strict=True)), masks, experts)
 
     def _experts(self, encoded: str, positions: int) -> np.ndarray:

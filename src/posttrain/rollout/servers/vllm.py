@@ -37,12 +37,7 @@ class VLLMEngine(ReloadingEngine):
         try:
             config = (await connection.json("/server_info?config_format=json"))["vllm_config"]
             mode = config["model_config"]["logprobs_mode"]
-            if self._keeping.routing and not config.get("aux_output_config", {}).get(
-                "enable_return_routed_experts", True
-            ):
-                raise ValueError(
-                    f"keep_routing needs {connection.url} to be started with --enable-return-routed-experts"
-                )
+            self._keeping.check_server(connection.url, config.get("aux_output_config", {}))
         except Refused:
             mode = self._logprobs_mode
         if mode not in ("raw_logprobs", "processed_logprobs"):
@@ -74,13 +69,13 @@ class VLLMEngine(ReloadingEngine):
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
         prompt, received = [*request.prompt_ids, *generated], 0
-        if keeps := self._keeping.support or self._keeping.routing:
+        if self._keeping.support or self._keeping.routing:
+            route = "/inference/v1/generate"
             body |= {"token_ids": prompt, "sampling_params": sampling}
         else:
+            route = "/v1/completions"
             body |= sampling | {"prompt": prompt, "return_token_ids": True, "return_tokens_as_token_ids": True}
-        async with aclosing(
-            connection.events("/inference/v1/generate" if keeps else "/v1/completions", body)
-        ) as events:
+        async with aclosing(connection.events(route, body)) as events:
             async for event in events:
                 for choice in event["choices"]:
                     token_ids = choice["token_ids"] or []
