@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from posttrain.models.packed_forward import probe_packing
+from posttrain.models.backbone import Backbone
 from posttrain.quant import enable_qat, packed_copy, refresh_packed
 from posttrain.rollout.local import LocalEngine
 from posttrain.rollout.request import Request
@@ -37,7 +37,7 @@ def test_batches_match_a_forward_pass_and_survive_suspension(architecture, hardw
 
 def test_scores_are_capped_as_in_the_forward_pass_of_a_model_that_has_been_packed():
     model, requests = tiny_model("gemma2", attn_logit_softcapping=0.5), mixed_requests()[:3]
-    assert probe_packing(model, model.device)
+    assert Backbone(model).packs
     engine = LocalEngine(model)
     assert engine.decoder == "paged"
     assert_sampled_from(model, requests, run(engine, requests))

@@ -160,6 +160,6 @@ def test_what_cannot_be_kept_is_refused():
     for options in ({"top_k": 6}, {"top_p": 0.9}, {"top_k": VOCAB_SIZE, "top_p": 0.9}):
         with pytest.raises(ValueError, match="keep_support is 5"):
             engine.check(Request("a", [1], **options))
-    for options, message in [({"keep_routing": True}, "no MoE layers"), ({"keep_support": True}, "largest top_k")]:
+    for options, message in [({"keep_routing": True}, "no MoE layers"), ({"keep_support": True}, "positive integer")]:
         with pytest.raises(ValueError, match=message):
             LocalEngine(model, **options)

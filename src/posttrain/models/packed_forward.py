@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,14 +27,6 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _UNDERSTOOD = {"scaling", "dropout", "softcap", "s_aux", "sliding_window"}
 _UNDERSTOOD |= {"position_ids", "is_causal", "return_dict", "output_hidden_states", "output_router_logits"}
 _PROBE_TOKENS = 16
-
-
-class Packing(NamedTuple):
-    packs: bool  # samples can share a row
-    shares: bool  # and in it, a common prefix
-
-    def __bool__(self) -> bool:
-        return self.packs
 
 
 class _PackedMask:
@@ -59,8 +51,8 @@ def packed_hidden_states(model: Any, token_ids: Tensor, segments: Segments) -> T
     return _forward(model, token_ids, segments.positions, segments)
 
 
-def probe_packing(model: Any, device: torch.device) -> Packing:
-    """What samples can share, from exactly one forward pass. If nothing, the model is left as it was.
+def probe_packing(model: Any, device: torch.device) -> tuple[bool, bool]:
+    """Whether samples can share a row, and in it a prefix, from exactly one pass. If not, the model is left as it was.
 
     The row is [B, A, B], and the two B must agree. A's embeddings are NaN, so a leak shows however faint it is and
     however coarse the dtype. The comparison is for what bypasses them: a use of the ids, or of the place in the row.
@@ -74,7 +66,7 @@ def probe_packing(model: Any, device: torch.device) -> Packing:
     if not _may_pack(model, config):
         with _inference(model):  # callers that stream the layers count on the pass
             last_hidden_states(model, same[None], use_cache=False)
-        return Packing(False, False)
+        return False, False
 
     def poison(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
         if _ROW.get() is not probe:  # another pass, interleaved with this one
@@ -93,7 +85,7 @@ def probe_packing(model: Any, device: torch.device) -> Packing:
     finally:
         if not packs:
             config._attn_implementation_internal = own
-    return Packing(packs, packs and is_ours and all(agrees))
+    return packs, packs and is_ours and all(agrees)
 
 
 def _may_pack(model: Any, config: Any) -> bool:

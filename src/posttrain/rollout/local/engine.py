@@ -76,7 +76,7 @@ class LocalEngine:
     ) -> None:
         counts = {"vocab_size": vocab_size, "max_batch_size": max_batch_size, "prefill_tokens": prefill_tokens}
         for name, value in (counts | {"max_context": max_context, "keep_support": keep_support}).items():
-            if value is not None and not (isinstance(value, int) and value > 0):
+            if value is not None and not (type(value) is int and value > 0):
                 raise ValueError(f"{name} must be a positive integer, got {value!r}")
         if memory_gb is not None and not 0 < memory_gb < math.inf:
             raise ValueError(f"memory_gb must be positive and finite, got {memory_gb!r}")
@@ -86,8 +86,6 @@ class LocalEngine:
         self.max_context = max_context or context_length(model.config)
         self._vocab_size, self._memory_gb, self._cuda_graphs = vocab_size, memory_gb, cuda_graphs
         self._max_batch_size, self._prefill_tokens = max_batch_size, prefill_tokens
-        if keep_support is True:
-            raise ValueError("keep_support must be the largest top_k of the requests, got True")
         self._keep_support, self._keep_routing = keep_support, keep_routing
         self._scheduler = Scheduler()
         self._shift: _Shift | None = None
