@@ -62,6 +62,8 @@ def test_text_parts_and_empty_cells_of_a_table_are_read():
         ("hi", "messages must be a list"),
         ([], "no messages"),
         ([user("q"), {"role": "robot"}], r"messages\[1\]: role must be"),
+        ([{"role": "user", "text": "q"}], "needs content"),
+        ([assistant("", function_call={"name": "f"})], "cannot have function_call"),
         ([user(3)], "content must be text"),
         ([user([{"type": "image_url"}])], "type 'image_url'"),
         ([user("q", tools=TOOLS)], "cannot have tools"),

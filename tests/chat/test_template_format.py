@@ -80,6 +80,46 @@ def test_a_real_template_without_generation_marks(turns):
     )
 
 
+@pytest.mark.parametrize("unknown", ["<eos>", "<bos>"])
+def test_a_token_that_is_also_the_unknown_one_still_ends_a_reply(unknown):
+    tokenizer = for_template(NUMBERS_TURNS)
+    tokenizer.unk_token = unknown  # as in Granite and SmolLM2
+    chat = chat_format(tokenizer)
+    assert chat.reply(tokenizer.encode(f"a{unknown}")).message["content"] == "a"
+    assert tokenizer.unk_token_id not in chat.completion(unknown)
+
+
+@pytest.mark.parametrize(
+    "writes", ["{{ m.content }}", "{{ m.content + '' }}", "{% for part in m.content %}{{ part.text }}{% endfor %}"]
+)
+def test_content_is_given_in_the_form_that_the_template_reads(writes):
+    template = "{% for m in messages %}<|open|>" + writes + "<eos>{% endfor %}{{ '<|open|>' * add_generation_prompt }}"
+    messages = [user("q"), assistant([{"type": "text", "text": "a"}]), user("Q"), assistant("A")]
+    assert trained(for_template(template), messages) == (1, ["a<eos>", "A<eos>"])
+
+
+def test_a_call_is_written_or_refused():
+    def template(body):
+        return for_template(f"{{% for m in messages %}}{body}<eos>{{% endfor %}}")
+
+    def calling(content):
+        return [user("q"), assistant(content, calls=[("f", '{"x": 1}')])]
+
+    call = "m.tool_calls[0].function.arguments"
+    both = template("{{ m.content + (" + call + " if m.tool_calls else '') }}")
+    either = template("{{ m.content or " + call + " }}")
+    assert trained(both, calling("a")) == (1, ['a{"x": 1}<eos>'])
+    assert trained(both, calling(None)) == trained(either, calling(None)) == (1, ['{"x": 1}<eos>'])
+    with pytest.raises(ValueError, match="would drop the tool calls"):
+        chat_format(either).sequences(calling("a"))
+
+
+def test_spellings_in_documents_stay_text():
+    tokenizer = for_template("{{ documents[0].text }}")
+    chat = chat_format(tokenizer, template_arguments={"documents": [{"text": "<eos>"}]})
+    assert chat.prompt([user("q")]) == chat.completion("<eos>")
+
+
 @pytest.mark.parametrize("turns", [2, 10])
 def test_dropped_reasoning_parts_the_sequences(turns):
     tokenizer = for_template(DROPS_REASONING)
@@ -191,6 +231,9 @@ def test_a_spelled_tag_does_not_close_the_reasoning():
         (lambda chat: chat.prompt([user("q")], TOOLS), "no place for tools"),
         (lambda chat: chat.prompt("text", TOOLS), "tools need a prompt that is a list"),
         (lambda chat: chat.sequences(tool_loop(1)), "would drop the tool calls"),
+        (lambda chat: chat.prompt(tool_loop(1)[:-1]), "would drop the tool calls"),
+        (lambda chat: chat.prompt([{"role": "user", "text": "q"}]), "needs content"),
+        (lambda chat: chat.prompt([user([{"type": "image_url"}])]), "only text is supported"),
         (lambda chat: chat.sequences(talk(1), effort="high"), "would drop the reasoning"),
         (lambda chat: chat.sequences([user("q", task="query"), assistant("a")]), "would drop the Quick Instruction"),
         (lambda chat: chat.sequences([user("q")]), "no assistant message to train"),

@@ -29,8 +29,9 @@ class Codec:
             or (_BRACKETED.fullmatch(each) and each in template)
         }
         self.spelling = any_of(self.ids)
+        self.controls = {index: Control(each) for each, index in self.ids.items()}
         # Text that the vocabulary cannot spell rightly becomes the unknown token.
-        self.controls = {index: Control(each) for each, index in self.ids.items() if index != tokenizer.unk_token_id}
+        self._never_text = self.controls.keys() - {tokenizer.unk_token_id}
         self._size = max(vocabulary.values()) + 1
         self._word = min((token for token in vocabulary if token.isascii() and token.isalnum()), default="")
         wrapped, bare = (tokenizer.encode(self._word, add_special_tokens=each) for each in (True, False))
@@ -49,6 +50,8 @@ class Codec:
     def encode(self, pieces: Iterable[str]) -> list[int]:
         """The ids that the tokenizer gives the joined pieces, unless it finds a control token in their text."""
         pieces = list(pieces)
+        if all(map(_is_control, pieces)):
+            return [self.ids[piece] for piece in pieces]
         ids = self._tokenize("".join(pieces))
         texts = ("".join(run) for control, run in itertools.groupby(pieces, _is_control) if not control)
         if self._only_meant(ids, pieces) and not any(map(self.spelling.search, texts)):
@@ -83,8 +86,8 @@ class Codec:
         return [], ""
 
     def _only_meant(self, ids: list[int], pieces: list[str]) -> bool:
-        meant = [self.ids[piece] for piece in pieces if isinstance(piece, Control)]
-        return [each for each in ids if each in self.controls] == [each for each in meant if each in self.controls]
+        meant, checked = [self.ids[piece] for piece in pieces if isinstance(piece, Control)], self._never_text
+        return [each for each in ids if each in checked] == [each for each in meant if each in checked]
 
     def _by_alias(self, pieces: list[str]) -> list[int]:
         backend, aliases, real_ids = self._aliased
@@ -115,7 +118,7 @@ class Codec:
         if isinstance(piece, Control):
             return [self.ids[piece]]
         ids = self._tokenize(piece, split_special_tokens=True)
-        if len(piece) < 2 or self.controls.keys().isdisjoint(ids):
+        if len(piece) < 2 or self._never_text.isdisjoint(ids):
             return ids
         spellings = list(self.spelling.finditer(piece))
         cut = (spellings[len(spellings) // 2].start() + 1 if spellings else 0) % len(piece) or len(piece) // 2

@@ -1,5 +1,6 @@
 """DeepSeek-V4's format in token ids."""
 
+import itertools
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -54,14 +55,16 @@ class DeepSeekFormat:
         ends = {exchange.remembers_from: index for index, exchange in enumerate(exchanges) if exchange.trained}
         if not ends:
             raise ValueError(NOTHING_TO_TRAIN)
-        sequences = []
-        for first, last in sorted(ends.items(), key=lambda each: each[1]):
-            sequences.append(sequence := TrainingSequence([], []))
-            for index, exchange in enumerate(exchanges[: last + 1]):
-                prompt_ids, reply_ids = encoded(index, thinks(effort) and index >= first)
+        sequences: dict[int, TrainingSequence] = {}
+        earlier: list[int] = []  # the exchanges before `first`, without their reasoning
+        for start, first in itertools.pairwise([0, *sorted(ends)]):
+            earlier += itertools.chain(*(ids for index in range(start, first) for ids in encoded(index, False)))
+            sequence = sequences[ends[first]] = TrainingSequence(earlier.copy(), [False] * len(earlier))
+            for index in range(first, ends[first] + 1):
+                prompt_ids, reply_ids = encoded(index, thinks(effort))
                 sequence.extend(prompt_ids, False)
-                sequence.extend(reply_ids, exchange.trained and exchange.remembers_from == first)
-        return sequences
+                sequence.extend(reply_ids, exchanges[index].trained and exchanges[index].remembers_from == first)
+        return [sequences[last] for last in sorted(sequences)]
 
     def completion(self, text: str) -> list[int]:
         return self._codec.plain(text)

@@ -18,6 +18,14 @@ def objects(name: str, values: Any) -> Sequence[Mapping[str, Any]]:
     return values
 
 
+def check_conversation(messages: Messages) -> None:
+    if not objects("messages", messages):
+        raise ValueError("there are no messages")
+    for index, message in enumerate(messages):
+        if message.get("role") == "user" and message.get("content") is None:  # its text may be under another key
+            raise ValueError(f"messages[{index}]: a user message needs content, got {message!r:.80}")
+
+
 @contextmanager
 def in_message(index: int) -> Iterator[None]:
     try:
@@ -35,6 +43,10 @@ def text_of(message: Message, key: str = "content") -> str:
     if not isinstance(value, str | None):
         raise ValueError(f"{key} must be text or a list of text parts, got {type(value).__name__}")
     return str(value or "")  # an exact str, which is never taken for a control token
+
+
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
 def reasoning_of(message: Message) -> str:

@@ -95,7 +95,7 @@ def quick_prompts(
         if place not in stems:  # every task begins with a control token, so the ids before it are the same for all
             stems[place] = chat.history(messages[: place + 1], tools, effort)
         found = [None] if name != "read_url" else _URL.findall(text_of(messages[place])) if urls is None else urls
-        for url in found:
+        for url in dict.fromkeys(found):  # each prompt is a copy of the conversation
             asking = {**messages[place], "task": name, "url": url}
             prompts[QuickTask(name, url)] = stems[place] + chat.task_ids(asking, effort)
     return prompts

@@ -23,6 +23,7 @@ from posttrain.chat.messages import (
     Messages,
     Tools,
     arguments_of,
+    check_conversation,
     function_of,
     in_message,
     is_trained,
@@ -34,6 +35,7 @@ from posttrain.chat.messages import (
 from posttrain.chat.prose import SCHEMAS, Prose
 
 _ROLES = {"system": [], "developer": [USER], "latest_reminder": [REMINDER]}
+_ONLY_FOR = {"tools": ("system", "developer"), "tool_calls": ("assistant",), "function_call": (), "response_format": ()}
 
 
 @dataclass
@@ -76,8 +78,7 @@ def pieces_of(exchanges: Sequence[Exchange], effort: str, for_reply: bool) -> It
 def lay_out(messages: Messages, tools: Tools | None, effort: str, prose: Prose, start: bool = True) -> list[Exchange]:
     """One exchange for each reply, and one for the reply to come. Without `start`, earlier turns are taken as given."""
     thinking, exchanges = thinks(effort), [Exchange()]
-    if not objects("messages", messages):
-        raise ValueError("there are no messages")
+    check_conversation(messages)
     if start:
         exchanges[0].context += [BEGIN, *split_controls(prose.think_max_paragraph if effort == "max" else "")]
     if tools and messages[0].get("role") != "system":
@@ -112,7 +113,7 @@ def lay_out(messages: Messages, tools: Tools | None, effort: str, prose: Prose, 
 
 def _check_extras(message: Message) -> None:
     """Keys that would change what the model is told, where the format has no place for them."""
-    for key, roles in (("tools", ("system", "developer")), ("tool_calls", ("assistant",)), ("response_format", ())):
+    for key, roles in _ONLY_FOR.items():
         if message.get(key) and message["role"] not in roles:
             raise ValueError(f"a {message['role']} message cannot have {key}")
 

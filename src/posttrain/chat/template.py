@@ -9,7 +9,7 @@ from typing import Any
 from posttrain.chat.codec import Codec
 from posttrain.chat.controls import TASKS, Control, any_of, or_high
 from posttrain.chat.interface import NOTHING_TO_TRAIN, Reply, TrainingSequence, check_text_prompt
-from posttrain.chat.messages import Message, Messages, Tools, is_trained, objects, reasoning_of
+from posttrain.chat.messages import Message, Messages, Tools, check_conversation, is_trained, reasoning_of, text_part
 from posttrain.chat.prose import Prose
 from posttrain.chat.template_reading import ReplyReader
 from posttrain.chat.template_replies import ReplyFinder
@@ -44,7 +44,8 @@ class TemplateFormat:
             raise ValueError(NOTHING_TO_TRAIN)
         if replies[0] == 0:
             raise ValueError('the first message is a reply to nothing; give it "weight": 0')
-        self._check_nothing_is_dropped(messages, effort)
+        if effort in ("high", "max") and not self._text.writes_reasoning and any(map(reasoning_of, messages)):
+            self._text.refuse_to_drop("reasoning")
         finder = ReplyFinder(self._text, self._text.options(tools, effort), self._ending, "".join(self._ends[:1]))
         sequences: list[TrainingSequence] = []
         seen: list[str] = []
@@ -104,30 +105,17 @@ class TemplateFormat:
         return re.compile(rf"{any_of(self._ends).pattern}|{any_of(self._codec.special).pattern}(?=\s*\Z)")
 
     def _prepared(self, messages: Messages, effort: str | None) -> list[Message]:
-        if not objects("messages", messages):
-            raise ValueError("there are no messages")
+        check_conversation(messages)
         if effort == "none":
             messages = list(map(self._text.without_reasoning, messages))
+        if any(str(each.get("task")) in TASKS for each in messages) and "task" not in self._text.source:
+            self._text.refuse_to_drop("Quick Instruction")
+        prepared = self._text.disguise(messages)
         if effort == "max":  # a new system message would displace the template's default one, or be refused
-            content, paragraph = messages[0].get("content") or "", self._prose.think_max_paragraph
-            content = (
-                paragraph + content if isinstance(content, str) else [{"type": "text", "text": paragraph}, *content]
-            )
-            messages = [{**messages[0], "content": content}, *messages[1:]]
-        return self._text.disguise(messages)
-
-    def _check_nothing_is_dropped(self, messages: Messages, effort: str | None) -> None:
-        text = self._text
-        if "tool_calls" not in text.source and any(each.get("tool_calls") for each in messages):
-            dropped = "tool calls"
-        elif "task" not in text.source and any(each.get("task") in list(TASKS) for each in messages):
-            dropped = "Quick Instruction"
-        elif effort in ("high", "max") and not text.writes_reasoning and any(map(reasoning_of, messages)):
-            dropped = "reasoning"
-        else:
-            return
-        if text.source:  # or else rendering gives the better reason
-            raise ValueError(f"the model's chat template would drop the {dropped}; the deepseek-v4 format would not")
+            first, lead = prepared[0].get("content") or "", self._prose.think_max_paragraph
+            content = [text_part(lead), *first] if isinstance(first, list) else f"{lead}{first}"
+            prepared[0] = {**prepared[0], "content": content}
+        return prepared
 
     def _following(self, before: list[str], pieces: list[str]) -> list[int] | None:
         """The ids of `pieces` after those of `before`, or None if a token would span the two."""

@@ -69,7 +69,7 @@ class ReplyFinder:
         if whole.startswith(prompt):
             reply = whole[len(prompt) :]
         else:  # the template writes a prompt in one way and a history in another
-            other = [*messages[:-1], {"role": "assistant", "content": self._text.secret}]
+            other = [*messages[:-1], self._text.in_accepted_form({"role": "assistant", "content": self._text.secret})]
             before, found, _ = self._text.render(other, self._options, for_reply=False).partition(self._text.secret)
             if not found:
                 raise ValueError("the chat template does not write the assistant's messages")

@@ -19,6 +19,8 @@ from posttrain.chat.messages import (
     function_of,
     in_message,
     objects,
+    text_of,
+    text_part,
     to_json,
 )
 
@@ -36,6 +38,8 @@ class TemplateText:
         self._numbers = {each: f"{self.secret}{index:07}" for index, each in enumerate(self._spellings)}
         self._number, self._special = re.compile(self.secret + r"(\d{7})"), any_of(codec.special)
         self._starts = tuple({each[:length] for each in codec.ids for length in range(1, len(each))})
+        if "documents" in arguments:  # retrieved text, where other arguments are settings
+            self._arguments["documents"] = self._disguise(arguments["documents"], keep_none=True)
 
     def options(self, tools: Tools | None, effort: str | None) -> dict[str, Any]:
         options = dict(self._arguments)
@@ -47,10 +51,19 @@ class TemplateText:
 
     def disguise(self, messages: Messages) -> list[Message]:
         disguised = []
-        for index, message in enumerate(objects("messages", messages)):
+        for index, message in enumerate(messages):
             with in_message(index):
                 disguised.append(self._disguise_message(message))
         return disguised
+
+    def in_accepted_form(self, message: Message) -> Message:
+        """With its content as text or as a list of parts, where the template reads only one of the two."""
+        content = message.get("content")
+        if isinstance(content, str) and self._needs_parts:
+            return {**message, "content": [text_part(content)]}
+        if isinstance(content, list | tuple) and not self._takes_parts:
+            return {**message, "content": text_of(message)}
+        return message
 
     def render(self, disguised: Messages, options: Mapping[str, Any], for_reply: bool) -> str:
         if not self.source:
@@ -62,13 +75,18 @@ class TemplateText:
         except (TemplateError, TypeError, IndexError) as error:
             raise ValueError(f"the chat template refuses these messages: {error}") from error
 
+    def refuse_to_drop(self, dropped: str) -> None:
+        if self.source:  # or else rendering gives the better reason
+            raise ValueError(f"the model's chat template would drop the {dropped}; the deepseek-v4 format would not")
+
     def probe(self, *messages: Message, effort: str | None = None) -> str:
         """How the template writes a question and these messages, or its prompt. Empty if it refuses."""
-        return self._attempt(messages, self.options(None, effort))
+        conversation = [self.in_accepted_form(each) for each in (QUESTION, *messages)]
+        return self._attempt(conversation, self.options(None, effort))
 
-    def probe_call(self, arguments: Any) -> str:
+    def probe_call(self, arguments: Any, content: str = "") -> str:
         call = {"id": "0" * 9, "type": "function", "function": {"name": "f", "arguments": arguments}}
-        return self.probe({"role": "assistant", "content": "", "tool_calls": [call]})
+        return self.probe({"role": "assistant", "content": content, "tool_calls": [call]})
 
     def pieces(self, text: str) -> list[str]:
         return [
@@ -124,8 +142,17 @@ class TemplateText:
             usual_too = {"thinking_mode": "thinking"} if thinking else {"thinking_mode": "chat", "thinking_budget": 0}
             chosen = {name: value for name, value in (usual | usual_too).items() if name in variables}
             levelled = (chosen | {"reasoning_effort": each} for each in levels if "reasoning_effort" in variables)
-            switches[thinking] = next((each for each in levelled if self._attempt([], self._arguments | each)), chosen)
+            accepted = (each for each in levelled if self._attempt([QUESTION], self._arguments | each))
+            switches[thinking] = next(accepted, chosen)
         return switches
+
+    @cached_property
+    def _drops_calls(self) -> dict[bool, bool]:
+        """By whether there is content beside the call. A template that refuses the probe is judged by its source."""
+        forms = {"a": self.secret}, to_json({"a": self.secret})
+        texts = {said: "".join(self.probe_call(each, "?" * said) for each in forms) for said in (False, True)}
+        unnamed = "tool_calls" not in self.source
+        return {said: self.secret not in text if text else unnamed for said, text in texts.items()}
 
     @cached_property
     def _takes_json_arguments(self) -> bool:
@@ -134,13 +161,27 @@ class TemplateText:
         as_text, as_object = self.probe_call(to_json(arguments)), self.probe_call(arguments)
         return to_json(arguments) in as_text and (as_object in ("", as_text) or repr(arguments) in as_object)
 
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Others refuse a list of text parts, leave it out, or write it as Python or JSON would."""
+        messages = [{"role": role, "content": [text_part(self.secret)]} for role in ("system", "user", "assistant")]
+        text = self._attempt(messages, self._arguments)
+        return text.count(self.secret) == len(messages) and not re.search(f"[\"']{self.secret}", text)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates for images leave out content that is plain text."""
+        question = {"role": "user", "content": self.secret}
+        return self.secret not in self._attempt([question], self._arguments) and self._takes_parts
+
     def _attempt(self, messages: Messages, options: Mapping[str, Any]) -> str:
         try:
-            return self.render([QUESTION, *messages], options, for_reply=not messages)
+            return self.render(messages, options, for_reply=messages[-1]["role"] == "user")
         except ValueError:
             return ""
 
     def _disguise_message(self, message: Message) -> Message:
+        message = self.in_accepted_form(message)
         disguised, content = self._disguise(message), message.get("content")
         if message.get("role") == "assistant" and isinstance(content, str):
             # Data for such models has the reply's own <think> and <tool_call> here, and templates look for them.
@@ -149,7 +190,10 @@ class TemplateText:
             for part in disguised["content"][:-1]:  # or two parts could spell a token between them
                 if isinstance(part, dict) and str(part.get("text")).rstrip().endswith(self._starts):
                     part["text"] += self._numbers[""]
-        if disguised.get("tool_calls") and "tool_calls" in self.source:
+        if disguised.get("tool_calls"):
+            disguised.setdefault("content", "")  # OpenAI's is None here, which many templates cannot take
+            if self._drops_calls[bool(content)]:
+                self.refuse_to_drop("tool calls")
             for function in map(function_of, objects("tool_calls", disguised["tool_calls"])):
                 if isinstance(function, dict) and isinstance(function.get("arguments"), str):
                     arguments = function["arguments"] if self._takes_json_arguments else arguments_of(function)
