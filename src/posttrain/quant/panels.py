@@ -75,11 +75,11 @@ class _Panel:
         self._narrow = self._words.view(dtype) if dtype.itemsize == 2 else None
         self._matrix = (self._values if self._narrow is None else self._narrow).view(rows, width)
 
-    def shift(self, words: Tensor, scales: Tensor) -> Tensor:
-        """From int16 `words` and a scale byte for each, both [rows, 1, width / 4]."""
-        to_the_top, gap, mask, lift = _constants(words.device)
+    def shift(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """From `codes` as int16 words and a scale byte for each, both [rows, 1, width / 4]."""
+        to_the_top, gap, mask, lift = _constants(codes.device)
         # Shifting down copies the sign into the gap, which the mask clears along with the other codes.
-        torch.mul(words, to_the_top, out=self._words).bitwise_right_shift_(gap).bitwise_and_(mask)
+        torch.mul(codes, to_the_top, out=self._words).bitwise_right_shift_(gap).bitwise_and_(mask)
         torch.add(lift, self._scale_bits.copy_(scales), alpha=1 << 23, out=self._scale_bits)
         self._values.copy_(self._halves).mul_(self._scales)
         return self._finish()
