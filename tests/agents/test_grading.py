@@ -50,4 +50,4 @@ assert subprocess.check_output("./run") == b"\\xff\\n"
 """
     row = ROW | {"setup": setup, "tests": tests}
     scores = graded(tmp_path, [command, "cp untouched large"], row, workdir="/srv/app")
-    assert scores.totals == [1, None] and "over 10 MiB" in scores.errors[0]
+    assert (scores.totals, scores.errors) == ([1, 0], [])  # or writing a large file would be a way to be masked

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from posttrain import sandbox
 from posttrain.agents import BASH, AgentConfig, Tool, arun_agents, forget_sandboxes, run_agents, tool_schemas
-from posttrain.agents.tools import shorten
 from posttrain.chat import CONTROLS, add_special_tokens, chat_format
+from posttrain.rewards.shortening import shorten
 from posttrain.rollout import LocalEngine, Preempted, Request, RolloutClient
 from tests.agents.scripts import DSML, bash, calls, follow, invoke, play, results, task
 from tests.hub import INSTRUCT, download

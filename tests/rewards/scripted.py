@@ -29,9 +29,8 @@ class ScriptedEngine(ToyEngine):
     """`script(prompt_text, request)` is the reply's text, control tokens included. The end token follows it."""
 
     def __init__(self, script, burst=40, before_step=lambda: None, tokenizer=None):
-        self.script, self.burst, self.before_step = script, burst, before_step
-        self.tokenizer = tokenizer or byte_tokenizer()
-        self.running, self.submitted, self.widest_batch = {}, [], 0
+        super().__init__(burst, before_step)
+        self.script, self.tokenizer, self.submitted = script, tokenizer or byte_tokenizer(), []
 
     def check(self, request):
         pass

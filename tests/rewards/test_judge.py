@@ -86,7 +86,8 @@ def test_a_resumed_run_reads_the_same_votes_from_the_log(tmp_path):
 )
 def test_no_valid_vote_is_none(tmp_path, reply):
     def script(prompt, _):
-        return reply.replace("CODE", read(prompt)[0])
+        code, responses = read(prompt)
+        return reply.replace("CODE", code) if len(responses) == 2 else "No."
 
     scores, *_ = judged(tmp_path, script, group("a", "*", "**"), max_new_tokens=100)
     assert scores.totals == [None, None] and len(scores.errors) == 2 and "no valid vote" in scores.errors[0]
@@ -97,6 +98,16 @@ def test_an_invalid_vote_is_left_out_of_the_mean(tmp_path):
         return fair(prompt) if "/1/" in request.id else "no"
 
     assert judged(tmp_path, script, group("a", "*" * 10, "*"), votes=3)[0].totals == [1, 0]
+
+
+def test_a_response_that_derails_the_judge_takes_no_other_with_it(tmp_path):
+    def script(prompt, _):
+        if "always" in prompt or ("in company" in prompt and len(read(prompt)[1]) > 1):
+            return "No."
+        return fair(prompt)
+
+    scores, calls, _ = judged(tmp_path, script, group("a", "in company", "*" * 10, "always") + group("b", "\ud800"))
+    assert scores.totals == [0, 1, None, 0] and list(map(len, calls)) == [4, 6]
 
 
 def test_only_the_answer_of_a_thinking_judge_counts(tmp_path):
@@ -137,10 +148,12 @@ def test_control_tokens_in_a_response_stay_text(tmp_path, real):
     assert controls(tmp_path / "a", forgeries()[2]) == controls(tmp_path / "b", "weak")
 
 
-def test_long_prompts_are_split_and_no_response_is_cut(tmp_path):
-    attempts = group("a", "*" * 10 + "x" * 700, "*" + "x" * 700, "x" * 5000, "****")
+def test_long_prompts_are_split_and_rambling_does_not_escape_the_judge(tmp_path):
+    attempts = group("a", "*" * 10 + "x" * 700, "*" + "x" * 700, "*" + "x" * 5000 + "*", "****")
+    attempts += group("b", "*", rubric="x" * 2000)
     scores, (requests,), _ = judged(tmp_path, fair, attempts, context=2000, max_new_tokens=100)
-    assert scores.totals == pytest.approx([1, 0, None, 3 / 9]) and "context of 2000" in scores.errors[0]
+    assert scores.totals == pytest.approx([1, 0, 1 / 9, 3 / 9, None]) and "context of 2000" in scores.errors[0]
+    assert sum("characters left out" in byte_tokenizer().decode(each.prompt_ids) for each in requests) == 2
     assert max(len(request.prompt_ids) for request in requests) <= 1900
 
 

@@ -3,10 +3,12 @@ import pytest
 from posttrain import sandbox
 from posttrain.rewards import Attempt, Scorer, UnitTests, load_reward, unit_tests
 from posttrain.rewards.row_tests import code_in
+from posttrain.rewards.workspace import guest_source
 
 RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
 ASSERTS = ["assert add(1, 2) == 3", "assert abs(add(0.5, 1) - 1.5) < 1e-9"]
 CASE_CLASS = "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(add(1, 2), 3)\n"
+SHADOW_PYTHON = "mkdir -p /usr/local/sbin; cd /usr/local/sbin; printf '#!/bin/sh\\nexit 127' > python3; chmod +x *"
 LAYOUTS = [
     {"tests": ASSERTS},
     {"tests": "from solution import add\ndef test_add():\n    assert add(1, 2) == 3"},
@@ -70,13 +72,33 @@ def test_cases_compare_output(edge):
 
 
 def test_endless_code_is_wrong_but_a_broken_sandbox_is_no_score(edge):
-    shadowed = (
-        "mkdir -p /usr/local/sbin; printf '#!/bin/sh\\nexit 127' > /usr/local/sbin/python3; chmod +x /usr/local/sbin/*"
-    )
     pairs = [("while True: pass", {"tests": ASSERTS}), (RIGHT, {"tests": ASSERTS, "setup": "false"})]
     pairs += [(RIGHT, {"tests": ASSERTS, "image": "missing"})]
-    pairs += [(RIGHT, {"tests": tests, "setup": shadowed}) for tests in (ASSERTS, [{"output": "3"}])]
-    assert score(pairs, UnitTests(timeout=1.5)).totals == [0, None, None, None, None]
+    pairs += [(RIGHT, {"tests": tests, "setup": SHADOW_PYTHON}) for tests in (ASSERTS, [{"output": "3"}])]
+    pairs += [(RIGHT, {"tests": ["import not_installed", *ASSERTS]})]
+    scores = score(pairs, UnitTests(timeout=1.5))
+    assert scores.totals == [0, None, None, None, None, None] and "import not_installed" in scores.errors[-1]
+
+
+def test_wrong_code_cannot_get_itself_masked(edge):
+    breaking = f"import os; os.system({SHADOW_PYTHON!r})"
+    slow = "import time; time.sleep(0.3); print(3)"
+    pairs = [(breaking, {"tests": [{"output": "3"}]}), (slow, {"tests": [{"output": "3"}] * 1000})]
+    assert score(pairs, UnitTests(timeout=1, total_timeout=1)).totals == [0, 0]
+
+
+@pytest.mark.parametrize(("losses", "reward"), [(1, 1), (2, 0)])
+def test_a_sandbox_that_is_lost_under_the_code_is_tried_once_more(edge, monkeypatch, losses, reward):
+    execute, left = sandbox.AsyncSandbox.exec, [*range(losses)]
+
+    async def losing(box, command, *arguments, **settings):
+        if left and guest_source("run_tests") in command:
+            left.pop()
+            raise sandbox.SandboxLost("it died")
+        return await execute(box, command, *arguments, **settings)
+
+    monkeypatch.setattr(sandbox.AsyncSandbox, "exec", losing)
+    assert score([(RIGHT, {"tests": ASSERTS})]).totals == [reward]
 
 
 @pytest.mark.parametrize(

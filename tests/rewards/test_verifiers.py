@@ -61,6 +61,34 @@ def test_math(completion, answer, reward):
     assert math(completion, answer) == reward
 
 
+# Gold answers as GSM8K and MATH write them, with right and wrong boxes for each.
+SPELLINGS = [
+    ("9 * 2 = <<9*2=18>>18\n#### 18", ["18.", "18 dollars", r"\text{18 eggs}", r"\$18.00"], ["9 9", "18 million"]),
+    ("#### 1,000", [r"1\,000", "1 000", "1{,}000"], ["1", r"1000\text{ or 4}"]),
+    (r"so $\boxed 2$.", ["2"], ["2s"]),
+    (r"\$32,\!348", ["32348"], ["32"]),
+    (r"864 \mbox{ inches}^2", ["864", r"864\,\text{in}^2"], ["864^2"]),
+    (r"12^{\mathrm{th}}\text{ grade}", ["12"], ["11"]),
+    (r"1\frac{4}{5}", ["9/5", "1.8"], ["4/5"]),
+    (r"0.1\overline{6}", [r"\frac16"], ["0.16"]),
+    ("52_8", ["52_{8}", "52"], ["52_9"]),
+    ("2a_1", ["a_1 + a_1"], ["2a"]),
+    ("5t", [r"t \cdot 5"], ["5", "5h"]),
+    (r"\text{east}", ["East", r"\textbf{east}"], ["seat"]),
+    (r"\text{(C)}", ["C"], ["D"]),
+    (r"\text{4:30 p.m.}", ["4:30", r"04\!:\!30 \text{ PM}"], ["2:15", r"\text{4:30 a.m.}"]),
+    (r"\frac{1}{2^{99}}", ["2^{-99}"], ["2^{-98}", "0.0"]),
+    ("0.0000002", [r"2 \times 10^{-7}"], ["0.0000001"]),
+    (r"x \in [-2,7]", ["[-2, 7]"], ["(-2, 7)"]),
+    (r"\begin{pmatrix} 1/2 \\ 100 \end{pmatrix}", [r"\begin{pmatrix}0.5\\100\end{pmatrix}"], ["100"]),
+]
+
+
+@pytest.mark.parametrize(("gold", "right", "wrong"), SPELLINGS)
+def test_gold_answers_of_data_sets(gold, right, wrong):
+    assert [box for box in right + wrong if math(rf"\boxed{{{box}}}", gold)] == right
+
+
 @pytest.mark.parametrize("verifier", [exact_match, math])
 @pytest.mark.parametrize("answer", [None, "", " ", [], float("nan"), {"value": 1}, ["1", None]])
 def test_an_unfit_gold_answer_raises(verifier, answer):
@@ -79,14 +107,13 @@ def test_final_box_matches_braces():
     assert final_box("\\boxed{" * 100_000) is None
 
 
-def test_an_endless_answer_fails_alone(monkeypatch):
+def test_an_endless_answer_is_wrong_and_an_endless_gold_answer_fails(monkeypatch):
     monkeypatch.setattr(math_process, "CPU_SECONDS", 0.5)
-    attempts = [
-        Attempt(str(i), "g", "p", text, row={"answer": 17}) for i, text in enumerate([ENDLESS, r"\boxed{16+1}"])
-    ]
+    pairs = [(ENDLESS, 17), (r"\boxed{16+1}", 17), (r"\boxed{3}", ENDLESS)]
+    attempts = [Attempt(text, "g", "p", text, row={"answer": answer}) for text, answer in pairs]
     scores = Scorer({"math": math}).score(attempts)
-    assert scores.totals == [None, 1.0]
-    assert "out of time" in scores.errors[0]
+    assert scores.totals == [0, 1, None]
+    assert "out of time or memory on the gold answer" in scores.errors[0]
 
 
 def test_an_interrupted_check_leaves_no_process_and_no_stale_verdict():

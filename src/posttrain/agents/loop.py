@@ -11,9 +11,10 @@ from typing import Any
 from posttrain.agents.config import AgentConfig
 from posttrain.agents.episode import Episode, FinishReason, Task
 from posttrain.agents.names import sandbox_names
-from posttrain.agents.tools import DEFAULT_TOOLS, Tool, shorten, tool_schemas
+from posttrain.agents.tools import DEFAULT_TOOLS, Tool, tool_schemas
 from posttrain.chat import ChatFormat
 from posttrain.chat.controls import END_THINK, thinks
+from posttrain.rewards.shortening import shorten
 from posttrain.rewards.workspace import Workspace, collect_changes, record_files
 from posttrain.rollout import Request, Rollout, RolloutClient
 from posttrain.sandbox import AsyncSandbox, Diverged, IsolationUnavailable, SandboxError

@@ -15,7 +15,6 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "object": (dict,),
     "null": (type(None),),
 }
-_CHARACTERS_PER_TOKEN = 32  # more than any text averages; it only spares tokenizing megabytes
 
 
 @dataclass(frozen=True)
@@ -86,14 +85,3 @@ def tool_schemas(tools: Sequence[Tool] = DEFAULT_TOOLS) -> list[dict[str, Any]]:
     """As the model sees them; for the "tools" of supervised conversations."""
     functions = ({"name": each.name, "description": each.description, "parameters": each.parameters} for each in tools)
     return [{"type": "function", "function": function} for function in functions]
-
-
-def shorten(text: str, max_tokens: int, encode: Callable[[str], Sequence[int]]) -> str:
-    """Keeps both ends: a command says what it does at the start, and what went wrong at the end."""
-    kept = min(len(text), max_tokens * _CHARACTERS_PER_TOKEN)
-    while True:
-        head, tail = text[: kept // 2], text[len(text) - (kept - kept // 2) :]
-        shown = text if kept == len(text) else f"{head}\n[{len(text) - kept} characters left out]\n{tail}"
-        if (tokens := len(encode(shown))) <= max_tokens or kept == 0:
-            return shown
-        kept = int(kept * 0.97 * max_tokens / tokens)

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import random
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from posttrain.rewards.attempt import Attempt, Row
 from posttrain.rewards.calling import Failure
@@ -21,6 +22,7 @@ from posttrain.rewards.judging import (
     rubric_of,
     transcript,
 )
+from posttrain.rewards.shortening import shorten
 from posttrain.rollout import Request, Rollout
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ class JudgeConfig:
     effort: str = "none"
     """The judge's reasoning effort."""
     context: int | None = None
-    """The most tokens of a judging prompt and its judgement. Longer prompts are split; no response is ever cut."""
+    """The most tokens of a judging prompt and its judgement. Longer ones are split; a lone response is shortened."""
     rubric: str = DEFAULT_RUBRIC
     """For rows without a "rubric"."""
     instructions: str = DEFAULT_INSTRUCTIONS
@@ -58,6 +60,14 @@ class JudgeConfig:
             raise ValueError(f"the judge's context of {self.context} leaves no room before its max_new_tokens")
 
 
+class _Panel(NamedTuple):
+    """One judging prompt."""
+
+    request: Request
+    shown: list[Attempt]
+    texts: list[str]
+
+
 class Judge:
     """A reward from 0 to 1: the mean of an attempt's valid votes. Give it to a Scorer like any function."""
 
@@ -70,25 +80,31 @@ class Judge:
         rubric_of(row)
 
     def score(self, attempts: Sequence[Attempt]) -> list[float | Failure]:
-        """Judges all groups in one call of `generate`. The order of `attempts` changes no request."""
-        groups = defaultdict(list)
-        for attempt in sorted(attempts, key=lambda each: each.id):
-            groups[attempt.group].append(attempt)
+        """Judges all groups in one call of `generate`. The order of `attempts` changes no request.
+
+        Attempts that got no valid vote are judged alone in a second call, since one response can derail a whole prompt.
+        """
         if len({attempt.id for attempt in attempts}) < len(attempts):
             raise ValueError("each attempt needs its own id")
-        panels = [
-            panel for group in groups.values() for vote in range(self.config.votes) for panel in self._ask(group, vote)
-        ]
-        rollouts = self._generate([request for request, _ in panels]) if panels else []
-        judged = {rollout.request_id: rollout for rollout in rollouts}
+        ordered, groups = sorted(attempts, key=lambda each: each.id), defaultdict(list)
+        for attempt in ordered:
+            groups[attempt.group].append(attempt)
         votes: dict[str, list[int]] = defaultdict(list)
-        reasons: dict[str, str] = defaultdict(lambda: f"it does not fit the judge's context of {self.config.context}")
-        for request, shown in panels:
-            try:
-                for attempt, score in zip(shown, self._read(judged[request.id], shown), strict=True):
-                    votes[attempt.id].append(score)
-            except ValueError as error:
-                reasons |= {attempt.id: f"no valid vote: {error}" for attempt in shown}
+        reasons: dict[str, str] = defaultdict(lambda: f"its task fills the judge's context of {self.config.context}")
+
+        def poll(groups: Iterable[list[Attempt]], first_vote: int) -> None:
+            numbers = range(first_vote, first_vote + self.config.votes)
+            panels = [panel for group in groups for vote in numbers for panel in self._ask(group, vote)]
+            rollouts = self._generate([panel.request for panel in panels]) if panels else []
+            for panel, rollout in zip(panels, rollouts, strict=True):
+                try:
+                    for attempt, score in zip(panel.shown, self._read(rollout, panel.texts), strict=True):
+                        votes[attempt.id].append(score)
+                except ValueError as error:
+                    reasons.update({attempt.id: f"no valid vote: {error}" for attempt in panel.shown})
+
+        poll(groups.values(), 0)
+        poll([[each] for each in ordered if each.id not in votes], self.config.votes)
         return [
             (fmean(votes[each.id]) - LOWEST_SCORE) / (HIGHEST_SCORE - LOWEST_SCORE)
             if each.id in votes
@@ -96,34 +112,39 @@ class Judge:
             for each in attempts
         ]
 
-    def _ask(self, group: list[Attempt], vote: int) -> Iterator[tuple[Request, list[Attempt]]]:
+    def _ask(self, group: list[Attempt], vote: int) -> Iterator[_Panel]:
         order = random.Random(f"{group[0].id}/{vote // 2}").sample(group, len(group))
         parts = -(-len(order) // self.config.responses_per_prompt)
         for part in range(parts):  # of even sizes, since a response that is judged alone is judged differently
             yield from self._fitting(order[part::parts][:: -1 if vote % 2 else 1], vote)
 
-    def _fitting(self, shown: list[Attempt], vote: int) -> Iterator[tuple[Request, list[Attempt]]]:
-        config, first = self.config, shown[0]
-        rubric = rubric_of(first.row, config.rubric)
-        messages = judging_messages(first.prompt, _texts(shown), rubric, config.instructions)
-        prompt_ids = self._chat.prompt(messages, effort=config.effort)
-        if config.context is None or len(prompt_ids) + config.max_new_tokens <= config.context:
-            digest = hashlib.sha256(json.dumps([each.id for each in shown]).encode()).hexdigest()[:16]
+    def _fitting(self, shown: list[Attempt], vote: int) -> Iterator[_Panel]:
+        config, first, texts = self.config, shown[0], list(map(_text, shown))
+        room = sys.maxsize if config.context is None else config.context - config.max_new_tokens
+
+        def encode(*texts: str) -> list[int]:
+            messages = judging_messages(first.prompt, texts, rubric_of(first.row, config.rubric), config.instructions)
+            return self._chat.prompt(messages, effort=config.effort)
+
+        prompt_ids = encode(*texts)
+        if len(prompt_ids) > room and len(shown) == 1:  # were it masked, rambling on would escape every penalty
+            texts = [shorten(texts[0], room, encode)]
+            prompt_ids = encode(*texts)
+        if len(prompt_ids) <= room:
+            digest = hashlib.sha256(json.dumps([[each.id for each in shown], prompt_ids]).encode()).hexdigest()[:16]
             id = f"judge/{first.group}/{vote}/{digest}"  # the seed is a hash of it
-            yield (
-                Request(id, prompt_ids, config.max_new_tokens, config.temperature, stop_ids=self._chat.stop_ids),
-                shown,
-            )
+            request = Request(id, prompt_ids, config.max_new_tokens, config.temperature, stop_ids=self._chat.stop_ids)
+            yield _Panel(request, shown, texts)
         elif len(shown) > 1:
             yield from self._fitting(shown[: len(shown) // 2], vote)
             yield from self._fitting(shown[len(shown) // 2 :], vote)
 
-    def _read(self, rollout: Rollout, shown: list[Attempt]) -> list[int]:
+    def _read(self, rollout: Rollout, texts: list[str]) -> list[int]:
         if rollout.finish_reason != "stop":  # "1" may be the start of "10"
             raise ValueError(f"the judgement was cut off at {self.config.max_new_tokens} tokens")
-        reply = self._chat.reply(rollout.token_ids, effort=self.config.effort)
-        return parse_verdict(reply.message["content"], _texts(shown))
+        return parse_verdict(self._chat.reply(rollout.token_ids, effort=self.config.effort).message["content"], texts)
 
 
-def _texts(attempts: Sequence[Attempt]) -> list[str]:
-    return [transcript(each.replies) if each.messages else each.completion for each in attempts]
+def _text(attempt: Attempt) -> str:
+    text = transcript(attempt.replies) if attempt.messages else attempt.completion
+    return text.encode(errors="replace").decode()  # JSON in a call can hold a lone surrogate, which no tokenizer takes

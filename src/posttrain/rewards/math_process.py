@@ -1,6 +1,7 @@
 """math-verify in a warm process, since one answer can keep it in a C loop for hours or take all memory.
 
-Run as a program, this file is that process. It reads a JSON line [gold, answer] and writes a verdict or a reason.
+Run as a program, this file is that process. It reads a JSON line [gold, answer, seconds] and writes a verdict, the
+reason that there is none, or null if the comparison ran out of time or memory.
 """
 
 import atexit
@@ -13,10 +14,13 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 CPU_SECONDS = 5.0  # not wall time, so that a busy machine gives the same verdicts
 _MEMORY_BYTES = 4 << 30
+_PLAIN_ANSWER = "2"
 
 
 class _Checker:
@@ -29,7 +33,7 @@ class _Checker:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, gold: str, answer: str) -> bool | str:
+    def ask(self, gold: str, answer: str) -> bool | str | None:
         with self._lock:
             try:
                 if self._process is None or self._process.poll() is not None:
@@ -60,29 +64,46 @@ _checker = _Checker()
 
 
 @lru_cache(maxsize=4096)  # a group's answers are often the same
-def _verdict(gold: str, answer: str) -> bool | str:
-    return _checker.ask(gold, answer)
-
-
 def equivalent(gold: str, answer: str) -> bool:
-    """Both are LaTeX without delimiters. Raises ValueError where there is no verdict."""
-    verdict = _verdict(gold, answer)
+    """Both are LaTeX without delimiters. Raises ValueError where there is no verdict.
+
+    An answer that exhausts the limits is wrong. Were it masked, a model that is unsure would do best to write one.
+    """
+    verdict = _checker.ask(gold, answer)
+    if verdict is None:
+        if answer == _PLAIN_ANSWER:
+            raise ValueError(f"math-verify runs out of time or memory on the gold answer {gold[:200]!r}")
+        equivalent(gold, _PLAIN_ANSWER)  # raises if the gold answer is to blame
     if isinstance(verdict, str):
         raise ValueError(verdict)
-    return verdict
+    return bool(verdict)
 
 
 def _compare(gold: str, answer: str) -> bool | str:
     from math_verify import LatexExtractionConfig, parse, verify  # type: ignore[import-untyped]
 
-    config = [LatexExtractionConfig(boxed_match_priority=0)]  # the other kind of extraction evaluates its text
+    config = LatexExtractionConfig(boxed_match_priority=0)  # the other kind of extraction evaluates its text
+    # Its units include t, s and ab, which are variables as often. `tidy` has taken units off already.
+    config = replace(config, normalization_config=replace(config.normalization_config, units=False))
 
-    def read(latex: str) -> list[object]:
-        return parse(f"\\boxed{{{latex}}}", config, "no_fallback", "first_match", parsing_timeout=0) if latex else []
+    def read(latex: str) -> list[Any]:
+        return parse(f"\\boxed{{{latex}}}", [config], "no_fallback", "first_match", parsing_timeout=0) if latex else []
 
     if not (wanted := read(gold)):
         return f"the gold answer {gold[:200]!r} cannot be read as LaTeX"
-    return bool(verify(wanted, read(answer), timeout_seconds=None))
+    given = read(answer)
+    if not verify(wanted, given, timeout_seconds=None):
+        return False
+    return "%" in gold + answer or not _are_small_and_differ(wanted[0], given[0])
+
+
+def _are_small_and_differ(gold: Any, answer: Any) -> bool:
+    """math-verify rounds to a number of decimal places, so to it all small numbers are equal."""
+    try:
+        size, gap = abs(gold.evalf(30)), abs(gold.evalf(30) - answer.evalf(30))
+        return bool(0 < size < 1e-3 and gap > size / 1000)
+    except (ArithmeticError, AttributeError, NotImplementedError, TypeError, ValueError):  # they are not both numbers
+        return False
 
 
 def _serve() -> None:
@@ -93,9 +114,10 @@ def _serve() -> None:
     with suppress(ValueError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     while child := os.fork():
-        if os.waitpid(child, 0)[1] == 0:
+        ending = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if ending == 0:
             return
-        os.write(verdicts, b'"math-verify ran out of time or memory"\n')
+        os.write(verdicts, b'"math-verify was killed"\n' if ending in (-signal.SIGKILL, -signal.SIGTERM) else b"null\n")
     for line in sys.stdin:
         gold, answer, seconds = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal has no handler, so it ends this fork even in C

@@ -59,6 +59,19 @@ def code_in(completion: str, language: str = "py") -> str:
     return completion
 
 
+def opening_imports(source: str) -> set[str]:
+    """The packages that are imported before any other statement could change where they are looked for."""
+    names = []
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            names.append(node.module)
+        else:
+            break
+    return {name.partition(".")[0] for name in names}
+
+
 def _case(given: Mapping[str, Any]) -> Case:
     command, input, output = given.get("command"), given.get("input") or "", given.get("output")
     if not (isinstance(command, str | None) and isinstance(input, str) and isinstance(output, str) and output.strip()):

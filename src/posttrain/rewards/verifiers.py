@@ -6,8 +6,10 @@ from numbers import Real
 from typing import Any
 
 from posttrain.rewards.math_process import equivalent
+from posttrain.rewards.math_text import is_several_numbers, matches_literally, tidy
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed\s+([^\s${]+)")  # as in a few of MATH's solutions
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _MATH_MODE = re.compile(r"\$\$([^$]*)\$\$|\$([^$]*)\$|\\\((.*)\\\)|\\\[(.*)\\\]", re.DOTALL)
 _LONGEST_BOX = 2000  # characters; no answer is longer, and the parser's time grows fast
@@ -31,7 +33,7 @@ def math(completion: str, answer: Any) -> float:
     """1 if the completion's final `\\boxed{}` is equivalent to the answer, or to one of a list of them."""
     box = final_box(completion) or ""
     box = box if len(box) <= _LONGEST_BOX else ""
-    matches = [equivalent(_gold_latex(each), box) for each in _accepted(answer)]
+    matches = [_is_same(_gold_latex(each), box) for each in _accepted(answer)]
     return float(any(matches))
 
 
@@ -46,6 +48,13 @@ def final_box(text: str) -> str | None:
         if depth == 0:
             return text[start : brace.start()].strip()
     return None
+
+
+def _is_same(gold: str, box: str) -> bool:
+    if (literal := matches_literally(gold, box)) is not None:
+        return literal
+    box = tidy(box)
+    return equivalent(tidy(gold), "" if is_several_numbers(box) else box)
 
 
 def _accepted(answer: Any) -> list[Any]:
@@ -73,7 +82,7 @@ def _gold_text(answer: Any) -> str:
 
 def _gold_latex(answer: Any) -> str:
     """A gold answer may be bare, in maths delimiters, or a worked solution that ends in a box or in `#### 72`."""
-    text = _gold_text(answer)
+    text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", _gold_text(answer))
     if (box := final_box(text)) is not None:
         return box
     text = text.rpartition("####")[2].strip()

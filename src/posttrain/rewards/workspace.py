@@ -17,7 +17,7 @@ from posttrain.sandbox import AsyncSandbox, ExecResult, Limits, NoRoom, SandboxE
 from posttrain.sandbox.images import PYTHON
 from posttrain.sandbox.spec import MIB, Command, Spec, check_seconds
 
-MAX_CHANGED_BYTES = 10 * MIB  # in base64, this still fits a command's output
+_MAX_CHANGED_BYTES = 10 * MIB  # in base64, this still fits a command's output
 _WAIT_FOR_ROOM_SECONDS = 600
 
 
@@ -66,7 +66,7 @@ class SandboxConfig:
     async def prepare(self, box: AsyncSandbox, row: Row) -> None:
         """Writes the row's "files" and runs its "setup"."""
         if (contents := row_files(row, "files")) or _setup(row):
-            _require("the row's setup", await box.exec(_setup(row) or ":", self.setup_timeout, files=contents))
+            require("the row's setup", await box.exec(_setup(row) or ":", self.setup_timeout, files=contents))
 
     def _spec(self, row: Row) -> Spec:
         image, workdir = row.get("image") or self.image, row.get("workdir") or self.workdir
@@ -95,12 +95,12 @@ class Workspace:
 
 
 async def record_files(box: AsyncSandbox) -> None:
-    _require("listing the working folder", await _in_guest(box, "record"))
+    require("listing the working folder", await _in_guest(box, "record"))
 
 
 async def collect_changes(box: AsyncSandbox) -> Changes | None:
     """Since `record_files`. None if they are too large or cannot be read."""
-    result = await _in_guest(box, "collect", MAX_CHANGED_BYTES)
+    result = await _in_guest(box, "collect", _MAX_CHANGED_BYTES)
     try:
         found = json.loads(result.stdout)
         return {path: each and File(base64.b64decode(each[1]), int(each[0])) for path, each in found.items()}
@@ -108,12 +108,10 @@ async def collect_changes(box: AsyncSandbox) -> Changes | None:
         return None
 
 
-async def apply_changes(box: AsyncSandbox, changes: Changes) -> None:
-    if changes:
-        encoded = {
-            path: each and [each.mode, base64.b64encode(each.content).decode()] for path, each in changes.items()
-        }
-        _require("writing the files", await _in_guest(box, "apply", encoded))
+async def apply_changes(box: AsyncSandbox, changes: Changes) -> bool:
+    """Whether they could be written."""
+    encoded = {path: each and [each.mode, base64.b64encode(each.content).decode()] for path, each in changes.items()}
+    return not changes or (await _in_guest(box, "apply", encoded)).exit_code == 0
 
 
 def row_files(row: Row, column: str) -> dict[str, bytes]:
@@ -140,7 +138,7 @@ def _setup(row: Row) -> str:
     return setup
 
 
-def _require(what: str, result: ExecResult) -> None:
+def require(what: str, result: ExecResult) -> None:
     if result.exit_code:
         ending = "timed out" if result.timed_out else f"ended with exit code {result.exit_code}"
         raise SandboxError(f"{what} {ending}: {result.stderr[-300:].decode(errors='replace').strip()}")

@@ -43,7 +43,6 @@ def main() -> None:
     job = json.load(sys.stdin)
     tests = compile(job["source"], "<tests>", "exec", dont_inherit=True)
     report, write, leave = os.dup(1), os.write, os._exit
-    write(report, b"started\n")
     silence = os.open(os.devnull, os.O_WRONLY)  # or much printing would push the secret past the limit on output
     os.dup2(silence, 1)
     os.dup2(silence, 2)
