@@ -57,6 +57,35 @@ def test_a_timeout_catches_a_process_that_keeps_changing_its_pid(box):
     assert box.out("touch hops; wc -c <hops") == box.out("sleep 0.2; wc -c <hops")
 
 
+def test_the_agent_never_asks_for_a_lower_oom_score_than_it_was_given(host):
+    """The kernel would refuse that in a Kubernetes pod."""
+    before = set(agents(host.folder / "container"))
+    box = host.start()
+    (agent,) = (process for name, process in agents(host.folder / "container").items() if name not in before)
+    (score := Path(f"/proc/{agent.pid}/oom_score_adj")).write_text("900")
+    assert (box.out("cat /proc/self/oom_score_adj"), score.read_text()) == ("1000", "900\n")
+    box.destroy()
+
+
+def test_a_file_cannot_be_written_as_a_folder_or_below_a_file(box):
+    with pytest.raises(IsADirectoryError):
+        box.write_file("folder/", b"")
+    with pytest.raises(FileExistsError):
+        box.write_file("/etc/passwd/file", b"")
+    assert box.out("ls") == ""
+
+
+def test_layers_mount_where_new_loop_devices_get_no_node(host, tmp_path):
+    """As in a privileged Docker container."""
+    mount = (
+        "import pathlib, sys; from posttrain.sandbox.substrates.mounts import mount_layer;"
+        "mount_layer(*map(pathlib.Path, sys.argv[1:]))"
+    )
+    script = 'mount -t tmpfs dev /dev && mknod /dev/loop-control c 10 237 && "$0" -c "$1" "$2" "$3" && ls "$3"'
+    arguments = [sys.executable, mount, host.images.default().layers[0].path, tmp_path]
+    assert b"etc" in subprocess.check_output([require_program("unshare"), "-m", "sh", "-c", script, *arguments])
+
+
 def test_orphans_are_reaped_and_no_descriptor_leaks(host, box):
     (agent,) = [agent for name, agent in agents(host.folder / "container").items() if name == box._box.folder.name]
     box.out("true")

@@ -6,6 +6,7 @@ import pytest
 from posttrain.sandbox.errors import SandboxLost
 from posttrain.sandbox.spec import MIB, Command
 from posttrain.sandbox.substrates import function
+from tests.sandbox.layouts import layout
 from tests.sandbox.runtime import leftovers, temporary_host
 
 
@@ -115,6 +116,17 @@ def test_sandboxes_share_a_pool_but_not_their_settings(host):
     assert len(containers(host)) == 1 and first.memory_bytes() > MIB
     host.start("function", memory_bytes=64 * MIB)
     assert len(containers(host)) == 2
+
+
+def test_a_function_heeds_the_variables_that_python_reads_as_it_starts(host):
+    box = host.start("function", env={"PYTHONPATH": "/task", "PYTHONHASHSEED": "0"})
+    source = "import sys\ndef f(): return ['/task' in sys.path, sys.flags.hash_randomization]"
+    assert box.call(source, "f").value == [True, 0]
+
+
+def test_an_image_without_layers_runs(host, tmp_path):
+    host.images.import_(layout(tmp_path / "oci"), "empty")
+    assert host.start("function", image="empty").out("echo hi") == "hi"
 
 
 def test_the_pool_grows_to_its_size_and_shrinks_when_idle(host, monkeypatch):

@@ -10,6 +10,7 @@ import tarfile
 import pytest
 
 from posttrain.sandbox.images import ImageStore
+from posttrain.sandbox.images.upper import upper_entries
 from posttrain.sandbox.substrates.mounts import opened
 from tests.sandbox.layouts import entry, layout, listing, mounted, require_root, tar, tool
 
@@ -115,7 +116,7 @@ def test_commits_of_random_changes(tmp_path, seed):
             assert expected in (None, listing(root))
             change_at_random(root, rng, 25)
             expected = listing(root)
-            image = store.commit(root.parent / "upper", image, "image")
+            image = store.commit(upper_entries(str(root.parent / "upper")), image, "image")
     assert len(store.get("image").layers) == 6
 
 
@@ -135,7 +136,7 @@ def test_a_commit_keeps_links_attributes_and_odd_names_and_follows_no_link(tmp_p
         expected = listing(root)
         with socket.socket(socket.AF_UNIX) as listener, opened(root) as descriptor:
             listener.bind(f"/proc/self/fd/{descriptor}/socket")
-        child = store.commit(root.parent / "upper", parent, "child")
+        child = store.commit(upper_entries(str(root.parent / "upper")), parent, "child")
     assert (child.env["A"], child.workdir, child.layers[:1]) == ("b", "/w", parent.layers)
     assert secret.read_bytes() not in child.layers[1].path.read_bytes()
     with mounted(store.get("child"), tmp_path) as root:

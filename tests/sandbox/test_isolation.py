@@ -63,6 +63,21 @@ def test_python_calls(box):
     assert (chatty.value, chatty.truncated) == (4, True)
 
 
+def test_a_function_may_parse_its_arguments_and_fork(box):
+    source = """
+import argparse, os, sys, time
+def f():
+    argparse.ArgumentParser().parse_args()
+    if not (child := os.fork()):
+        sys.exit(3)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    time.sleep(0.05)
+    return code
+"""
+    result = box.call(source, "f")
+    assert (result.exit_code, result.value, result.stderr) == (0, 3, b"")
+
+
 def test_no_network(box):
     assert box.call("import socket\ndef f(): return [n for _, n in socket.if_nameindex()]", "f").value == ["lo"]
     source = "import socket\ndef f(port): return socket.socket().connect_ex(('localhost', port))"

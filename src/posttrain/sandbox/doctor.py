@@ -21,6 +21,12 @@ from posttrain.sandbox.substrates.qemu.kernel import find_kernel
 from posttrain.sandbox.substrates.qemu.programs import PACKAGES, program
 
 _CONTAINERS, _MACHINES = ("function", "container"), ("microvm", "vm")
+_PRIVILEGED = "Inside Docker or Kubernetes, containers need a privileged one"
+_NESTED_CGROUPS = (
+    "cgroup v2 gives no limits below a cgroup that holds processes. Start this container with --cgroupns=host, or "
+    "start it afresh and first run: mkdir /sys/fs/cgroup/main && "
+    "xargs -n1 </sys/fs/cgroup/cgroup.procs >/sys/fs/cgroup/main/cgroup.procs"
+)
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,7 @@ async def _try_container(home: Path) -> str:
             finally:
                 await container.destroy()
         except SandboxError as error:
-            advice = "Inside Docker or Kubernetes, containers need a privileged one"
+            advice = _NESTED_CGROUPS if "cannot enter cgroupv2" in str(error) else _PRIVILEGED
             raise IsolationUnavailable(f"{str(error).partition(': run `')[0]}. {advice}") from error
         finally:
             await substrate.close()

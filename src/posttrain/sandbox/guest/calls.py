@@ -10,12 +10,11 @@ from posttrain.sandbox.results import CallResult, ExecResult
 from posttrain.sandbox.spec import Command, Spec, check_seconds, check_text, checked_env
 
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
-DEFAULT_WORKDIR = "/work"
 
 
-def settings(spec: Spec, image_env: Mapping[str, str], image_workdir: str | None) -> tuple[dict[str, str], str]:
+def settings(spec: Spec, image_env: Mapping[str, str], image_workdir: str) -> tuple[dict[str, str], str]:
     """The environment and workdir of a sandbox's commands."""
-    workdir = check_text("workdir", spec.workdir or image_workdir or DEFAULT_WORKDIR)
+    workdir = check_text("workdir", spec.workdir or image_workdir)
     return checked_env({**DEFAULT_ENV, **image_env, **spec.env}), workdir
 
 

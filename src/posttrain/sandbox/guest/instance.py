@@ -26,7 +26,8 @@ _READ = f"""[ -e "$1" ] || exit {errno.ENOENT}; [ -d "$1" ] && exit {errno.EISDI
 [ "$("$0" stat -Lc %s -- "$1")" -lt "$2" ] || exit {errno.EFBIG}; exec "$0" head -c "$2" <"$1" """
 _WRITE = f"""[ -d "$1" ] && exit {errno.EISDIR}; [ -e "$1" ] && [ ! -f "$1" ] && exit {errno.EINVAL}
 [ -d "$2" ] || "$0" mkdir -p -- "$2" || exit 1; "$0" cat >"$1" || exit 1; [ -z "$3" ] || "$0" chmod -- "$3" "$1" """
-_CAUSES = (errno.ENOSPC, errno.EROFS, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG)
+_CAUSES = (errno.ENOSPC, errno.EROFS, errno.EACCES, errno.EPERM)
+_PATH_CAUSES = (errno.ENOTDIR, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 @dataclass
@@ -49,13 +50,13 @@ class GuestInstance(Instance):
         self,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
-        env: Mapping[str, str] | None = None,
-        workdir: str | None = None,
+        env: Mapping[str, str],
+        workdir: str,
         timeout: float = GRACE_SECONDS,
     ) -> None:
         """`env` and `workdir` are the image's. Raises SandboxLost unless the agent answers within `timeout`."""
         self._client = GuestClient(reader, writer)
-        env, workdir = calls.settings(self.spec, env or {}, workdir)
+        env, workdir = calls.settings(self.spec, env, workdir)
         await self._client.ask(wire.HELLO, env, workdir, time.time(), os.urandom(32), timeout=timeout)
 
     def disconnect(self) -> None:
@@ -114,7 +115,9 @@ class GuestInstance(Instance):
             raise ValueError(f"a file's content must be bytes, not {type(data).__name__}")
         if mode is not None and (type(mode) is not int or not 0 <= mode <= 0o7777):
             raise ValueError(f"mode must be permission bits such as 0o755, not {mode!r}")
-        folder = check_path(path).rpartition("/")[0] or "."
+        if check_path(path).endswith("/"):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        folder = path.rpartition("/")[0] or "."
         await self._transfer(_WRITE, path, [folder, "" if mode is None else f"{mode:o}"], data, wire.CHUNK)
 
     async def open_terminal(self, command: str | None = None, rows: int = 24, columns: int = 80) -> int:
@@ -193,7 +196,7 @@ class GuestInstance(Instance):
         if not message and result.exit_code in (errno.ENOENT, errno.EISDIR, errno.EINVAL, errno.EFBIG):
             reason = "Not a regular file" if result.exit_code == errno.EINVAL else os.strerror(result.exit_code)
             raise OSError(result.exit_code, reason, path)
-        number = next((number for number in _CAUSES if os.strerror(number) in message), errno.EIO)
+        number = next((number for number in _CAUSES + _PATH_CAUSES if os.strerror(number) in message), errno.EIO)
         raise OSError(number, message or f"the transfer ended with exit code {result.exit_code}", path)
 
 

@@ -22,7 +22,7 @@ from posttrain.sandbox.images import host
 from posttrain.sandbox.images.archives import open_archive
 from posttrain.sandbox.images.erofs import Reader
 from posttrain.sandbox.images.layers import write_layer
-from posttrain.sandbox.images.upper import Entry, upper_entries
+from posttrain.sandbox.images.upper import Entry
 from posttrain.sandbox.spec import Spec
 
 FORMAT = 1
@@ -65,8 +65,8 @@ class ImageStore:
     def default(self) -> Image:
         return Image(DEFAULT, (self._host_layer("skeleton", host.skeleton_entries),), {"PATH": _PATH}, "/root")
 
-    def get(self, name: str) -> Image:
-        if name == DEFAULT:
+    def get(self, name: str | None) -> Image:
+        if name is None or name == DEFAULT:
             return self.default()
         if (record := self._read(self._record(name))) is None:
             raise ValueError(f"no image {name!r} in {self.folder}: add it with `posttrain sandbox import`")
@@ -99,19 +99,12 @@ class ImageStore:
             Spec(env=env, workdir=workdir)  # refuses what no command could be started with
         return self._name(Image(name, _without_repeats(layers), env, workdir))
 
-    def commit(self, upper_folder: str | os.PathLike[str], parent: Image, name: str | None) -> Image:
-        """`parent` with an overlayfs upper folder, which nothing may be writing to, as one more layer."""
-        if not Path(upper_folder).is_dir():
-            raise ValueError(f"{upper_folder} is no folder")
-        return self.commit_entries(upper_entries(str(Path(upper_folder).resolve())), parent, name)
-
-    def commit_entries(self, entries: Iterable[Entry], parent: Image, name: str | None) -> Image:
-        """As `commit`, from the folder's entries. Without a name, only the layer is stored."""
-        if name is not None:
-            self._record(name)
+    def commit(self, changes: Iterable[Entry], parent: Image, name: str) -> Image:
+        """`parent` with the entries of an overlayfs upper folder as one more layer."""
+        self._record(name)
         _check_depth(len(parent.layers) + 1)
-        image = replace(parent, layers=_without_repeats([*parent.layers, self._add(entries, parent.layers, "upper")]))
-        return image if name is None else self._name(replace(image, name=name))
+        layer = self._add(changes, parent.layers, "upper")
+        return self._name(replace(parent, name=name, layers=_without_repeats([*parent.layers, layer])))
 
     def _host_layer(self, kind: str, entries: Callable[[], Iterator[Entry]]) -> Layer:
         with self._building:

@@ -65,7 +65,7 @@ def configuration(trusted_root: Path, image: Path, limits: Limits, calls: str | 
         "process": {
             "args": list(map(str, arguments)),
             "cwd": "/",
-            "env": ["HOME=/"],
+            "env": ["HOME=/", *(["LD_BIND_NOW=1"] if calls == "python" else [])],  # or each fork looks symbols up
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
             "noNewPrivileges": True,
@@ -82,7 +82,7 @@ def configuration(trusted_root: Path, image: Path, limits: Limits, calls: str | 
             "gidMappings": same_ids,
             "resources": {
                 "devices": [{"allow": False, "access": "rwm"}],  # runc adds the usual few
-                "memory": {"limit": limits.memory_bytes} | ({"swap": limits.memory_bytes} if _counts_swap() else {}),
+                "memory": {"limit": limits.memory_bytes, **_no_swap(limits.memory_bytes)},
                 "pids": {"limit": limits.processes + _OWN_PROCESSES},
                 "cpu": {"quota": limits.cpus * _CPU_PERIOD, "period": _CPU_PERIOD},
             },
@@ -91,10 +91,12 @@ def configuration(trusted_root: Path, image: Path, limits: Limits, calls: str | 
     }
 
 
-def _counts_swap() -> bool:
-    """cgroup v1 may be built without, and runc then refuses the setting."""
+def _no_swap(memory_bytes: int) -> dict[str, int]:
+    """`swap` limits memory and swap together. cgroup v1 may not count swap, and runc then refuses the setting."""
     version_1 = Path("/sys/fs/cgroup/memory")
-    return not version_1.exists() or (version_1 / "memory.memsw.limit_in_bytes").exists()
+    if version_1.exists() and not (version_1 / "memory.memsw.limit_in_bytes").exists():
+        return {"swappiness": 0}
+    return {"swap": memory_bytes}
 
 
 def _bind(source: Path, destination: str) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class Container(GuestInstance):
             await asyncio.to_thread(sync_path, path)
 
     async def commit(self, name: str) -> Image:
-        return await self._while_paused(lambda: self._images.commit_entries(self._changes(), self.image, name))
+        return await self._while_paused(lambda: self._images.commit(self._changes(), self.image, name))
 
     async def memory_bytes(self) -> int:
         self.client.check()
@@ -84,7 +84,7 @@ class ContainerSubstrate(Substrate):
         await _finishing(self.runc.reap)
 
     async def image(self, spec: Spec) -> Image:
-        return await asyncio.to_thread(self.images.get, spec.image or "default")
+        return await asyncio.to_thread(self.images.get, spec.image)
 
     async def launch(self, spec: Spec, image: Image, calls: str | None = None, disk: Path | None = None) -> Container:
         made: list[Container] = []

@@ -109,11 +109,11 @@ class MicroVm(Machine):
     async def _commit(self, name: str) -> Image:
         """The guest writes its changes to a scratch disk as a tar archive, which is read like any stranger's."""
         machine = self.description
-        parent = Image(name, tuple(map(self.images.layer, machine.layers[:-1])), machine.env, machine.workdir or "/")
+        parent = Image(name, tuple(map(self.images.layer, machine.layers[:-1])), machine.env, machine.workdir)
 
         def store() -> Image:
             with (self.folder / "run/export").open("rb") as file:
-                return self.images.commit_entries(tar_entries(file), parent, name)
+                return self.images.commit(tar_entries(file), parent, name)
 
         async with self.changing:
             self.client.check()
@@ -150,7 +150,7 @@ class MicroVmSubstrate(QemuSubstrate):
     MACHINE = MicroVm
 
     def describe(self, spec: Spec, accelerator: str) -> Description:
-        image = self.images.default() if spec.image is None else self.images.get(spec.image)
+        image = self.images.get(spec.image)
         layers = [layer.digest for layer in (*image.layers, self.images.toolkit())]
         limits = spec.limits
         hardware = (limits.memory_bytes, limits.processes, min(limits.cpus, os.cpu_count() or 1))

@@ -4,9 +4,10 @@ import errno
 import fcntl
 import os
 import re
+import stat
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from posttrain.sandbox.guest.agent import linux
@@ -96,7 +97,7 @@ def copy_sparse(source: Path, destination: Path) -> None:
 def _loop_device(file: Path, access: int, flags: int) -> Iterator[str]:
     with opened(file, access) as backing, opened("/dev/loop-control", os.O_RDWR) as control:
         while True:
-            path = f"/dev/loop{fcntl.ioctl(control, _GET_FREE_LOOP)}"
+            path = _device_node(f"loop{fcntl.ioctl(control, _GET_FREE_LOOP)}")
             with opened(path, access) as device:
                 try:
                     fcntl.ioctl(device, _CONFIGURE_LOOP, _LOOP_CONFIG.pack(backing, 4096, flags))
@@ -106,3 +107,12 @@ def _loop_device(file: Path, access: int, flags: int) -> Iterator[str]:
                     raise
                 yield path
                 return
+
+
+def _device_node(name: str) -> str:
+    """Inside Docker or Kubernetes, /dev has only the devices that existed when that container started."""
+    if not (path := Path("/dev", name)).exists():
+        numbers = map(int, Path("/sys/block", name, "dev").read_text().split(":"))
+        with suppress(FileExistsError):
+            os.mknod(path, stat.S_IFBLK | 0o600, os.makedev(*numbers))
+    return str(path)

@@ -122,7 +122,8 @@ class Runc:
     ) -> None:
         with self._sharing:
             root = self._trusted_root()
-            lowers = [*map(self._mounted, image.layers), root / bundle.SKELETON]
+            # A read-only overlay needs two folders, so an empty one stands in for an image with no layers.
+            lowers = [*(list(map(self._mounted, image.layers)) or [root / "proc"]), root / bundle.SKELETON]
             if not calls:
                 disk = disk or self._blank_disk(limits.disk_bytes)
         merged, changes = box.folder / "image", None if disk is None else box.folder / "disk"

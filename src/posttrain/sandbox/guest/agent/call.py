@@ -8,11 +8,12 @@ import os
 import sys
 
 FILE = "<function>"
+decode, encode = json.JSONDecoder().raw_decode, json.JSONEncoder().encode
 
 
-def main() -> int:
-    source, name, args, kwargs = json.loads(sys.stdin.buffer.read().decode())
-    os.set_inheritable(3, False)
+def main(request: bytes, value_fd: int) -> int:
+    source, name, args, kwargs = decode(request.decode())[0]
+    os.set_inheritable(value_fd, False)
     caller = os.getpid()
     module = sys.modules["__function__"] = type(sys)("__function__")
     try:
@@ -25,8 +26,9 @@ def main() -> int:
 
             value = asyncio.new_event_loop().run_until_complete(value)
         if os.getpid() == caller:
-            with os.fdopen(3, "wb") as file:
-                file.write(json.dumps(value).encode())
+            unwritten = encode(value).encode()
+            while unwritten:
+                unwritten = unwritten[os.write(value_fd, unwritten) :]
         return 0
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
@@ -41,9 +43,9 @@ def main() -> int:
     return 1
 
 
-def run() -> int:
+def run(request: bytes, value_fd: int = 3) -> int:
     """Leaves nothing for the interpreter's shutdown, which would wait for the function's threads."""
-    code = main()
+    code = main(request, value_fd)
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         try:
             if stream is not None:
@@ -54,4 +56,4 @@ def run() -> int:
 
 
 if __name__ == "__main__":
-    os._exit(run())
+    os._exit(run(sys.stdin.buffer.read()))

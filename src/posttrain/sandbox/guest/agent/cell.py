@@ -53,7 +53,7 @@ def _one_call(agent: _socket.socket, known: programs.Programs, forks: bool) -> N
     pid = os.fork() if forks else os.getpid()
     if not pid:
         try:
-            worker.become_function(known, pipes)
+            os._exit(worker.become_function(known, pipes))
         except BaseException:
             sys.excepthook(*sys.exc_info())
         os._exit(1)

@@ -144,11 +144,12 @@ class Process(Job):
     def spawn(self, arguments: list[str], env: dict[str, str], actions: list, oom_score: int) -> None:
         self.tree = Tree()
         # Inherited: when memory runs out, the kernel picks a command and not the agent.
+        own = os.pread(oom_score, 8, 0)  # the host may allow none lower, as in a Kubernetes pod
         os.write(oom_score, b"1000")
         try:
             self.pid = programs.spawn(arguments, env, actions)
         finally:
-            os.write(oom_score, b"0")
+            os.write(oom_score, b"0" if own.startswith(b"-") else own)
         self.loop.children[self.pid] = self.ended
 
     def spawn_piped(self, arguments: list[str], env: dict[str, str], kinds: list[int], oom_score: int) -> None:

@@ -26,6 +26,9 @@ COMMAND_CAPABILITIES = {
 }
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
+_capset = _LIBC.capset
+_THIS_PROCESS = struct.pack("Ii", 0x20080522, 0)  # in version 3 of the interface
+_COMMAND_SETS = struct.pack("2I16x", *[sum(1 << number for number in COMMAND_CAPABILITIES.values())] * 2)
 
 
 def call(name: str, *arguments: object) -> None:
@@ -69,6 +72,13 @@ def read_exactly(fd: int, size: int) -> bytes:
     return b"".join(parts)
 
 
+def read_rest(fd: int) -> bytes:
+    parts = []
+    while part := os.read(fd, 1 << 16):
+        parts.append(part)
+    return b"".join(parts)
+
+
 def kill(pid: int) -> None:
     try:
         os.kill(pid, signal.SIGKILL)
@@ -98,5 +108,5 @@ def bound_capabilities() -> None:
 
 def drop_capabilities() -> None:
     """Keep a command's only."""
-    mask, version = sum(1 << number for number in COMMAND_CAPABILITIES.values()), 0x20080522
-    call("capset", ctypes.create_string_buffer(struct.pack("Ii", version, 0)), struct.pack("2I16x", mask, mask))
+    if _capset(_THIS_PROCESS, _COMMAND_SETS):
+        raise OSError(ctypes.get_errno(), "capset failed")

@@ -19,7 +19,8 @@ class Loop:
         self.deadlines: dict[Callable[[], None], float] = {}
         self._handlers: dict[int, Callable[[], None]] = {}
         self._poll = select.epoll()
-        self._outgoing: list[bytes] = []
+        self._outgoing = bytearray()
+        self._awaited = False
         self._wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         linux.signal.signal(linux.signal.SIGCHLD, lambda *_: None)
         linux.signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -40,14 +41,15 @@ class Loop:
         os.close(fd)
 
     def send(self, kind: int, job: int, payload: bytes = b"") -> None:
-        """Job 0 is one that nobody waits for."""
+        """Job 0 is one that nobody waits for. A little output goes with its command's end, and wakes the host once."""
         if job:
-            self._outgoing += (wire.HEADER.pack(kind, job, len(payload)), payload)
+            self._outgoing += wire.HEADER.pack(kind, job, len(payload))
+            self._outgoing += payload
+            self._awaited |= kind in (wire.ACK, wire.EXIT) or len(self._outgoing) >= wire.CHUNK
 
     def flush(self) -> None:
-        if self._outgoing:
-            linux.write_all(self.channel, b"".join(self._outgoing))
-            self._outgoing.clear()
+        outgoing, self._outgoing, self._awaited = self._outgoing, bytearray(), False
+        linux.write_all(self.channel, outgoing)
 
     def receive(self) -> tuple[int, int, tuple]:
         while True:
@@ -69,7 +71,8 @@ class Loop:
             for expire in [expire for expire, deadline in self.deadlines.items() if deadline <= now]:
                 del self.deadlines[expire]
                 expire()
-            self.flush()
+            if self._awaited:
+                self.flush()
 
     def _reap(self) -> None:
         """Orphans too, or they would use up the limit on processes."""

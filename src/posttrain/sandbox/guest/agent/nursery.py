@@ -7,9 +7,11 @@ import select
 import site
 import sys
 
-from . import cell, linux, wire
+from . import cell, linux, programs, wire, worker
 from .jobs import KILLED, Job
 from .loop import Loop
+
+_REHEARSALS = 10  # Python specialises a function's code after a few calls
 
 
 class Nursery:
@@ -77,8 +79,13 @@ def _build_cells(agent: _socket.socket, options: dict[str, str]) -> None:
     own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
     traffic = linux.read("/proc/net/dev")
     os.environ.clear()
+    # A function finds what `python3 -c` would give it. argparse and unittest would choke on the agent's arguments.
     site.setquit()
-    compile("", "", "exec")  # the first use builds the compiler's types
+    sys.argv[:] = ["-c"]
+    sys.path.insert(0, "")
+    if options["--calls"] == "python":  # fills the interpreter's caches, which each fork would otherwise fill again
+        for _ in range(_REHEARSALS):
+            worker.rehearse(programs.Programs(options["--busybox"]))
     gc.freeze()  # a worker's collector would copy every page that it visits
     while True:
         linux.call("unshare", linux.NEWPID)

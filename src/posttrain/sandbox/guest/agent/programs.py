@@ -1,13 +1,13 @@
 """Turns a request into a running process."""
 
-# ruff: noqa: PTH103, PTH113  (pathlib is slow to import)
+# ruff: noqa: PTH103, PTH113, PTH116  (pathlib is slow to import)
 
 import os
 import sys
 
 from . import linux, wire
 
-TOOLKIT = "/.posttrain/"
+_BUILT_IN_PYTHON = os.stat(sys.executable)
 CALLER = linux.read(__file__.rpartition("/")[0] + "/call.py").decode()
 # The agent may be ignoring these, and a program would inherit that.
 _SIGNALS = (linux.signal.SIGPIPE, linux.signal.SIGXFSZ, linux.signal.SIGQUIT, linux.signal.SIGHUP)
@@ -49,14 +49,16 @@ class Programs:
     def own_python(self, env: dict[str, str]) -> str | None:
         """The image's Python, which sees the image's packages."""
         path = find("python3", env)
-        return None if path is None or os.path.realpath(path).startswith(TOOLKIT) else path
+        return None if path is None or os.path.samestat(os.stat(path), _BUILT_IN_PYTHON) else path
 
 
 def find(name: str, env: dict[str, str]) -> str | None:
     if "/" in name:
         return name
-    paths = (f"{folder or '.'}/{name}" for folder in env.get("PATH", "").split(":"))
-    return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
+    for folder in env.get("PATH", "").split(":"):
+        if os.access(path := f"{folder or '.'}/{name}", os.X_OK) and os.path.isfile(path):
+            return path
+    return None
 
 
 def spawn(arguments: list[str], env: dict[str, str], actions: list) -> int:

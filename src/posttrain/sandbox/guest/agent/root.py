@@ -12,7 +12,9 @@ from .linux import BIND, NOATIME, NODEV, NOEXEC, NOSUID, RDONLY, RECURSIVE, conf
 SHARED = ("/dev", "/sys", "/.posttrain")  # read-only in the trusted root, and so in the image
 _INERT = NOSUID | NODEV | NOATIME
 IMAGE, SCRATCH = "/image", "/scratch"
-_HOST_DETAILS = "cmdline kallsyms kcore keys kpagecgroup kpagecount kpageflags sched_debug timer_list vmallocinfo"
+_HOST_DETAILS = """
+cmdline interrupts kallsyms kcore keys kpagecgroup kpagecount kpageflags sched_debug slabinfo timer_list vmallocinfo
+"""
 
 
 def enter(root: str, shared_memory_bytes: int) -> None:

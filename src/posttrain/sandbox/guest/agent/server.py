@@ -40,7 +40,7 @@ def main(options: dict[str, str]) -> None:
         from .nursery import Nursery
 
         nursery = Nursery(options)
-    oom_score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+    oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
     if not in_machine and nursery is None:
         root.enter(root.IMAGE, int(options["--shm"]))
     sys.meta_path.clear()  # from here on, files are the commands' to change

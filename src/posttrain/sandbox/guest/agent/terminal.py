@@ -34,6 +34,10 @@ class Terminal(Process):
             return 0
         return super().read(fd, min(size, self.room))
 
+    def emit(self, kind: int, data: bytes) -> None:
+        super().emit(kind, data)
+        self.loop.flush()
+
     def credit(self, size: int) -> None:
         self.room += size
         for fd in self.outputs:

@@ -30,7 +30,7 @@ class Description:
     cpus: int
     disk_bytes: int  # as the guest sees it
     env: dict[str, str]
-    workdir: str | None
+    workdir: str
     layers: list[str]  # microvm: digests, lowest first, then the toolkit's
     source: tuple[str, str, int, int] | None = None  # vm: the user's disk as path, format, size and time of change
 
