@@ -92,9 +92,9 @@ class Judge:
         votes: dict[str, list[int]] = defaultdict(list)
         reasons: dict[str, str] = defaultdict(lambda: f"its task fills the judge's context of {self.config.context}")
 
-        def poll(groups: Iterable[list[Attempt]], first_vote: int) -> None:
-            numbers = range(first_vote, first_vote + self.config.votes)
-            panels = [panel for group in groups for vote in numbers for panel in self._ask(group, vote)]
+        def poll(groups: Iterable[list[Attempt]], stage: str) -> None:
+            numbers = range(self.config.votes)
+            panels = [panel for group in groups for vote in numbers for panel in self._ask(group, vote, stage)]
             rollouts = self._generate([panel.request for panel in panels]) if panels else []
             for panel, rollout in zip(panels, rollouts, strict=True):
                 try:
@@ -103,8 +103,8 @@ class Judge:
                 except ValueError as error:
                     reasons.update({attempt.id: f"no valid vote: {error}" for attempt in panel.shown})
 
-        poll(groups.values(), 0)
-        poll([[each] for each in ordered if each.id not in votes], self.config.votes)
+        poll(groups.values(), "judge")
+        poll([[each] for each in ordered if each.id not in votes], "rejudge")
         return [
             (fmean(votes[each.id]) - LOWEST_SCORE) / (HIGHEST_SCORE - LOWEST_SCORE)
             if each.id in votes
@@ -112,13 +112,13 @@ class Judge:
             for each in attempts
         ]
 
-    def _ask(self, group: list[Attempt], vote: int) -> Iterator[_Panel]:
+    def _ask(self, group: list[Attempt], vote: int, stage: str) -> Iterator[_Panel]:
         order = random.Random(f"{group[0].id}/{vote // 2}").sample(group, len(group))
         parts = -(-len(order) // self.config.responses_per_prompt)
         for part in range(parts):  # of even sizes, since a response that is judged alone is judged differently
-            yield from self._fitting(order[part::parts][:: -1 if vote % 2 else 1], vote)
+            yield from self._fitting(order[part::parts][:: -1 if vote % 2 else 1], vote, stage)
 
-    def _fitting(self, shown: list[Attempt], vote: int) -> Iterator[_Panel]:
+    def _fitting(self, shown: list[Attempt], vote: int, stage: str) -> Iterator[_Panel]:
         config, first, texts = self.config, shown[0], list(map(_text, shown))
         room = sys.maxsize if config.context is None else config.context - config.max_new_tokens
 
@@ -132,12 +132,12 @@ class Judge:
             prompt_ids = encode(*texts)
         if len(prompt_ids) <= room:
             digest = hashlib.sha256(json.dumps([[each.id for each in shown], prompt_ids]).encode()).hexdigest()[:16]
-            id = f"judge/{first.group}/{vote}/{digest}"  # the seed is a hash of it
+            id = f"{stage}/{first.group}/{vote}/{digest}"  # the seed is a hash of it
             request = Request(id, prompt_ids, config.max_new_tokens, config.temperature, stop_ids=self._chat.stop_ids)
             yield _Panel(request, shown, texts)
         elif len(shown) > 1:
-            yield from self._fitting(shown[: len(shown) // 2], vote)
-            yield from self._fitting(shown[len(shown) // 2 :], vote)
+            yield from self._fitting(shown[: len(shown) // 2], vote, stage)
+            yield from self._fitting(shown[len(shown) // 2 :], vote, stage)
 
     def _read(self, rollout: Rollout, texts: list[str]) -> list[int]:
         if rollout.finish_reason != "stop":  # "1" may be the start of "10"
