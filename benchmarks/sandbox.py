@@ -211,7 +211,7 @@ def crowd(report, containers):
         count = traces(home_path())
         stages = {"all live": count()}
         _, closing = together(box.close() for box in boxes)
-    stages["all closed (the edge keeps shared layers mounted)"] = count()
+    stages["just closed (shared layers stay for a second)"] = count()
     stop_edge()
     deadline = time.monotonic() + 10  # the kernel frees loop devices, and init reaps processes, a moment later
     while any(count().values()) and time.monotonic() < deadline:

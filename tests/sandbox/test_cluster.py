@@ -19,5 +19,5 @@ def test_two_ray_nodes(tmp_path, tmp_path_factory, monkeypatch):
     with tempfile.TemporaryDirectory() as short:  # Ray keeps sockets there, whose paths cannot be long
         for name in ("RAY_TMPDIR", "HOME"):
             monkeypatch.setenv(name, short)
-        assert "until they are forgotten" in run_program("two_nodes", tmp_path, prefix=alone + shell, timeout=240)
+        assert "a node returns" in run_program("two_nodes", tmp_path, prefix=alone + shell, timeout=240)
     assert not container_names(tmp_path / "head") and not container_names(tmp_path / "worker")

@@ -2,10 +2,13 @@
 
 import asyncio
 import os
+import shutil
+import signal
 import stat
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -69,6 +72,41 @@ def test_many_sandboxes_at_once_and_a_signal_leaves_none(own_edge):
     eventually(lambda: edge_of(own_edge) is None)
     assert len(names) == 12 and not leftovers(own_edge, names)
     assert (status("box 3").state, status("box 3").reason) == ("lost", "its edge was stopped")
+
+
+def test_the_last_container_takes_the_shared_mounts_with_it(own_edge):
+    require_containers()
+    for _ in range(2):
+        with Sandbox.open() as box:
+            assert box.exec("echo hi").stdout == b"hi\n"
+            names = container_names(own_edge)
+        eventually(lambda names=names: not leftovers(own_edge / "run", names))
+    assert edge_of(own_edge) is not None
+
+
+def test_deleting_the_home_ends_its_edge_and_starts_afresh(own_edge):
+    require_containers()
+    with Sandbox.open("name") as box:
+        box.exec("echo old")
+    old = edge_of(own_edge)
+    eventually(lambda: not (own_edge / "run/container/shared").exists())
+    shutil.rmtree(own_edge)
+    box = Sandbox.open("name")
+    eventually(lambda: edge_of(own_edge) != old)
+    assert (box.recorded, box.exec("echo new").stdout) == (0, b"new\n")
+
+
+def test_the_edge_does_not_depend_on_its_first_clients_folder_or_signals(own_edge, monkeypatch):
+    require_containers()
+    images = Path(os.environ["POSTTRAIN_SANDBOX_IMAGES"])
+    monkeypatch.setenv("POSTTRAIN_SANDBOX_IMAGES", images.name)
+    code = "import signal as n, posttrain.sandbox as s; n.signal(n.SIGCHLD, n.SIG_IGN); s.Sandbox.open('a')"
+    subprocess.run([sys.executable, "-c", code], cwd=images.parent, umask=0o077, check=True)
+    edge = edge_of(own_edge)
+    assert edge.environ()["POSTTRAIN_SANDBOX_IMAGES"] == str(images)
+    ignored = int(Path(f"/proc/{edge.pid}/status").read_text().partition("SigIgn:")[2].split()[0], 16)
+    assert not ignored >> (signal.SIGCHLD - 1) & 1
+    assert Sandbox.open("a").exec("echo hi").stdout == b"hi\n"
 
 
 def test_a_snapshot_is_kept_while_a_fork_of_it_is(own_edge):

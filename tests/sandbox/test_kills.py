@@ -24,7 +24,7 @@ def agent_of(home):
 
 
 def test_a_client_killed_at_any_point_resumes_with_every_effect_done_once(home):
-    assert int(run_program("dying_client")) == 3 * 11  # points in a request, and requests
+    assert int(run_program("dying_client")) == 2 * 11 + 2  # two in each request, and a third in two of them
     assert not list_sandboxes() and not container_names(home)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import sqlite3
 from pathlib import Path
@@ -98,15 +99,25 @@ def test_a_changed_byte_is_never_a_result(stored):
     assert len(list(read_log("fork"))) == 1
 
 
-def test_outcomes_are_synced_before_they_return_and_share_their_sync(tmp_path):
+@pytest.mark.parametrize("count", [1, 50])
+def test_outcomes_are_synced_before_they_return_and_share_their_sync(tmp_path, monkeypatch, count):
+    synced, wal = [], tmp_path / f"{LOG_NAME}-wal"
+    monkeypatch.setattr(os, "fdatasync", lambda file: synced.append(Path(f"/proc/self/fd/{file}").read_bytes()))
+
     async def scene():
         with contextlib.closing(Log(tmp_path / LOG_NAME)) as log:
-            trajectory, statements = await log.begin("name", Spec(), None, 1, "me"), []
-            log._database.set_trace_callback(statements.append)
-            await asyncio.gather(*(log.add_outcome(trajectory.id, position, b"x") for position in range(50)))
-            return [statement for statement in statements if not statement.startswith("INSERT")]
+            trajectory, size = await log.begin("name", Spec(), None, 1, "me"), wal.stat().st_size
+            for position in range(count):
+                log.add_intent(trajectory.id, position, "me", b"action")
+            await asyncio.gather(*(log.add_outcome(trajectory.id, position, b"x") for position in range(count)))
+            assert len(synced) == 2 and len(synced[1]) == size
+            (tmp_path / "cut").mkdir()  # what a power cut would leave
+            (tmp_path / "cut" / wal.name).write_bytes(synced[1])
+            shutil.copy(log.path, tmp_path / "cut")
+        with contextlib.closing(Log(tmp_path / "cut" / LOG_NAME)) as log:
+            assert [log.read(trajectory.id, position).outcome for position in range(count)] == [b"x"] * count
 
-    assert asyncio.run(scene()) == ["PRAGMA synchronous = FULL", "BEGIN", "COMMIT", "PRAGMA synchronous = NORMAL"]
+    asyncio.run(scene())
 
 
 def test_a_full_disk_runs_nothing_unlogged_and_loses_no_result(own_edge):
@@ -116,7 +127,7 @@ def test_a_full_disk_runs_nothing_unlogged_and_loses_no_result(own_edge):
     async def scene():
         edge = Edge(own_edge)
         try:
-            trajectory, _ = await edge.open("name", {}, None, None, "me")
+            trajectory, *_ = await edge.open("name", {}, None, None, "me")
 
             async def run(position, command, stdin=None):
                 action = pack_action("exec", {"args": f"echo . >> n; wc -l < n; {command}", "stdin": stdin})

@@ -23,6 +23,7 @@ from posttrain.sandbox import (
     replay,
     status,
 )
+from posttrain.sandbox.sdk.cursor import Cursor
 from tests.sandbox.edges import container_names
 from tests.sandbox.runtime import eventually
 
@@ -49,6 +50,14 @@ def test_a_finished_program_gets_its_results_again_without_any_sandbox(edge):
     assert container_names(edge) == before and not list_sandboxes("episode")
     with pytest.raises(SandboxClosed, match=r"it was closed.*forget"):
         Sandbox.open("episode", fast_forward=False).exec("true")
+
+
+def test_a_program_can_tell_that_it_is_served_from_the_log(monkeypatch, caplog):
+    monkeypatch.setattr(Cursor, "_warned", False)
+    for recorded, notices in ((0, 0), (1, 1), (1, 1)):
+        with Sandbox.open("run again") as box:
+            box.exec("true")
+        assert (box.recorded, caplog.text.count("resuming sandbox 'run again' (closed)")) == (recorded, notices)
 
 
 def test_forgetting_frees_the_name_and_cuts_off_old_handles():

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from posttrain.sandbox.errors import SandboxError
 
+LOCK_NAME = "edge.lock"
+
 
 def home_path() -> Path:
     if chosen := os.environ.get("POSTTRAIN_SANDBOX_HOME"):

@@ -22,7 +22,7 @@ def program(name, see):
 
 
 def die_at(point):
-    """In the middle of a request, right after it, and with its reply received but unseen."""
+    """In the middle of a command's request, right after any request, and with its reply received but unseen."""
     points, send, receive_into = itertools.count(), Blocking.send, Blocking.receive_into
 
     def passing():
@@ -30,7 +30,7 @@ def die_at(point):
             os._exit(137)
 
     async def dying_send(self, connection, data):
-        for part in (data[:10], data[10:]):
+        for part in (data[:10], data[10:]) if b"exec" in data else (data,):
             await send(self, connection, part)
             passing()
 

@@ -25,6 +25,7 @@ from posttrain.sandbox import (
     status,
     stop_edge,
 )
+from tests.sandbox.runtime import eventually
 
 COUNT = "echo . >> n; wc -l < n"
 KILLED_TRAINER = f"""
@@ -53,8 +54,8 @@ async def spread(count):
     assert {result.stdout for result in await asyncio.gather(*(box.exec(COUNT) for box in boxes))} == {b"1\n"}
 
 
-def check(ray, cluster, worker, homes):
-    from posttrain.sandbox.cluster import NAMESPACE
+def check(ray, cluster, worker, homes, node):
+    from posttrain.sandbox.cluster.node import NAMESPACE
 
     assert subprocess.run([sys.executable, "-c", KILLED_TRAINER]).returncode == 137
     ray.init(cluster.address, _node_ip_address="127.0.0.1")
@@ -70,15 +71,13 @@ def check(ray, cluster, worker, homes):
     assert on_head and on_worker
     assert sorted(on_head + on_worker) == ["box 0", "box 1", "box 2", "box 3", "first"]
     assert len(list_sandboxes()) == 5
-    survivor, doomed = (next(name for name in names if name != "first") for names in (on_head, on_worker))
+    survivor = next(name for name in on_head if name != "first")
+    doomed, returning = [name for name in on_worker if name != "first"]
     print("each name has one node")
 
     with pytest.raises(Diverged):  # a failed opening must not free a name that is in use
         Sandbox.open(doomed, "function")
     assert [status(doomed).operations for _ in range(4)] == [1] * 4
-    ray.kill(ray.get_actor("directory", NAMESPACE), no_restart=False)
-    assert [status(name).operations for name in (survivor, doomed)] == [1, 1]
-    print("the directory recovers")
 
     box = Sandbox.open(survivor, fast_forward=False)
     with ThreadPoolExecutor(1) as pool:
@@ -98,13 +97,23 @@ def check(ray, cluster, worker, homes):
         for _ in range(300):  # its actors outlive the node for a moment
             status(doomed)
             time.sleep(0.1)
-    for call in (lambda: box.exec(COUNT), lambda: Sandbox.open(doomed)):
+    ray.kill(ray.get_actor("directory", NAMESPACE), no_restart=False)
+    assert status(survivor).operations == 2
+    for call in (lambda: box.exec(COUNT), lambda: Sandbox.open(doomed), lambda: Sandbox.open(returning)):
         with pytest.raises(SandboxLost):
             call()
     Sandbox.open("retried").close()
     forget(doomed)
     assert Sandbox.open(doomed).exec(COUNT).stdout == b"1\n" and names_on(homes[0]) == [doomed]
     print("a dead node's names stay lost until they are forgotten")
+
+    with on(homes[1]):
+        cluster.add_node(**node)
+    eventually(lambda: returning in [each.name for each in list_sandboxes(ended=True)])
+    assert [each.state for each in list_sandboxes(doomed, ended=True)] == ["live"]
+    box = Sandbox.open(returning)
+    assert (box.recorded, box.exec(COUNT).stdout, box.status().state) == (1, b"1\n", "lost")
+    print("a node returns with its logs, less those that were forgotten")
     stop_edge()
 
 
@@ -116,14 +125,15 @@ def main(folder):
 
     homes, cluster = [folder / "head", folder / "worker"], Cluster()
     node = {"num_cpus": 0, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1", "include_dashboard": False}
-    quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
+    node |= {"no_monitor": True, "include_log_monitor": False}
+    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200, "kill_idle_workers_interval_ms": 0}
     try:
         with on(homes[0]):
-            cluster.add_node(**node, _system_config=quick_to_notice)
+            cluster.add_node(**node, _system_config=quick)
         with on(homes[1]):
             worker = cluster.add_node(**node)
         os.environ["RAY_ADDRESS"] = cluster.address
-        check(ray, cluster, worker, homes)
+        check(ray, cluster, worker, homes, node)
     finally:
         ray.shutdown()
         cluster.shutdown()

@@ -47,6 +47,7 @@ class Edge:
     def check(self) -> None:
         for box in self.live.values():
             box.check()
+        self._substrates.rest({box.trajectory.spec.substrate for box in self.live.values()})
         bury_orphans()
 
     async def sweep(self) -> None:
@@ -57,40 +58,40 @@ class Edge:
     async def end_all(self) -> None:
         await asyncio.gather(*(box.end("lost", "its edge was stopped") for box in self.live.values()))
 
-    async def shut_down(self) -> None:
-        """No request may be under way."""
+    async def shut_down(self, replaced: bool = False) -> None:
+        """No request may be under way. If another edge has `replaced` this one, what is in the home is that one's."""
         try:
             await self.end_all()
-            await self._substrates.close()
-            bury_orphans()
-            await self.sweep()
+            if not replaced:
+                await self._substrates.close()
+                bury_orphans()
+                await self.sweep()
         finally:
             self._log.close()
 
     async def open(
         self, name: str, options: dict[str, Any], ttl: float | None, origin: tuple[str, int] | None, who: str
-    ) -> tuple[int, int]:
-        """The trajectory's id and length. A sandbox that fails to start leaves no log, and its name free."""
+    ) -> tuple[int, int, str]:
+        """The trajectory's id, length and state. A sandbox that fails to start leaves no log, and its name free."""
         async with self._name_locks.setdefault(name, asyncio.Lock()):
             if (known := self._find(name)) is None:
-                return (await self._create(name, options, ttl, origin, who)).id, 0
+                return (await self._create(name, options, ttl, origin, who)).id, 0, "live"
             _check_options(known, options)
             if origin is not None:
                 self._check_origin(known, *origin)
             if known.state == "live":
                 await self.set_ttl(name, known.id, ttl or known.ttl)
-            return known.id, self._log.length(known.id)
+            return known.id, self._log.length(known.id), known.state
 
     async def run(self, name: str, trajectory: int, position: int, action: bytes, who: str) -> bytes:
         """The outcome at a position. An error raised here is a refusal, which leaves the position free."""
         known = self._get(name, trajectory)
         box = self.live.get(name)
         if box is not None and box.ending is None and position == box.length:
-            box.start(action, who)
-            logged = None
-        elif (logged := self._log.read(known.id, position)) is None:
+            return await box.perform(action, who)
+        if (logged := self._log.read(known.id, position)) is None:
             raise _ended(known, position)
-        elif not same_action(logged.action, action):
+        if not same_action(logged.action, action):
             raise Diverged(
                 f"sandbox {name!r} has {describe_action(*unpack(logged.action))} at position {position} of its log, "
                 f"from {logged.who}, and now gets {describe_action(*unpack(action))}. {_START_OVER}"
@@ -99,7 +100,7 @@ class Edge:
             box.used = time.monotonic()
             if outcome := await box.join(position):
                 return outcome
-        return (logged and logged.outcome) or _unknown(known, position)
+        return logged.outcome or _unknown(known, position)
 
     async def set_ttl(self, name: str, trajectory: int, ttl: float) -> None:
         """On a sandbox that has ended it does nothing, so that a program can pass it while it is fast-forwarded."""
@@ -116,13 +117,12 @@ class Edge:
             box.check()
             await asyncio.shield(box.end("closed", "it was closed"))
 
-    async def forget(self, name: str, trajectory: int | None) -> bool:
-        """Whether the name is free now. An old handle cannot delete the log of the name's next sandbox."""
+    async def forget(self, name: str, trajectory: int | None) -> None:
+        """An old handle cannot delete the log of the name's next sandbox."""
         async with self._name_locks.setdefault(name, asyncio.Lock()):
             if (known := self._find(name)) and trajectory in (None, known.id):
                 await self.close(name, known.id)
                 await self._log.delete(known.id)
-            return self._find(name) is None
 
     async def status(self, name: str, trajectory: int | None = None) -> dict[str, Any]:
         return await self._status(self._get(name, trajectory))
@@ -144,6 +144,10 @@ class Edge:
 
     async def names(self) -> list[str]:
         return self._log.names()
+
+    async def has(self, name: str) -> bool:
+        async with self._name_locks.setdefault(name, asyncio.Lock()):
+            return self._find(name) is not None
 
     async def room(self) -> int:
         return self._admission.room()
@@ -183,9 +187,9 @@ class Edge:
                 raise ValueError(f"{source[0]}@{source[1]} is not a snapshot")
             _check_options(parent, options)
             spec, origin, ttl = parent.spec, (parent.name, parent.id, source[1]), ttl or parent.ttl
-        with self._snapshots.hold(origin) as folder:
+        with self._snapshots.hold(origin) as folder, self._substrates.hold(spec.substrate):
             async with self._admission.admit(spec.limits.memory_bytes):
-                instance = await self._substrates[spec.substrate].start(spec, folder)
+                instance = await self._substrates.start(spec, folder)
             try:
                 trajectory = await self._log.begin(name, spec, origin, ttl or DEFAULT_TTL, who)
             except BaseException:

@@ -30,26 +30,27 @@ class Live:
         self._on_gone = on_gone
         self.length = 0
         self.used = time.monotonic()
-        self.running: dict[int, asyncio.Task[bytes]] = {}
-        self.unlogged: dict[int, bytes] = {}  # outcomes that a full disk kept out of the log
+        self.running: dict[int, asyncio.Future[bytes | None]] = {}  # None: it was not logged
+        self.unlogged: dict[int, bytes] = {}  # outcomes on their way to the log, or kept out by a full disk
         self.ending: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()
 
-    def start(self, action: bytes, who: str) -> None:
-        """Give an action the next position. It runs to its end whether or not anyone waits for it."""
+    async def perform(self, action: bytes, who: str) -> bytes:
+        """Give an action the next position and run it. A request is never cancelled, even if its client dies."""
         position = self.length
         try:
             self._log.add_intent(self.trajectory.id, position, who, action)
         except sqlite3.Error as error:
             raise SandboxError(f"nothing was run, because {self._log.path} cannot be written: {error}") from error
         self.length += 1
-        self.running[position] = asyncio.create_task(self._run(position, action))
+        return await self._settle(position, action)
 
     async def join(self, position: int) -> bytes | None:
         """The outcome of an action that is not in the log yet, once it is. None for any other."""
-        if position in self.unlogged:
-            self.running[position] = asyncio.create_task(self._record(position, self.unlogged.pop(position)))
-        return await asyncio.shield(self.running[position]) if position in self.running else None
+        while position in self.running:
+            if outcome := await asyncio.shield(self.running[position]):
+                return outcome
+        return await self._settle(position, None) if position in self.unlogged else None
 
     def end(self, state: str, reason: str) -> asyncio.Task[None]:
         """The first end counts: a lost sandbox stays lost when it is closed."""
@@ -72,35 +73,41 @@ class Live:
                 await step()
             except Exception:
                 logger.exception("while ending %r", self.trajectory.name)
-        await asyncio.gather(*self.running.values(), return_exceptions=True)
+        while self.running:
+            await asyncio.wait(self.running.values())
         self._on_gone()
 
-    async def _run(self, position: int, action: bytes) -> bytes:
+    async def _settle(self, position: int, action: bytes | None) -> bytes:
+        """Run an action, unless that is done, and log its outcome."""
+        joined = self.running[position] = asyncio.get_running_loop().create_future()
+        logged = None
         try:
-            async with self._turn:
-                outcome = pack({"value": await self._dispatch(position, *unpack(action))})
-        except Exception as error:
-            if isinstance(error, SandboxLost) or not isinstance(error, SandboxError | ValueError | OSError):
-                cause = self.trajectory.reason or str(error) or repr(error)
-                error = outcome_unknown(self.trajectory.name, position, cause)
-                if not self.instance.alive:
-                    self.end("lost", cause)
-            outcome = pack(encode_error(error))
-        return await self._record(position, outcome)
-
-    async def _record(self, position: int, outcome: bytes) -> bytes:
-        try:
-            await self._log.add_outcome(self.trajectory.id, position, outcome)
-        except sqlite3.Error as error:
-            self.unlogged[position] = outcome
+            if action is not None:
+                self.unlogged[position] = await self._run(position, action)
+            await self._log.add_outcome(self.trajectory.id, position, self.unlogged[position])
+            logged = self.unlogged.pop(position)
+            return logged
+        except (sqlite3.Error, OSError) as error:
             raise SandboxError(
                 f"the operation ran, but {self._log.path} cannot be written: {error}. "
                 "Free some space and make the same call again to get its result."
             ) from error
         finally:
             del self.running[position]
+            joined.set_result(logged)
             self.used = time.monotonic()
-        return outcome
+
+    async def _run(self, position: int, action: bytes) -> bytes:
+        try:
+            async with self._turn:
+                return pack({"value": await self._dispatch(position, *unpack(action))})
+        except Exception as error:
+            if isinstance(error, SandboxLost) or not isinstance(error, SandboxError | ValueError | OSError):
+                cause = self.trajectory.reason or str(error) or repr(error)
+                error = outcome_unknown(self.trajectory.name, position, cause)
+                if not self.instance.alive:
+                    self.end("lost", cause)
+            return pack(encode_error(error))
 
     async def _dispatch(self, position: int, operation: str, arguments: dict[str, Any]) -> Any:
         instance = self.instance

@@ -1,7 +1,9 @@
 """The trajectory logs of one host, in one SQLite database. docs/sandbox.md gives the format."""
 
 import asyncio
+import contextlib
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Sequence
@@ -16,6 +18,7 @@ from posttrain.sandbox.spec import Spec
 
 FORMAT_VERSION = 1
 LOG_NAME = "trajectories.sqlite"
+_FRAME_BYTES, _FRAMES = 4096 + 24, 1024  # SQLite starts its write-ahead file over after 1,000 frames
 
 _SCHEMA = f"""
 BEGIN;
@@ -73,8 +76,10 @@ class Log:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._waiting: list[tuple[Sequence[_Statement], asyncio.Future[None]]] = []
+        self._under_way: set[tuple[int, int]] = set()
         self._database = sqlite3.connect(path, isolation_level=None)
         try:
+            self._database.execute("PRAGMA locking_mode = EXCLUSIVE")  # one lock in all, instead of several a write
             version = self._one("PRAGMA user_version")
             if version not in (0, FORMAT_VERSION):
                 raise ValueError(f"{path} has format version {version}, and this posttrain reads {FORMAT_VERSION}")
@@ -83,13 +88,20 @@ class Log:
                 f"{'' if version else _SCHEMA} PRAGMA synchronous = NORMAL;"
             )
             self._last_id = self._one("SELECT max(id) FROM trajectories") or 0
+            # Syncing this file after a commit is all that `synchronous = FULL` adds, and intents can do without.
+            self._wal = os.open(f"{path.resolve()}-wal", os.O_WRONLY | os.O_APPEND)
         except BaseException:
             self._database.close()
             raise
+        with contextlib.suppress(OSError):  # the disk may be full
+            # A sync of a file that has grown must also write the file system's journal. SQLite ignores blank frames.
+            for _ in range(os.fstat(self._wal).st_size // _FRAME_BYTES, _FRAMES):
+                os.write(self._wal, bytes(_FRAME_BYTES))
         sync_path(path.parent)
         sync_path(path.parent.parent)
 
     def close(self) -> None:
+        os.close(self._wal)
         self._database.close()
 
     def find(self, name: str) -> Trajectory | None:
@@ -130,10 +142,16 @@ class Log:
         """
         row = (trajectory, position, who, time.time(), crc32(action), action)
         self._database.execute("INSERT INTO intents VALUES (?, ?, ?, ?, ?, ?)", row)
+        self._under_way.add((trajectory, position))
 
     async def add_outcome(self, trajectory: int, position: int, outcome: bytes) -> None:
         row = (trajectory, position, time.time(), crc32(outcome), outcome)
-        await self._commit(("INSERT INTO outcomes VALUES (?, ?, ?, ?, ?)", row))
+        statement = ("INSERT OR REPLACE INTO outcomes VALUES (?, ?, ?, ?, ?)", row)  # again, if only its sync failed
+        self._under_way.discard((trajectory, position))
+        if self._under_way or self._waiting:
+            await self._commit(statement)
+        else:  # no other could share its sync
+            self._write([statement])
 
     async def begin(self, name: str, spec: Spec, origin: Origin | None, ttl: float, who: str) -> Trajectory:
         self._last_id = max(self._last_id + 1, time.time_ns())
@@ -180,15 +198,7 @@ class Log:
         # the next.
         batch, self._waiting = self._waiting, []
         try:
-            self._database.execute("PRAGMA synchronous = FULL")
-            try:
-                with self._database:
-                    self._database.execute("BEGIN")
-                    for statements, _ in batch:
-                        for statement in statements:
-                            self._database.execute(*statement)
-            finally:
-                self._database.execute("PRAGMA synchronous = NORMAL")
+            self._write([statement for statements, _ in batch for statement in statements])
         except Exception as error:
             for _, future in batch:
                 if not future.done():
@@ -196,3 +206,11 @@ class Log:
         for _, future in batch:
             if not future.done():
                 future.set_result(None)
+
+    def _write(self, statements: Sequence[_Statement]) -> None:
+        with self._database:
+            if len(statements) > 1:
+                self._database.execute("BEGIN")
+            for statement in statements:
+                self._database.execute(*statement)
+        os.fdatasync(self._wal)

@@ -17,9 +17,10 @@ from posttrain.sandbox.edge.core import Edge
 from posttrain.sandbox.edge.orphans import adopt_orphans
 from posttrain.sandbox.errors import SandboxError
 from posttrain.sandbox.failures import encode_error
+from posttrain.sandbox.home import LOCK_NAME
 from posttrain.sandbox.wire import PROTOCOL_VERSION, SIZE, pack, unpack
 
-_REQUESTS = {"open", "run", "set_ttl", "close", "forget", "status", "statuses", "entry", "names", "room"}
+_REQUESTS = {"open", "run", "set_ttl", "close", "forget", "status", "statuses", "entry", "names", "has", "room"}
 _CHECK_SECONDS = 0.25
 _SWEEP_SECONDS = 10
 
@@ -37,12 +38,12 @@ class Server:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each sandbox and each waiting client takes some
         adopt_orphans()
-        self._idle_seconds = idle_seconds
+        self._idle_seconds, self._home, self._lock = idle_seconds, home, lock
         self._stopping, self._stopped = asyncio.Event(), asyncio.Event()
         self._answering, self._last_busy = 0, time.monotonic()
         self._connections: set[asyncio.StreamWriter] = set()
         self._edge = asyncio.create_task(_recovered(home))
-        self.done = asyncio.create_task(self._serve(lock, listener))
+        self.done = asyncio.create_task(self._serve(listener))
 
     def stop(self) -> None:
         self._stopping.set()
@@ -53,7 +54,10 @@ class Server:
             self.stop()
             await self._stopped.wait()
             return pack({"value": None})
+        if request != "run" and self._evicted():
+            self.stop()
         if self._stopping.is_set():
+            await self._stopped.wait()  # or the client would use up its attempts on this edge
             raise Stopping
         self._answering += 1
         try:
@@ -77,7 +81,11 @@ class Server:
             raise
         return await getattr(edge, request)(**fields)
 
-    async def _serve(self, lock: io.FileIO, listener: socket.socket) -> None:
+    def _evicted(self) -> bool:
+        """Whether the home has been deleted. Whoever did so wants a fresh start, not the old log's results."""
+        return not self._lock.closed and os.fstat(self._lock.fileno()).st_nlink == 0
+
+    async def _serve(self, listener: socket.socket) -> None:
         server = await asyncio.start_unix_server(self._talk, sock=listener, backlog=socket.SOMAXCONN, limit=1 << 22)
         try:
             await asyncio.wait([self._edge])
@@ -88,10 +96,10 @@ class Server:
                 await edge.end_all()
                 await asyncio.sleep(0.01)
             if edge is not None:
-                await edge.shut_down()
+                await edge.shut_down(replaced=self._evicted() and (self._home / LOCK_NAME).exists())
         finally:
             server.close()
-            lock.close()
+            self._lock.close()
             self._stopped.set()
             await asyncio.sleep(0.01)  # for the last replies
             for writer in self._connections:
@@ -101,6 +109,8 @@ class Server:
         sweep, swept = None, -math.inf
         while not self._stopping.is_set():
             now = time.monotonic()
+            if self._evicted():
+                return self.stop()
             if self._answering or (edge is not None and edge.live):
                 self._last_busy = now
             elif now - self._last_busy > self._idle_seconds:
@@ -143,6 +153,9 @@ def main(home: str, lock: str, listener: str) -> None:
             asyncio.get_running_loop().add_signal_handler(number, server.stop)
         await server.done
 
+    # The first client's way with signals is not the edge's: with SIGCHLD ignored, every program would seem to succeed.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     logging.basicConfig(format="%(asctime)s %(message)s")
     for descriptor in (lock, listener):
         os.set_inheritable(int(descriptor), False)  # an orphan that held the lock would keep the next edge out

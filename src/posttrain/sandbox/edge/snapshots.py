@@ -52,7 +52,7 @@ class Snapshots:
 
     def unused(self) -> list[Path]:
         """Folders to delete. They are renamed already, so that nothing more starts from them."""
-        return [path.rename(path.with_suffix(".gone")) for path in list(self._folder.iterdir()) if self._is_over(path)]
+        return [path.rename(path.with_suffix(".gone")) for path in list(self._folder.glob("*")) if self._is_over(path)]
 
     def _is_over(self, path: Path) -> bool:
         trajectory, position = map(int, path.stem.split("-"))

@@ -72,6 +72,10 @@ class Sandbox:
     def position(self) -> int:
         return self._inner.position
 
+    @property
+    def recorded(self) -> int:
+        return self._inner.recorded
+
     def terminal(self, command: str | None = None, rows: int = 24, columns: int = 80) -> Terminal:
         return Terminal(finish(self._inner.terminal(command, rows, columns)))
 

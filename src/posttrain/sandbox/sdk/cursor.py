@@ -1,24 +1,30 @@
 """A client's place in a trajectory."""
 
+import logging
 import secrets
 from typing import Any
 
 from posttrain.sandbox.actions import pack_action, result_of, same_action
 from posttrain.sandbox.errors import SandboxError
 from posttrain.sandbox.failures import OutcomeUnknown
-from posttrain.sandbox.sdk.link import Link, Unreachable, ask, asker, forget_name, link_to
+from posttrain.sandbox.sdk.link import Link, Unreachable, ask, asker, link_to
 from posttrain.sandbox.sdk.waiting import Waiting
 from posttrain.sandbox.spec import check_seconds
 from posttrain.sandbox.wire import value_of
 
 MAX_NAME_LENGTH = 512
 
+logger = logging.getLogger(__name__)
+
 
 class Cursor:
     """Numbers the actions of one handle. The edge runs an action only if its position is the first free one."""
 
-    def __init__(self, link: Link, name: str, trajectory: int, position: int) -> None:
-        self.link, self.name, self.trajectory, self.position = link, name, trajectory, position
+    _warned = False  # once is enough, where a run resumes thousands of episodes
+
+    def __init__(self, link: Link, name: str, trajectory: int, position: int, recorded: int) -> None:
+        self.link, self.name, self.trajectory = link, name, trajectory
+        self.position, self.recorded = position, recorded
         self._interrupted: bytes | None = None
 
     @classmethod
@@ -37,14 +43,16 @@ class Cursor:
         name = f"unnamed-{secrets.token_hex(12)}" if name is None else check_name(name)
         ttl = None if ttl is None else float(check_seconds("ttl", ttl))
         origin = None if snapshot is None else split_snapshot(snapshot)
-        link = await link_to(name, edge, waiting, place=True, near=origin[0] if origin else near)
-        try:
-            number, length = await ask(link, "open", name=name, options=options, ttl=ttl, origin=origin, who=asker())
-        except (SandboxError, ValueError) as error:
-            if not isinstance(error, Unreachable):
-                await link.release(name, forgotten=False)  # so that another try can find a host with room
-            raise
-        return cls(link, name, number, 0 if fast_forward else length)
+        link = link_to(name, edge, waiting, near=origin[0] if origin else near)
+        number, length, state = await ask(link, "open", name=name, options=options, ttl=ttl, origin=origin, who=asker())
+        if length and fast_forward and not Cursor._warned:
+            Cursor._warned = True
+            logger.warning(
+                f"posttrain: resuming sandbox {name!r} ({state}): the {length} operations in its log return their "
+                "recorded results and do not run again. To start afresh, use a new name or sandbox.forget(name). "
+                "Further resumptions are not reported."
+            )
+        return cls(link, name, number, 0 if fast_forward else length, length)
 
     async def perform(self, operation: str, **arguments: Any) -> Any:
         action = pack_action(operation, arguments)
@@ -58,9 +66,6 @@ class Cursor:
     async def ask(self, request: str, **fields: Any) -> Any:
         """A request that takes no position."""
         return await ask(self.link, request, name=self.name, trajectory=self.trajectory, **fields)
-
-    async def forget(self) -> None:
-        await forget_name(self.link, self.name, self.trajectory)
 
     async def _send(self, action: bytes) -> bytes:
         self._interrupted = action

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from posttrain.sandbox.home import home_path
 from posttrain.sandbox.sdk.cursor import check_name
-from posttrain.sandbox.sdk.link import Link, LocalLink, ask, edge_kind, forget_name, link_to
+from posttrain.sandbox.sdk.link import Link, LocalLink, ask, edge_kind, link_to
 from posttrain.sandbox.sdk.waiting import Blocking, finish
 from posttrain.sandbox.views import Entry, Status
 
@@ -38,25 +38,25 @@ def forget(name: str, *, edge: str | None = None, trajectory: int | None = None)
 
     With `trajectory` from a `Status`, it spares a later sandbox of the same name.
     """
-    finish(forget_name(_link(name, edge), name, trajectory))
+    finish(ask(_link(name, edge), "forget", name=name, trajectory=trajectory))
 
 
 def stop_edge(*, edge: str | None = None) -> None:
     """Destroy every sandbox, which then counts as lost, and end the edge. The logs stay."""
     if edge_kind(edge) == "ray":
-        from posttrain.sandbox.cluster import stop_ray_edges
+        from posttrain.sandbox.cluster.client import stop_ray_edges
 
         return stop_ray_edges()
     finish(ask(LocalLink(Blocking(), home_path()), "stop"))
 
 
 def _link(name: str, edge: str | None) -> Link:
-    return finish(link_to(check_name(name), edge, Blocking()))
+    return link_to(check_name(name), edge, Blocking())
 
 
 def _links(edge: str | None) -> Sequence[Link]:
     if edge_kind(edge) == "local":
         return [LocalLink(Blocking(), home_path())]
-    from posttrain.sandbox.cluster import all_ray_links
+    from posttrain.sandbox.cluster.client import all_ray_links
 
     return all_ray_links()

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from posttrain.sandbox.errors import SandboxError
-from posttrain.sandbox.home import make_home
+from posttrain.sandbox.home import LOCK_NAME, images_path, make_home
 
 SOCKET_NAME = "edge.sock"
 OUTPUT_NAME = "edge.out"
@@ -69,7 +69,7 @@ def connect(home: Path) -> socket.socket:
 
 def claim(home: Path) -> tuple[io.FileIO, socket.socket] | None:
     """The lock and the listening socket of a home's one edge, or None if they are taken."""
-    lock = io.FileIO(home / "edge.lock", "a")
+    lock = io.FileIO(home / LOCK_NAME, "a")
     _claimed.add(lock)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -95,6 +95,7 @@ def _start_edge(home: Path, *descriptors: int) -> None:
             stdout=output,
             stderr=output,
             cwd="/",
+            env=os.environ | {"POSTTRAIN_SANDBOX_IMAGES": str(images_path(home))},  # it may have been relative
             pass_fds=descriptors,
             start_new_session=True,  # out of reach of the signals that end the trainer
         )

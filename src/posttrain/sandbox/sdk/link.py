@@ -1,7 +1,6 @@
 """Getting a request to an edge, and its reply back."""
 
 import atexit
-import contextlib
 import functools
 import os
 import socket
@@ -45,17 +44,15 @@ class HostLost(Unreachable, SandboxLost):
 class Link(Protocol):
     waiting: Waiting
 
-    async def exchange(self, request: bytes) -> bytes | bytearray: ...
-
-    async def release(self, name: str, forgotten: bool) -> None:
-        """Let a name go to any host: its log has been deleted, or this client has failed to open it."""
+    async def exchange(self, request: bytes, naming: bool) -> bytes | bytearray:
+        """A `naming` request can take a name or free it."""
 
 
 class LocalLink:
     def __init__(self, waiting: Waiting, home: Path) -> None:
         self.waiting, self.home = waiting, home
 
-    async def exchange(self, request: bytes) -> bytearray:
+    async def exchange(self, request: bytes, naming: bool = False) -> bytearray:
         idle, attempts = _idle[self.home], 0
         while attempts < _ATTEMPTS:
             try:
@@ -78,9 +75,6 @@ class LocalLink:
                 connection.close()
             return reply
         raise Unreachable(f"the edge keeps ending before it answers; {self.home / OUTPUT_NAME} may say why")
-
-    async def release(self, name: str, forgotten: bool) -> None:
-        pass
 
     async def _receive(self, connection: socket.socket) -> bytearray:
         buffer = bytearray(_FIRST_READ)
@@ -107,24 +101,17 @@ def edge_kind(edge: str | None) -> str:
     return edge
 
 
-async def link_to(name: str, edge: str | None, waiting: Waiting, place: bool = False, near: str | None = None) -> Link:
-    """The edge that has a name. With `place`, a new name is given one: that of the name `near`, if any."""
+def link_to(name: str, edge: str | None, waiting: Waiting, near: str | None = None) -> Link:
+    """The edge that has a name. A new name goes to that of the name `near`, if any."""
     if edge_kind(edge) == "local":
         return LocalLink(waiting, home_path())
-    from posttrain.sandbox.cluster import ray_link
+    from posttrain.sandbox.cluster.client import NameLink
 
-    return await ray_link(name, waiting, place, near)
+    return NameLink(waiting, name, near)
 
 
 async def ask(link: Link, request: str, **fields: Any) -> Any:
-    return value_of(await link.exchange(pack([PROTOCOL_VERSION, request, fields])))
-
-
-async def forget_name(link: Link, name: str, trajectory: int | None = None) -> None:
-    with contextlib.suppress(HostLost):
-        if not await ask(link, "forget", name=name, trajectory=trajectory):
-            return
-    await link.release(name, forgotten=True)
+    return value_of(await link.exchange(pack([PROTOCOL_VERSION, request, fields]), request in ("open", "forget")))
 
 
 def asker() -> str:

@@ -38,7 +38,7 @@ def replay(name: str, *, edge: str | None = None) -> list[Difference]:
                 if _comparable(result) != _comparable(entry.result):
                     differences.append(Difference(owner, entry, result))
     finally:
-        finish(fresh.forget())
+        finish(fresh.ask("forget"))
     return differences
 
 

@@ -84,6 +84,11 @@ class AsyncSandbox:
         """That of the next operation, counting from 0."""
         return self._cursor.position
 
+    @property
+    def recorded(self) -> int:
+        """The operations that the log held at `open`: 0 in a new sandbox. Positions below it do not run again."""
+        return self._cursor.recorded
+
     async def exec(
         self,
         command: str | Sequence[str],
@@ -197,7 +202,7 @@ class AsyncSandbox:
 
     async def forget(self) -> None:
         """Destroy the sandbox and delete its log, which frees the name."""
-        await self._cursor.forget()
+        await self._cursor.ask("forget")
 
     async def __aenter__(self) -> Self:
         return self

@@ -32,7 +32,8 @@ class Blocking:
             yield
 
     async def send(self, connection: socket.socket, data: bytes) -> None:
-        connection.setblocking(True)
+        if connection.gettimeout() is not None:
+            connection.setblocking(True)
         connection.sendall(data, socket.MSG_NOSIGNAL)
 
     async def receive_into(self, connection: socket.socket, buffer: memoryview) -> int:
@@ -53,7 +54,8 @@ class Asyncio:
         return self._lock
 
     async def send(self, connection: socket.socket, data: bytes) -> None:
-        connection.setblocking(False)
+        if connection.getblocking():
+            connection.setblocking(False)
         await asyncio.get_running_loop().sock_sendall(connection, data)
 
     async def receive_into(self, connection: socket.socket, buffer: memoryview) -> int:
