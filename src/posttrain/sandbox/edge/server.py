@@ -86,7 +86,8 @@ class Server:
         return not self._lock.closed and os.fstat(self._lock.fileno()).st_nlink == 0
 
     async def _serve(self, listener: socket.socket) -> None:
-        server = await asyncio.start_unix_server(self._talk, sock=listener, backlog=socket.SOMAXCONN, limit=1 << 22)
+        # From Python 3.13 on, start_unix_server looks up the path that was bound, which meant something only then.
+        server = await asyncio.start_server(self._talk, sock=listener, backlog=socket.SOMAXCONN, limit=1 << 22)
         try:
             await asyncio.wait([self._edge])
             edge = None if self._edge.exception() else self._edge.result()
