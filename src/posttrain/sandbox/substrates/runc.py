@@ -8,7 +8,6 @@ import json
 import os
 import select
 import shutil
-import signal
 import socket
 import subprocess
 import threading
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from posttrain.sandbox.errors import IsolationUnavailable, SandboxError
+from posttrain.sandbox.guest.agent import linux
 from posttrain.sandbox.images import Image, ImageStore, Layer
 from posttrain.sandbox.spec import Limits
 from posttrain.sandbox.substrates import bundle, mounts
@@ -79,7 +79,7 @@ class Runc:
     def remove(self, box: Box) -> None:
         if box.agent is not None:  # runc would kill it too, but sleeps between its checks
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(box.agent, signal.SIGKILL)
+                linux.kill_pidfd(box.agent)
             watch = select.poll()
             watch.register(box.agent)
             watch.poll(_DYING_SECONDS * 1000)
@@ -141,7 +141,7 @@ class Runc:
             arguments = ["run", "--detach", "--bundle", box.folder, "--pid-file", box.folder / "pid", box.folder.name]
             with (box.folder / "log").open("ab") as log:
                 self._run(arguments, stdin=channel, stdout=log, stderr=log).check_returncode()
-        box.agent = os.pidfd_open(int((box.folder / "pid").read_text()))
+        box.agent = linux.open_pidfd(int((box.folder / "pid").read_text()))
         box.handles.callback(os.close, box.agent)
 
     def _trusted_root(self) -> Path:

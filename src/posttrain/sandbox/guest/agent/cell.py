@@ -57,7 +57,7 @@ def _one_call(agent: _socket.socket, known: programs.Programs, forks: bool) -> N
         except BaseException:
             sys.excepthook(*sys.exc_info())
         os._exit(1)
-    pidfd = os.pidfd_open(pid)
+    pidfd = linux.open_pidfd(pid)
     agent.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, HANDLES.pack(pidfd, feed, *ours))])
     os.close(feed)
     try:

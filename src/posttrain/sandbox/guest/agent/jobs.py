@@ -141,13 +141,13 @@ class Process(Job):
     pid = 0
     spared: frozenset[int] = frozenset()  # processes in its tree that a kill leaves alone
 
-    def spawn(self, arguments: list[str], env: dict[str, str], actions: list, oom_score: int) -> None:
+    def spawn(self, arguments: list[str], env: dict[str, str], streams: list[int | str], oom_score: int) -> None:
         self.tree = Tree()
         # Inherited: when memory runs out, the kernel picks a command and not the agent.
         own = os.pread(oom_score, 8, 0)  # the host may allow none lower, as in a Kubernetes pod
         os.write(oom_score, b"1000")
         try:
-            self.pid = programs.spawn(arguments, env, actions)
+            self.pid = programs.spawn(arguments, env, streams)
         finally:
             os.write(oom_score, b"0" if own.startswith(b"-") else own)
         self.loop.children[self.pid] = self.ended
@@ -163,7 +163,7 @@ class Process(Job):
                 ours, theirs = os.pipe()
                 ends.append(theirs)
                 self.add_output(ours, kind)
-            self.spawn(arguments, env, [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(ends)], oom_score)
+            self.spawn(arguments, env, [*ends], oom_score)
         finally:
             for fd in ends:
                 os.close(fd)

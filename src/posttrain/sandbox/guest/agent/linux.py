@@ -1,4 +1,7 @@
-"""System calls that Python lacks."""
+"""System calls that Python lacks.
+
+A Python built for old systems, as conda's is, also lacks pidfds and `os.posix_spawn(setsid=True)` on any system.
+"""
 
 # ruff: noqa: PTH123  (pathlib is slow to import)
 
@@ -25,16 +28,70 @@ COMMAND_CAPABILITIES = {
     "NET_BIND_SERVICE": 10,
 }
 
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on x86-64 and ARM
+_SPAWN_DEFAULT_SIGNALS, _SPAWN_SIGNAL_MASK, _SPAWN_SESSION = 4, 8, 128
+_Opaque = ctypes.c_long * 128  # more than a signal set, or spawn's attributes or actions, take
+
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _capset = _LIBC.capset
 _THIS_PROCESS = struct.pack("Ii", 0x20080522, 0)  # in version 3 of the interface
 _COMMAND_SETS = struct.pack("2I16x", *[sum(1 << number for number in COMMAND_CAPABILITIES.values())] * 2)
 
 
-def call(name: str, *arguments: object) -> None:
-    if getattr(_LIBC, name)(*arguments) < 0:
+def call(name: str, *arguments: object) -> int:
+    if (result := getattr(_LIBC, name)(*arguments)) < 0:
         number = ctypes.get_errno()
         raise OSError(number, f"{name}: {os.strerror(number)}")
+    return result
+
+
+def open_pidfd(pid: int) -> int:
+    return call("syscall", *map(ctypes.c_long, (_PIDFD_OPEN, pid, 0)))
+
+
+def kill_pidfd(pidfd: int) -> None:
+    call("syscall", *map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, signal.SIGKILL, 0, 0)))
+
+
+def spawn(path: str, arguments: list[str], env: dict[str, str], streams: list[int | str]) -> int:
+    """In a session of its own. Its descriptors 0, 1, ... are `streams`: a descriptor to copy, or a path to open."""
+
+    def check(error: int) -> None:
+        if error:
+            raise OSError(error, os.strerror(error), path)
+
+    pid, actions = ctypes.c_int(), _Opaque()
+    check(_LIBC.posix_spawn_file_actions_init(actions))
+    try:
+        for number, stream in enumerate(streams):
+            if isinstance(stream, str):
+                check(_LIBC.posix_spawn_file_actions_addopen(actions, number, os.fsencode(stream), os.O_RDWR, 0))
+            else:
+                check(_LIBC.posix_spawn_file_actions_adddup2(actions, stream, number))
+        argv, envp = _strings(arguments), _strings([f"{name}={value}" for name, value in env.items()])
+        check(_LIBC.posix_spawn(ctypes.byref(pid), os.fsencode(path), actions, _SPAWN_ATTRIBUTES, argv, envp))
+    finally:
+        _LIBC.posix_spawn_file_actions_destroy(actions)
+    return pid.value
+
+
+def _strings(texts: list[str]) -> object:
+    return (ctypes.c_char_p * (len(texts) + 1))(*map(os.fsencode, texts))
+
+
+def _spawn_attributes() -> object:
+    attributes, signals = _Opaque(), _Opaque()
+    _LIBC.posix_spawnattr_init(attributes)
+    _LIBC.posix_spawnattr_setsigmask(attributes, signals)
+    # The agent may be ignoring these, and a program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT, signal.SIGHUP):
+        _LIBC.sigaddset(signals, number)
+    _LIBC.posix_spawnattr_setsigdefault(attributes, signals)
+    _LIBC.posix_spawnattr_setflags(attributes, _SPAWN_DEFAULT_SIGNALS | _SPAWN_SIGNAL_MASK | _SPAWN_SESSION)
+    return attributes
+
+
+_SPAWN_ATTRIBUTES = _spawn_attributes()
 
 
 def prctl(option: int, value: int) -> None:

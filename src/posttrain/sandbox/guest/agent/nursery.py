@@ -54,7 +54,7 @@ class _Call(Job):
     def kill(self) -> None:
         """A function's cell kills the rest. A command takes its cell along, which may have offered its next call."""
         try:
-            linux.signal.pidfd_send_signal(self._worker, linux.signal.SIGKILL)
+            linux.kill_pidfd(self._worker)
         except ProcessLookupError:
             return
         if not self._forked:

@@ -9,8 +9,6 @@ from . import linux, wire
 
 _BUILT_IN_PYTHON = os.stat(sys.executable)
 CALLER = linux.read(__file__.rpartition("/")[0] + "/call.py").decode()
-# The agent may be ignoring these, and a program would inherit that.
-_SIGNALS = (linux.signal.SIGPIPE, linux.signal.SIGXFSZ, linux.signal.SIGQUIT, linux.signal.SIGHUP)
 
 
 class Programs:
@@ -61,11 +59,11 @@ def find(name: str, env: dict[str, str]) -> str | None:
     return None
 
 
-def spawn(arguments: list[str], env: dict[str, str], actions: list) -> int:
+def spawn(arguments: list[str], env: dict[str, str], streams: list[int | str]) -> int:
     """In a session of its own. This is a vfork, which costs a tenth of forking Python."""
     if (path := find(arguments[0], env)) is None:
         raise FileNotFoundError(2, "command not found", arguments[0])
-    return os.posix_spawn(path, arguments, env, file_actions=actions, setsid=True, setsigdef=_SIGNALS, setsigmask=())
+    return linux.spawn(path, arguments, env, streams)
 
 
 def refusal(error: OSError) -> tuple[int, bytes]:

@@ -19,8 +19,7 @@ class Terminal(Process):
             self.add_input(os.dup(ours))
             self.resize(rows, columns)
             # Opened by name in the new session, it becomes the controlling terminal.
-            actions: list[tuple] = [(os.POSIX_SPAWN_OPEN, 0, f"/proc/self/fd/{theirs}", os.O_RDWR, 0)]
-            self.spawn(arguments, env, actions + [(os.POSIX_SPAWN_DUP2, 0, fd) for fd in (1, 2)], oom_score)
+            self.spawn(arguments, env, [f"/proc/self/fd/{theirs}", 0, 0], oom_score)
         finally:
             os.close(theirs)
 

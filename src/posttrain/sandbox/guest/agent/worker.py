@@ -15,8 +15,7 @@ _SAMPLE_CALL = b'["def f(a): return a + 1", "f", [1], {}]'
 def start_command(known: programs.Programs, pipes: tuple[int, ...]) -> int:
     """Waits for the request. Returns the command's pid."""
     kind, args, env = _receive(known, pipes[0])
-    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(pipes[:3])]
-    return programs.spawn(known.arguments(kind, args, env), env, actions)
+    return programs.spawn(known.arguments(kind, args, env), env, [*pipes[:3]])
 
 
 def become_function(known: programs.Programs, pipes: tuple[int, ...]) -> int:
