@@ -1,7 +1,14 @@
 """Sandboxes for agent rollouts, with a trajectory log that never runs a command twice. It loads no torch."""
 
-from posttrain.sandbox.errors import IsolationUnavailable, SandboxError, SandboxLost
-from posttrain.sandbox.failures import Diverged, NoRoom, OutcomeUnknown, SandboxClosed
+from posttrain.sandbox.errors import (
+    Diverged,
+    IsolationUnavailable,
+    NoRoom,
+    OutcomeUnknown,
+    SandboxClosed,
+    SandboxError,
+    SandboxLost,
+)
 from posttrain.sandbox.results import CallResult, ExecResult, TerminalOutput
 from posttrain.sandbox.sdk.blocking import Sandbox, Terminal
 from posttrain.sandbox.sdk.host import forget, list_sandboxes, read_log, status, stop_edge

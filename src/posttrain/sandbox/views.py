@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from posttrain.sandbox.actions import result_of
-from posttrain.sandbox.failures import decode_error
+from posttrain.sandbox.errors import decode_error
 from posttrain.sandbox.spec import Spec
 from posttrain.sandbox.wire import unpack
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgpack
 
-from posttrain.sandbox.failures import decode_error
+from posttrain.sandbox.errors import decode_error
 
 PROTOCOL_VERSION = 1
 SIZE = struct.Struct("<I")

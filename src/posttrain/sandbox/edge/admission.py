@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from posttrain.sandbox.failures import NoRoom
+from posttrain.sandbox.errors import NoRoom
 from posttrain.sandbox.spec import MIB
 
 _POLL_SECONDS = 0.05

@@ -16,8 +16,7 @@ from posttrain.sandbox.edge.log import LOG_NAME, Log, Origin, Trajectory
 from posttrain.sandbox.edge.orphans import bury_orphans
 from posttrain.sandbox.edge.snapshots import Snapshots
 from posttrain.sandbox.edge.substrates import Substrates
-from posttrain.sandbox.errors import SandboxError, SandboxLost
-from posttrain.sandbox.failures import Diverged, SandboxClosed, encode_error
+from posttrain.sandbox.errors import Diverged, SandboxClosed, SandboxError, SandboxLost, encode_error
 from posttrain.sandbox.spec import MIB, Spec
 from posttrain.sandbox.wire import pack, unpack
 

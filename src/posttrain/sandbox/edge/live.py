@@ -10,8 +10,7 @@ from typing import Any
 
 from posttrain.sandbox.edge.log import Log, Trajectory
 from posttrain.sandbox.edge.snapshots import Snapshots
-from posttrain.sandbox.errors import SandboxError, SandboxLost
-from posttrain.sandbox.failures import OutcomeUnknown, encode_error
+from posttrain.sandbox.errors import OutcomeUnknown, SandboxError, SandboxLost, encode_error
 from posttrain.sandbox.spec import Command
 from posttrain.sandbox.substrates.base import Instance
 from posttrain.sandbox.wire import pack, unpack

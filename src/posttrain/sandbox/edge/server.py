@@ -15,8 +15,7 @@ from typing import Any
 
 from posttrain.sandbox.edge.core import Edge
 from posttrain.sandbox.edge.orphans import adopt_orphans
-from posttrain.sandbox.errors import SandboxError
-from posttrain.sandbox.failures import encode_error
+from posttrain.sandbox.errors import SandboxError, encode_error
 from posttrain.sandbox.home import LOCK_NAME
 from posttrain.sandbox.wire import PROTOCOL_VERSION, SIZE, pack, unpack
 

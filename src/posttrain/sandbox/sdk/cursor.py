@@ -5,8 +5,7 @@ import secrets
 from typing import Any
 
 from posttrain.sandbox.actions import pack_action, result_of, same_action
-from posttrain.sandbox.errors import SandboxError
-from posttrain.sandbox.failures import OutcomeUnknown
+from posttrain.sandbox.errors import OutcomeUnknown, SandboxError
 from posttrain.sandbox.sdk.link import Link, Unreachable, ask, asker, link_to
 from posttrain.sandbox.sdk.waiting import Waiting
 from posttrain.sandbox.spec import check_seconds

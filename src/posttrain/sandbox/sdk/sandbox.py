@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, TracebackType
 from typing import Any, ClassVar, Self
 
-from posttrain.sandbox.failures import Diverged
+from posttrain.sandbox.errors import Diverged
 from posttrain.sandbox.results import CallResult, ExecResult, TerminalOutput
 from posttrain.sandbox.sdk.cursor import Cursor, check_name
 from posttrain.sandbox.sdk.link import edge_kind
