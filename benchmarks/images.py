@@ -1,6 +1,5 @@
 """From an image at rest to a container's first result: mounting EROFS layers, beside unpacking the same layers."""
 
-import asyncio
 import gzip
 import hashlib
 import io
@@ -16,11 +15,12 @@ from pathlib import Path
 import torch
 
 from benchmarks import harness
+from benchmarks.sandbox import first_result, own_edge
+from posttrain.sandbox import stop_edge
+from posttrain.sandbox.home import home_path, images_path
 from posttrain.sandbox.images import ImageStore, host
-from posttrain.sandbox.spec import Command, Spec
-from posttrain.sandbox.substrates.container import ContainerSubstrate
 
-COMMAND = ["/bin/sh", "-c", "python3 -c 'import json; print(json.dumps(42))'"]
+COMMAND = ["/bin/sh", "-c", "python3 -c 'import json' && echo hi"]
 
 
 def package_entries(mib):
@@ -53,19 +53,11 @@ def save_image(folder, mib):
     return layers, files
 
 
-def mounting(store, scratch):
-    async def start():
-        # A new substrate has no layer mounted, like a host that has never run the image.
-        substrate = ContainerSubstrate(Path(tempfile.mkdtemp(dir=scratch)), store)
-        try:
-            container = await substrate.start(Spec(image="image"))
-            result = await container.exec(Command(COMMAND))
-            await container.destroy()
-        finally:
-            await substrate.close()
-        assert result.stdout == b"42\n", result
-
-    return lambda: asyncio.run(start())
+def mounting():
+    """On a warm edge that has never run the image."""
+    stop_edge()
+    first_result()
+    return first_result("image", COMMAND)
 
 
 def unpacking(layers, scratch):
@@ -80,24 +72,28 @@ def unpacking(layers, scratch):
         for layer in layers:
             subprocess.run(["tar", "-xf", layer, "-C", root], check=True)
         command = ["runc", "--root", bundle / "state", "run", f"unpacked-{bundle.name}"]
-        assert subprocess.check_output(command, cwd=bundle, stdin=subprocess.DEVNULL) == b"42\n"
+        assert subprocess.check_output(command, cwd=bundle, stdin=subprocess.DEVNULL) == b"hi\n"
 
     return start
 
 
 def compare(report, scratch, mib, rounds):
     layers, files = save_image(scratch / "saved", mib)
-    store, cpu = ImageStore(scratch / "store"), torch.device("cpu")
-    store.toolkit()
+    store, cpu = ImageStore(images_path(home_path())), torch.device("cpu")
     image, seconds = harness.timed(lambda: store.import_(scratch / "saved", "image"), cpu)
     plain_mib = sum(layer.stat().st_size for layer in layers) / harness.MIB
-    contenders = {
-        "posttrain": lambda: mounting(store, scratch),
-        "tar, runc run": lambda: unpacking(layers, scratch),
-        "tar.gz, runc run": lambda: unpacking([layer.with_suffix(".tgz") for layer in layers], scratch),
+    peers = {
+        "tar, runc run": unpacking(layers, scratch),
+        "tar.gz, runc run": unpacking([layer.with_suffix(".tgz") for layer in layers], scratch),
     }
+    results = {name: harness.Measurement() for name in ("posttrain", *peers)}
+    for _ in range(rounds):
+        results["posttrain"].times.append(mounting())
+        for name, start in peers.items():
+            results[name].times.append(harness.timed(start, cpu)[1])
+        os.sync()  # or our next log write would wait for the trees that were unpacked
     title = f"First result from an image of {plain_mib:.0f} MiB in {files} files, all in the page cache"
-    report.race(title, harness.race(contenders, cpu, rounds=rounds))
+    report.race(title, results)
     stored_mib = sum(layer.path.stat().st_size for layer in (*image.layers, store.toolkit())) / harness.MIB
     report.table(f"Importing {plain_mib:.0f} MiB from gzip, once", [{"seconds": seconds, "MiB stored": stored_mib}])
 
@@ -111,8 +107,8 @@ def main():
     if os.geteuid() or not all(map(shutil.which, ["runc", "busybox"])):
         return report.table("Images", [{"failure": "needs root, runc and busybox: see `posttrain sandbox doctor`"}])
     for mib in options.package_mib or ([300] if options.quick else [0, 300]):
-        with tempfile.TemporaryDirectory() as scratch:
-            compare(report, Path(scratch), mib, options.rounds)
+        with own_edge() as scratch:
+            compare(report, scratch, mib, options.rounds)
 
 
 if __name__ == "__main__":

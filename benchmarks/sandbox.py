@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import json
 import os
 import secrets
@@ -11,9 +10,9 @@ import socket
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -21,8 +20,8 @@ import torch
 
 from benchmarks.harness import MIB, Measurement, Report, parser, race, timed
 from posttrain.sandbox import AsyncSandbox, Sandbox, list_sandboxes, stop_edge
-from posttrain.sandbox.home import home_path, images_path
-from posttrain.sandbox.images import TOOLKIT, ImageStore, host
+from posttrain.sandbox.home import home_path
+from posttrain.sandbox.images import host
 
 CPU = torch.device("cpu")
 COMMAND = "echo hi"
@@ -108,11 +107,24 @@ def warm_calls(report, bare, calls, rounds):
         per_call(report, "Warm function calls, back to back", contenders, counts, rounds)
 
 
-def first_result(image=None):
+@contextmanager
+def own_edge():
+    """Gives a scratch folder, in which a warm edge has its home."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:  # /tmp may be in memory, where a sync costs nothing
+        os.environ.update(POSTTRAIN_SANDBOX_HOME=f"{name}/home", POSTTRAIN_SANDBOX_EDGE="local")
+        os.environ.pop("POSTTRAIN_SANDBOX_IMAGES", None)
+        try:
+            first_result()
+            yield Path(name)
+        finally:
+            stop_edge()
+
+
+def first_result(image=None, command=COMMAND):
     """Seconds from nothing to a new container's first result."""
     start = time.perf_counter()
     with Sandbox.open(image=image) as box:
-        assert box.exec(COMMAND).stdout == b"hi\n"
+        assert box.exec(command).stdout == b"hi\n"
         return time.perf_counter() - start
 
 
@@ -122,42 +134,6 @@ def new_containers(report, bare, rounds):
         for result, seconds in zip(results.values(), (*timed(first_result, CPU), timed(bare, CPU)[1]), strict=True):
             result.times.append(seconds)
     report.race("A new container, to its first result", results)
-
-
-def saved_image(folder, copies):
-    """A `docker save` folder with one uncompressed layer: a shell and some copies of Python. Returns the layer."""
-    host.unpack(host.toolkit_entries(), tree := Path(tempfile.mkdtemp(dir=folder.parent)))
-    folder.mkdir()
-    with tarfile.open(layer := folder / "layer.tar", "w") as archive:
-        archive.add(host.static_busybox().resolve(), "bin/sh")
-        for number in range(copies):
-            archive.inodes.clear()  # or the copies would be hard links
-            archive.add(f"{tree}{TOOLKIT}", f"opt/python-{number}")
-    with layer.open("rb") as file:
-        rootfs = {"type": "layers", "diff_ids": [f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"]}
-    (folder / "config.json").write_text(json.dumps({"os": "linux", "rootfs": rootfs}))
-    (folder / "manifest.json").write_text(json.dumps([{"Config": "config.json", "Layers": ["layer.tar"]}]))
-    return layer
-
-
-def layers_and_tar(report, bare, folder, copies, rounds):
-    layer = saved_image(folder / "saved", copies)
-    _, import_seconds = timed(lambda: ImageStore(images_path(home_path())).import_(layer.parent, "measured"), CPU)
-
-    def from_tar():
-        subprocess.run(["tar", "-xf", layer, "-C", bare.root], check=True)
-        assert bare() == b"hi\n"
-
-    results = {"posttrain": Measurement(), "tar -x, then runc run": Measurement()}
-    for _ in range(rounds):
-        stop_edge()
-        first_result()  # the edge is warm, and the image's layer is not mounted yet
-        results["posttrain"].times.append(first_result("measured"))
-        shutil.rmtree(bare.root)
-        bare.root.mkdir()
-        results["tar -x, then runc run"].times.append(timed(from_tar, CPU)[1])
-    size = layer.stat().st_size / MIB
-    report.race(f"First result from an image of {size:.0f} MiB, imported once in {import_seconds:.1f} s", results)
 
 
 def traces(home):
@@ -241,23 +217,14 @@ def crowd(report, containers):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--containers", type=int, default=200)
-    arguments.add_argument("--image-copies", type=int, default=4, help="of Python, in the image that is unpacked")
     options = arguments.parse_args()
     report, (calls, rounds) = Report(options), (20, 2) if options.quick else (200, 7)
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:  # /tmp may be in memory, where a sync costs nothing
-        folder = Path(name)
-        os.environ.update(POSTTRAIN_SANDBOX_HOME=str(folder / "home"), POSTTRAIN_SANDBOX_EDGE="local")
-        os.environ.pop("POSTTRAIN_SANDBOX_IMAGES", None)
-        try:
-            first_result()
-            bare = BareRunc(folder / "bare")
-            live_commands(report, calls, rounds)
-            new_containers(report, bare, rounds)
-            warm_calls(report, bare, calls, rounds)
-            layers_and_tar(report, bare, folder, options.image_copies, rounds)
-            crowd(report, options.containers)
-        finally:
-            stop_edge()
+    with own_edge() as folder:
+        bare = BareRunc(folder / "bare")
+        live_commands(report, calls, rounds)
+        new_containers(report, bare, rounds)
+        warm_calls(report, bare, calls, rounds)
+        crowd(report, options.containers)
 
 
 if __name__ == "__main__":

@@ -9,12 +9,12 @@ from posttrain.memory import allocate
 
 STEPS = """
 import resource, torch
-from posttrain.memory import keep_freed_memory
-keep_freed_memory()
-for _ in range(3):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    activations = [torch.ones(1 << 19) for _ in range(50)]
-    del activations
+from posttrain.memory import keeping_freed_memory
+with keeping_freed_memory():
+    for _ in range(3):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        activations = [torch.ones(1 << 19) for _ in range(50)]
+        del activations
 print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
 

@@ -4,7 +4,8 @@ import ctypes
 import math
 import mmap
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,8 @@ GIB = 1 << 30
 _LEAST_MAPPED = 1 << 20
 _LEAST_HUGE = 1 << 22  # from here on, numpy asks for huge pages
 _CACHE_LINE = 64
-# M_TRIM_THRESHOLD: never. M_MMAP_THRESHOLD: the most that glibc would raise it to by itself.
-_MALLOC_OPTIONS = {-1: -1, -3: 32 << 20}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_THRESHOLD = 32 << 20  # glibc raises the second to this by itself, and the first to twice that
 
 # A container's limit and its statistics, under cgroup v2 and v1. Page cache can be reclaimed, so it counts as free.
 _CGROUPS = [
@@ -58,11 +59,20 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *
     return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape).detach()
 
 
-def keep_freed_memory() -> None:
-    """Make glibc keep what this process frees, for good. Meant for a program that trains on CPU, not for a library.
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Make glibc keep what the whole process frees, until the block ends. Meant for around a training loop on CPU.
 
     By default it hands a step's activations back to the system, and the next step pays a fault for each of their pages.
     """
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, value)
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_THRESHOLD)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_THRESHOLD)
+        libc.malloc_trim(0)

@@ -1,6 +1,8 @@
 import copy
+import gc
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from hypothesis import strategies as st
 from posttrain import products
 from posttrain.memory import GIB
 from posttrain.models import linear
+from posttrain.models.decoding import model as decoding_model
+from posttrain.rollout import RolloutClient
 from posttrain.rollout.local import LocalEngine
 from posttrain.rollout.request import Request
 from tests.engine.driving import Transcript, assert_sampled_from, mixed_requests, prompt, run
@@ -275,3 +279,24 @@ def test_longrope_is_limited_to_where_its_frequencies_hold():
 def test_bad_options_are_refused(model, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         LocalEngine(model, **options)
+
+
+def test_an_idle_engine_holds_no_copy_of_the_weights(tmp_path, monkeypatch):
+    made, forwards = [], decoding_model.decoding_forwards
+
+    def watched(model):
+        layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+        stand_ins = forwards(model) or [(layer, partial(torch.nn.Linear.forward, layer)) for layer in layers]
+        made.extend(weakref.ref(forward) for _, forward in stand_ins)
+        return stand_ins
+
+    monkeypatch.setattr(decoding_model, "decoding_forwards", watched)
+    with RolloutClient(LocalEngine(tiny_model("llama")), tmp_path) as client:
+        gc.collect()
+        gc.disable()  # a cycle would keep them through the training that follows
+        try:
+            made.clear()
+            client.generate([Request("a", [1, 2, 3], 8)])
+            assert made and not any(each() for each in made)
+        finally:
+            gc.enable()

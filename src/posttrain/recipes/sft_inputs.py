@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from posttrain.columns import from_cell
 from posttrain.data import Sample
 from posttrain.recipes.sft_config import SFTConfig
-from posttrain.training.cells import Messages, at_place, effort_of, from_cell, text_or_messages, tools_of
+from posttrain.training.cells import Messages, at_place, effort_of, text_or_messages, tools_of
 from posttrain.training.config import Rows
 from posttrain.training.inputs import Inputs
 from posttrain.training.parallel import parallel_map

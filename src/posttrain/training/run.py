@@ -14,6 +14,7 @@ from torch import Tensor
 
 from posttrain.data import LoadedBatch, Loader, Plan, Sample, Store
 from posttrain.losses import Head, release_workspace
+from posttrain.memory import keeping_freed_memory
 from posttrain.training.checkpoints import Checkpoints
 from posttrain.training.config import TrainingConfig
 from posttrain.training.errors import Stopped
@@ -79,6 +80,8 @@ class Run:
         """Around the loop. SIGTERM, or a loss that is not finite, leaves it with the last whole step saved."""
         self._evaluate = evaluate
         with ExitStack() as stack:
+            if self.world.device.type == "cpu":
+                stack.enter_context(keeping_freed_memory())
             stack.callback(release_workspace)
             stack.enter_context(self.stop)
             with self.world.together():

@@ -25,25 +25,37 @@ def has_lean_modules(model: nn.Module) -> bool:
     return any(map(_kind, model.modules()))
 
 
+class _Pass:
+    """Apart from LeanModules, since a cycle with its forward methods would keep packed weights until a collection."""
+
+    attend: Attend | None = None
+    rotation: tuple[Tensor, Tensor] | None = None
+
+    def signed(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """As [tokens, 1, size], with the sign that the swapped halves take. All layers of a pass have the same."""
+        first, second = sin.transpose(0, 1).chunk(2, 2)
+        self.rotation = cos.transpose(0, 1), torch.cat((-first, second), 2)
+        return self.rotation
+
+
 class LeanModules:
     """For a model's modules as they are now. Make it inside `Borrowed.sampling`, whose linear layers it then calls."""
 
     def __init__(self, model: nn.Module) -> None:
         self._hooks: list[Any] = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
-        self._attend: Attend | None = None
-        self._rotation: tuple[Tensor, Tensor] | None = None
+        self._pass = _Pass()
         makers: dict[str, Any] = {"Attention": self._attention, "MLP": self._mlp, "RMSNorm": _norm}
         self._stand_ins = StandIns([(each, makers[kind](each)) for each in model.modules() if (kind := _kind(each))])
 
     @contextmanager
     def standing_in(self, attend: Attend) -> Iterator[None]:
         """For one pass, unless a module that would be called directly has a hook."""
-        self._attend = attend
+        self._pass.attend = attend
         try:
             with nullcontext() if any(self._hooks) else self._stand_ins:
                 yield
         finally:
-            self._attend = self._rotation = None
+            self._pass.attend = self._pass.rotation = None
 
     def _direct(self, module: Any) -> Callable[[Tensor], Tensor]:
         self._hooks += [module._forward_hooks, module._forward_pre_hooks]
@@ -56,28 +68,22 @@ class LeanModules:
     def _attention(self, module: Any) -> Callable[..., tuple[Tensor, None]]:
         to_query, to_key, to_value, to_output = (self._direct(getattr(module, f"{name}_proj")) for name in "qkvo")
         norms = [self._direct(getattr(module, name)) for name in ("q_norm", "k_norm") if hasattr(module, name)]
-        size, scale = module.head_dim, module.scaling
+        size, scale, current = module.head_dim, module.scaling, self._pass
 
         def forward(hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *_: Any, **__: Any) -> Any:
-            assert self._attend is not None
+            assert current.attend is not None
             count = hidden_states.shape[1]
             query, key = to_query(hidden_states).view(count, -1, size), to_key(hidden_states).view(count, -1, size)
             if norms:
                 query, key = norms[0](query), norms[1](key)
-            cos, sin = self._rotation or self._signed(*position_embeddings)
+            cos, sin = current.rotation or current.signed(*position_embeddings)
             both = torch.cat((query, key), 1)
             both = (both * cos).addcmul_(both.roll(size // 2, 2), sin)
             query, key = both.split_with_sizes((query.shape[1], key.shape[1]), 1)
-            output = self._attend(query, key, to_value(hidden_states).view(count, -1, size), scale)
+            output = current.attend(query, key, to_value(hidden_states).view(count, -1, size), scale)
             return to_output(output.reshape(1, count, -1)), None
 
         return forward
-
-    def _signed(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """As [tokens, 1, size], with the sign that the swapped halves take. All layers of a pass have the same."""
-        first, second = sin.transpose(0, 1).chunk(2, 2)
-        self._rotation = cos.transpose(0, 1), torch.cat((-first, second), 2)
-        return self._rotation
 
 
 def _kind(module: nn.Module) -> str | None:

@@ -192,7 +192,8 @@ class ServerEngine(ABC):
             if is_used and not is_reported:
                 raise ValueError(
                     f"request {request.id!r}: this server reports log-probabilities from before {setting}, which are "
-                    "not those of the sample. Change the request or the server, or pass exact_logprobs=False."
+                    "not those of the sample. Change the request or the server (vLLM takes --logprobs-mode "
+                    "processed_logprobs), or give the engine exact_logprobs=False."
                 )
 
     def _start(self) -> asyncio.AbstractEventLoop:
