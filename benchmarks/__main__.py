@@ -15,7 +15,7 @@ import torch
 
 GPU_CHECK_SECONDS = 460
 GPU_BENCHMARKS = ["fused_kl", "log_probs", "mxfp4", "indexer", "qat", "local_engine", "quick"]
-HOST_BENCHMARKS = ["recipes", "teachers", "wal", "kills", "data", "sandbox", "images"]
+HOST_BENCHMARKS = ["recipes", "teachers", "wal", "kills", "data", "sandbox", "images", "scaling"]
 
 
 def main():

@@ -51,8 +51,8 @@ def assert_follows_plain_loop(config, start, steps, loss_of):
         assert (ours - theirs).abs().mean() < 1e-3 * config.lr
 
 
-def trained_logits(model, sample):
-    return model(sample.token_ids[None].long()).logits[0, :-1][sample.loss_mask[1:]][:, :VOCAB].double()
+def trained_logits(model, sample, vocab_size=VOCAB):
+    return model(sample.token_ids[None].long()).logits[0, :-1][sample.loss_mask[1:]][:, :vocab_size].double()
 
 
 def signal_at(monkeypatch, places, call, number):

@@ -25,7 +25,7 @@ from tests.teachers.support import load
 
 
 def plain_loss(model, samples):
-    logits = torch.cat([trained_logits(model, sample) for sample in samples])
+    logits = torch.cat([trained_logits(model, sample, None) for sample in samples])
     return torch.nn.functional.cross_entropy(logits, torch.cat([s.token_ids[s.loss_mask] for s in samples]).long())
 
 

@@ -37,18 +37,21 @@ def sft(config: SFTConfig) -> Path:
                     loader = run.share_out([inputs.items[number].sample(name) for name, number in own])
                 for batch in loader:
                     with run.timed("train"):
-                        metrics = _gather_gradients(run, batch, inputs.vocabulary.size)
+                        metrics = _gather_gradients(run, batch)
                     run.update(metrics)
         return run.save_model()
 
 
-def _gather_gradients(run: Run, batch: LoadedBatch, vocab_size: int) -> dict[str, float]:
-    """The loss is a mean over all of the step's trained tokens, on all ranks."""
+def _gather_gradients(run: Run, batch: LoadedBatch) -> dict[str, float]:
+    """The loss is a mean over all of the step's trained tokens, on all ranks.
+
+    A head's padding rows take part, as they do when plain transformers samples from the model.
+    """
     tokens, sums = batch.trained_tokens, torch.zeros(2, dtype=torch.float64, device=run.world.device)
 
     def loss_of(samples: Sequence[Sample], hidden: Tensor, head: Head) -> Tensor:
         weight = hidden.new_full((len(hidden),), 1 / tokens, dtype=torch.float32)
-        output = fused_cross_entropy(hidden, head, trained(samples, hidden.device), weight, vocab_size=vocab_size)
+        output = fused_cross_entropy(hidden, head, trained(samples, hidden.device), weight)
         sums.add_(torch.stack([-output.log_probs.sum(), output.entropy.sum()]))
         return output.loss
 
@@ -63,7 +66,7 @@ def _evaluate(run: Run, inputs: SFTInputs) -> dict[str, float]:
 
     def total(group: list[Sample]) -> float:
         hidden, token_ids = student.backbone(group), trained(group, world.device)
-        return -float(fused_log_probs(hidden, student.head(), token_ids, vocab_size=inputs.vocabulary.size).sum())
+        return -float(fused_log_probs(hidden, student.head(), token_ids).sum())
 
     loss, tokens = world.sum([run.total(run.passes([samples]), total), sum(each.trained_tokens for each in samples)])
     return {"eval_loss": loss / tokens}
