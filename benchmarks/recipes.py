@@ -11,7 +11,7 @@ from tests import hub
 ROOT = Path(__file__).parents[1]
 # A recipe, samples per step, and the most tokens of a reply.
 HEADLINE = [("distill", 8, 64), ("grpo", 8, 64), ("sft", 8, 256)]
-LARGER = [("distill", 16, 128), ("grpo", 16, 128), ("sft", 16, 512)]
+LARGER = [("distill", 16, 128), ("grpo", 16, 128), ("sft", 4, 1024)]
 
 
 def varied(completions, **_):
