@@ -10,8 +10,13 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities()["architecture"] == "x86_64"
+
 # torch gives fp32 products to MKL, which leaves half of an AMD core idle. oneDNN, also inside torch, does not.
-_PREFER_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+_PREFER_ONEDNN = _HAS_ONEDNN and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+# With this many rows, MKL takes up to twice as long as oneDNN on a packed weight, on Intel cores too.
+_ROWS_THAT_MKL_IS_SLOW_AT = range(4, 65)
 
 # oneDNN adds up to 1024 terms in one run, which more than doubles the error of a KL gradient near agreement.
 _LONGEST_SUM = 288
@@ -28,10 +33,23 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`inputs @ weight.T + bias` in their common dtype, without autograd."""
-    if uses_onednn(inputs):
+    """`inputs @ weight.T + bias` in their common dtype, without autograd. `weight` may come from `pack_weight`."""
+    if weight.is_mkldnn or uses_onednn(inputs):
         return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
     return torch.nn.functional.linear(inputs, weight, bias)
+
+
+def can_pack(weight: Tensor) -> bool:
+    return _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32
+
+
+def gains_from_packing(inputs: Tensor) -> bool:
+    return uses_onednn(inputs) or inputs.numel() // inputs.shape[-1] in _ROWS_THAT_MKL_IS_SLOW_AT
+
+
+def pack_weight(weight: Tensor) -> Tensor:
+    """The rearranged copy that oneDNN would make in every call, which with few rows is most of the work."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 8)
 
 
 def project(inputs: Tensor, weight: Tensor, out: Tensor) -> None:

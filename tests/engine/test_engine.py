@@ -212,16 +212,21 @@ def test_autocast():
     assert engine.decoder == "paged"
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.skipif(not products.can_pack(torch.empty(0)), reason="needs oneDNN")
+@pytest.mark.parametrize("preferred", [True, False], ids=["as on AMD", "as on Intel"])
 @pytest.mark.parametrize("free", [0, 1 << 40], ids=["no room to pack", "packed"])
-def test_onednn_products(free, monkeypatch):
-    monkeypatch.setattr(products, "_PREFER_ONEDNN", True)
+def test_onednn_products(free, preferred, monkeypatch):
+    packed, pack = [], products.pack_weight
+    monkeypatch.setattr(products, "pack_weight", lambda weight: packed.append(weight) or pack(weight))
+    monkeypatch.setattr(products, "_PREFER_ONEDNN", preferred)
     monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
     monkeypatch.setattr(linear, "free_bytes", lambda _: free)
-    model, requests = tiny_model("llama", attention_bias=True), mixed_requests()[:3]
+    model, requests = tiny_model("llama", attention_bias=True), mixed_requests()
     engine = LocalEngine(model)
     assert engine.decoder == "paged"
+    packed.clear()
     assert_sampled_from(model, requests, run(engine, requests))
+    assert bool(packed) == bool(free)
 
 
 @both_decoders

@@ -9,7 +9,7 @@ from posttrain.quant import enable_qat
 from posttrain.rollout import LocalEngine, Request, RolloutClient
 from tests.tiny_models import tiny_model
 
-pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+pytestmark = pytest.mark.skipif(not products.can_pack(torch.empty(0)), reason="needs oneDNN")
 
 
 @pytest.fixture

@@ -128,8 +128,12 @@ def test_time_limits_hold_outside_the_main_thread():
 
 
 def test_ctrl_c_is_not_a_failed_reward():
-    with pytest.raises(KeyboardInterrupt):
-        Scorer({"r": lambda: signal.raise_signal(signal.SIGINT)}).score(attempts("a"))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Scorer({"r": lambda: signal.raise_signal(signal.SIGINT)}).score(attempts("a"))
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_async_rewards_run_together_on_one_lasting_loop():

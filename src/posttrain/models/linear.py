@@ -1,4 +1,4 @@
-"""fp32 linear layers on the CPUs where oneDNN is much faster than torch's default."""
+"""fp32 linear layers on CPU, through oneDNN where that is much faster than torch's default."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,26 +19,29 @@ _CALLS_BEFORE_PACKING = 4
 
 def speed_up_linears(model: nn.Module) -> None:
     """In place and for good, for a model of our own. It still trains, and its weights may be replaced."""
-    for layer in _gaining(model):
-        vars(layer)["forward"] = partial(_forward, layer)
+    for layer in _large_layers(model):
+        if products.uses_onednn(layer.weight):
+            vars(layer)["forward"] = partial(_forward, layer)
 
 
 def decoding_forwards(model: nn.Module) -> list[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
     """Stand-ins for the forward methods of linear layers, good for as long as the weights stay as they are."""
     # A hook may replace the weight just before the product, as sharding and offloading do.
-    layers = [layer for layer in _gaining(model) if type(layer.weight) is nn.Parameter and not layer._forward_pre_hooks]
+    layers = [
+        each for each in _large_layers(model) if type(each.weight) is nn.Parameter and not each._forward_pre_hooks
+    ]
     if torch.is_autocast_enabled("cpu") or not layers:
         return []
     has_room = sum(layer.weight.nbytes for layer in layers) < free_bytes(torch.device("cpu")) / 4
     return [(layer, _Packing(layer) if has_room else partial(_forward, layer)) for layer in layers]
 
 
-def _gaining(model: nn.Module) -> Iterator[nn.Linear]:
+def _large_layers(model: nn.Module) -> Iterator[nn.Linear]:
     for layer in model.modules():
         wrapper = vars(layer).get("forward")
         if type(layer) is not nn.Linear or (wrapper is not None and getattr(wrapper, "func", None) is not _forward):
             continue
-        if layer.weight.numel() >= _LEAST_WEIGHTS and products.uses_onednn(layer.weight):
+        if layer.weight.numel() >= _LEAST_WEIGHTS and products.can_pack(layer.weight):
             yield layer
 
 
@@ -52,19 +55,20 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
 
 
 class _Packing:
-    """Keeps the rearranged weight that oneDNN would make in every call, which with few rows is most of the work."""
+    """Packs the layer's weight once a few calls would have gained from that."""
 
     def __init__(self, layer: nn.Linear) -> None:
         self._layer, self._bias, self._calls = layer, layer.bias, 0
         self._packed: Tensor | None = None
 
     def __call__(self, input: Tensor) -> Tensor:
-        if self._packed is None or not input.numel():
+        if products.gains_from_packing(input):
+            if self._packed is not None:
+                return products.linear(input, self._packed, self._bias)
             self._calls += 1
             if self._calls == _CALLS_BEFORE_PACKING:
-                self._packed = torch.ops.mkldnn._reorder_linear_weight(self._layer.weight.contiguous(), 8)
-            return _forward(self._layer, input)
-        return products.linear(input, self._packed, self._bias)
+                self._packed = products.pack_weight(self._layer.weight)
+        return _forward(self._layer, input)
 
 
 class _Product(torch.autograd.Function):
