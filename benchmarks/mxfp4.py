@@ -107,7 +107,8 @@ def other_tilings(*problem):
         with patch.object(mxfp4_matmul, "_choose_tiling", lambda *_: tiling):
             return in_cuda_graph(packed_grouped_linear, *problem)
 
-    tokens = mxfp4_matmul._choose_tiling(len(problem[0]), *problem[1].shape[:2], problem[0].dtype).tokens
+    inputs, experts, _ = problem
+    tokens = mxfp4_matmul._choose_tiling(len(inputs), *experts.shape[:2], inputs.dtype, inputs.device).tokens
     choices = itertools.product([(32, 2), (64, 2), (64, 4), (128, 4), (128, 8)], [128, 256, 512], [3, 4])
     tilings = [mxfp4_matmul.Tiling(tokens, rows, depth, warps, stages) for (rows, warps), depth, stages in choices]
     return {str(tiling): partial(prepare, tiling) for tiling in tilings}

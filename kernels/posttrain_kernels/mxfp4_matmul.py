@@ -33,6 +33,8 @@ class Tiling(NamedTuple):
 
 # The first that holds an expert's tokens is used. The first is bound by memory, the last by the tensor cores.
 _TILINGS = (Tiling(16, 64, 256, 4, 4), Tiling(64, 128, 128, 8, 3), Tiling(128, 128, 128, 8, 3))
+# Before 3.9, Triton gives each plane its own sums in tensor memory, where four for 128 tokens do not fit.
+_TENSOR_MEMORY_TILINGS = (_TILINGS[0], Tiling(64, 128, 256, 8, 2))
 _FP32_TILING = Tiling(16, 64, 128, 4, 2)
 # Where the first tiling would start fewer programs than this, narrower ones spread over more multiprocessors.
 _FEW_PROGRAMS = 256
@@ -145,7 +147,7 @@ def multiply(
 ) -> None:
     """The grid depends on shapes alone, so nothing waits for the device and a CUDA graph can hold the call."""
     (rows, width), (experts, height, _) = inputs.shape, codes.shape
-    tiling = _choose_tiling(rows, experts, height, inputs.dtype)
+    tiling = _choose_tiling(rows, experts, height, inputs.dtype, out.device)
     # Every expert, and the unrouted rows, may end in a run that is not full.
     slots = triton.cdiv(rows, tiling.tokens) if offsets is None else min(rows, rows // tiling.tokens + experts + 1)
     planes = inputs.unflatten(1, (-1, _PLANES.value)).transpose(1, 2).contiguous()
@@ -164,12 +166,17 @@ def multiply(
     )
 
 
-def _choose_tiling(rows: int, experts: int, height: int, dtype: torch.dtype) -> Tiling:
+def has_tensor_memory(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (10, 11)
+
+
+def _choose_tiling(rows: int, experts: int, height: int, dtype: torch.dtype, device: torch.device) -> Tiling:
     if dtype == torch.float32:
         return _FP32_TILING
     # Routing is uneven, so a tile has room for twice an expert's share.
     tokens = min(rows, 2 * rows / experts)
-    tiling = next((each for each in _TILINGS if tokens <= each.tokens), _TILINGS[-1])
+    tilings = _TENSOR_MEMORY_TILINGS if has_tensor_memory(device) else _TILINGS
+    tiling = next((each for each in tilings if tokens <= each.tokens), tilings[-1])
     if tiling is _TILINGS[0] and min(rows, experts) * triton.cdiv(height, tiling.outputs) < _FEW_PROGRAMS:
         return _NARROW_TILING
     return tiling

@@ -16,6 +16,7 @@ import tempfile
 from types import SimpleNamespace
 
 SHARED_MEMORY_LIMIT = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}
+TENSOR_MEMORY_COLUMNS = 512  # from sm_100 on
 
 
 def compile_launches(scenario, capability):
@@ -56,6 +57,7 @@ def compile_launches(scenario, capability):
             "registers": int(re.search(r"REG:(\d+)", usage)[1]),
             "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
             "shared": kernel.metadata.shared,
+            "tensor_memory": kernel.metadata.tmem_size or 0,
             "vector_loads": len(re.findall(r"ld\.global[\w.:]*\.v4\.|cp\.async", kernel.asm["ptx"])),
         }
 

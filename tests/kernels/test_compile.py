@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import posttrain_kernels
-from tests.kernels.compile_for_gpus import SHARED_MEMORY_LIMIT
+from tests.kernels.compile_for_gpus import SHARED_MEMORY_LIMIT, TENSOR_MEMORY_COLUMNS
 
 pytest.importorskip("triton")
 
@@ -36,6 +36,7 @@ def test_kernels_fit_the_gpu(scenario, capability):
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= SHARED_MEMORY_LIMIT[capability], kernel
+        assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, kernel
         assert kernel["vector_loads"] > 0, kernel
 
 
