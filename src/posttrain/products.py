@@ -10,13 +10,16 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from posttrain.memory import allocate
+
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities()["architecture"] == "x86_64"
 
 # torch gives fp32 products to MKL, which leaves half of an AMD core idle. oneDNN, also inside torch, does not.
 _PREFER_ONEDNN = _HAS_ONEDNN and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
-# With this many rows, MKL takes up to twice as long as oneDNN on a packed weight, on Intel cores too.
-_ROWS_THAT_MKL_IS_SLOW_AT = range(4, 65)
+# With this many rows, MKL takes up to twice as long on a plain weight as on one cut into narrow panels.
+_FEW_ROWS = range(4, 65)
+_PANEL_WIDTHS = 48, 32
 
 # oneDNN adds up to 1024 terms in one run, which more than doubles the error of a KL gradient near agreement.
 _LONGEST_SUM = 288
@@ -34,6 +37,10 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T + bias` in their common dtype, without autograd. `weight` may come from `pack_weight`."""
+    if weight.ndim == 3:
+        panels = torch.bmm(inputs.reshape(-1, inputs.shape[-1]).expand(len(weight), -1, -1), weight)
+        outputs = panels.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
+        return outputs if bias is None else outputs.add_(bias)
     if weight.is_mkldnn or uses_onednn(inputs):
         return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
     return torch.nn.functional.linear(inputs, weight, bias)
@@ -44,11 +51,15 @@ def can_pack(weight: Tensor) -> bool:
 
 
 def gains_from_packing(inputs: Tensor) -> bool:
-    return uses_onednn(inputs) or inputs.numel() // inputs.shape[-1] in _ROWS_THAT_MKL_IS_SLOW_AT
+    return uses_onednn(inputs) or inputs.numel() // inputs.shape[-1] in _FEW_ROWS
 
 
 def pack_weight(weight: Tensor) -> Tensor:
-    """The rearranged copy that oneDNN would make in every call, which with few rows is most of the work."""
+    """The rearranged copy that a library would make in every call, which with few rows is most of the work."""
+    for width in () if _PREFER_ONEDNN else _PANEL_WIDTHS:
+        if len(weight) % width == 0:
+            panels = weight.detach().unflatten(0, (-1, width)).mT
+            return allocate(panels.shape, weight.dtype, weight.device).copy_(panels)
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 8)
 
 

@@ -47,6 +47,17 @@ def test_no_packed_weight_outlives_sampling(pair, tmp_path):
     assert_same_training(plain, fast)
 
 
+@pytest.mark.parametrize("preferred", [True, False], ids=["as on AMD", "as on Intel"])
+@pytest.mark.parametrize("outputs", [48, 96, 64, 50])
+@pytest.mark.parametrize("rows", [(1,), (1, 7), (3, 5)])
+def test_a_packed_weight_gives_the_same_product(preferred, outputs, rows, monkeypatch):
+    monkeypatch.setattr(products, "_PREFER_ONEDNN", preferred)
+    inputs, weight, bias = torch.randn(*rows, 80)[..., ::2], torch.randn(40, outputs).T, torch.randn(outputs)
+    product = products.linear(inputs, products.pack_weight(weight), bias)
+    assert product.is_contiguous()
+    torch.testing.assert_close(product, (inputs.double() @ weight.double().T + bias).float())
+
+
 def test_a_second_derivative_is_refused_rather_than_wrong(pair):
     layer, inputs = pair[1].lm_head, torch.randn(3, 64, requires_grad=True)
     (gradient,) = torch.autograd.grad(layer(inputs).square().sum(), inputs, create_graph=True)

@@ -1,4 +1,4 @@
-"""fp32 linear layers on CPU, through oneDNN where that is much faster than torch's default."""
+"""fp32 linear layers on CPU, through oneDNN or from packed weights where torch's default is much slower."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,7 +13,7 @@ from posttrain.memory import free_bytes
 
 # Below this, a call's overhead counts for more than its product.
 _LEAST_WEIGHTS = 1 << 16
-# Rearranging a weight for oneDNN costs about what this many decoding steps gain from it.
+# Packing a weight costs about what this many decoding steps gain from it.
 _CALLS_BEFORE_PACKING = 4
 
 
@@ -62,13 +62,13 @@ class _Packing:
         self._packed: Tensor | None = None
 
     def __call__(self, input: Tensor) -> Tensor:
-        if products.gains_from_packing(input):
-            if self._packed is not None:
-                return products.linear(input, self._packed, self._bias)
-            self._calls += 1
-            if self._calls == _CALLS_BEFORE_PACKING:
-                self._packed = products.pack_weight(self._layer.weight)
-        return _forward(self._layer, input)
+        gains = products.gains_from_packing(input)
+        self._calls += gains
+        if not gains or self._calls < _CALLS_BEFORE_PACKING:
+            return _forward(self._layer, input)
+        if self._packed is None:
+            self._packed = products.pack_weight(self._layer.weight)
+        return products.linear(input, self._packed, self._bias)
 
 
 class _Product(torch.autograd.Function):
