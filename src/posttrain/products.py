@@ -12,10 +12,11 @@ from torch import Tensor
 
 from posttrain.memory import allocate
 
+IS_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities()["architecture"] == "x86_64"
 
 # torch gives fp32 products to MKL, which leaves half of an AMD core idle. oneDNN, also inside torch, does not.
-_PREFER_ONEDNN = _HAS_ONEDNN and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+_PREFER_ONEDNN = _HAS_ONEDNN and IS_AMD
 
 # With this many rows, MKL takes up to twice as long on a plain weight as on one cut into narrow panels.
 _FEW_ROWS = range(4, 65)

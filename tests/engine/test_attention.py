@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -58,3 +59,16 @@ def test_ragged_attention(device, monkeypatch, dtype, heads, key_heads, key_size
         torch.testing.assert_close(output, wanted, atol=1e-5 if dtype == torch.float32 else 3e-2, rtol=0)
         assert batch.token_ids[last].tolist() == [span.tokens[span.stop - 1] for span in spans]
         lengths |= stops
+
+
+@pytest.mark.parametrize("window", [None, 1, 64, 70])
+@pytest.mark.parametrize("table", [[1, 2, 3], [2, 0, 1]], ids=["side by side", "scattered"])
+def test_a_lone_row(table, window):
+    scoring, (query, keys, values) = Scoring(0.3, window), (torch.randn(192, heads, 8) for heads in (6, 2, 2))
+    pool, expected = PagePool([], torch.float32, query.device), plain_attention(query, keys, values, scoring)
+    planes = torch.randn(2, 4, 64, 2, 8)
+    planes[:, table] = torch.stack([keys, values]).view(2, 3, 64, 2, 8)
+    for position in (0, 63, 64, 69, 70, 133, 134, 191):
+        reading = page_reading.PageReading(pool, np.array([table]), np.array([position]), window)
+        output = reading.attend(query[position, None], *planes.flatten(1, 2), scoring)
+        torch.testing.assert_close(output[0].double(), expected[position], atol=1e-5, rtol=0)

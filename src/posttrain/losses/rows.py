@@ -10,11 +10,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from posttrain.products import TILE_ROWS
+from posttrain.products import IS_AMD, TILE_ROWS
 from posttrain_kernels.logits import Logits
 
 LN2 = math.log(2)
-_ELEMENTS_PER_THREAD = 400_000
+# AMD's third-level cache is fast enough to work in, which takes fewer calls. Intel's is not.
+_ELEMENTS_PER_THREAD = 400_000 if IS_AMD else 100_000
 
 
 def negligible(like: Tensor) -> float:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from posttrain.models.decoding.pages import PAGE, PagePool
 from posttrain.models.decoding.scoring import HIDDEN, Scoring, as_bias, attend, in_sight
@@ -18,6 +19,9 @@ _COPY_BELOW = 0.3
 
 # The most readers of a page in each tier. A tier takes one call, in which all pages are padded to as many queries.
 _TIERS = (1, 8, 32, 128)
+
+# A lone row with up to this many pages side by side is read as one block. More are better spread over the threads.
+_LONE_PAGES = 8
 
 
 class _Tier(NamedTuple):
@@ -43,9 +47,17 @@ class PageReading:
         self._rows, self._pages, self._behind = needed.nonzero()[0], table[needed], behind[needed]
         self._counts, self._window, self._send = needed.sum(1, keepdims=True), window, pool.send
         self._plans: dict[tuple[int, int], _Plan] = {}
+        self._block: slice | None = None
+        if len(table) == 1 and len(self._pages) <= _LONE_PAGES and (np.diff(self._pages) == 1).all():
+            seen, end = int(positions[0]) + 1, int(self._pages[-1] * PAGE + self._behind[-1]) + 1
+            self._block = slice(end - min(seen, window or seen), end)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         rows, heads, size = query.shape
+        if self._block and scoring.softcap is None and scoring.sinks is None:
+            keys, values = (plane[None, self._block].transpose(1, 2) for plane in (keys, values))
+            query = query.reshape(1, keys.shape[1], -1, size)
+            return scaled_dot_product_attention(query, keys, values, scale=scoring.scale).reshape(1, heads, -1)
         if (shape := (heads, keys.shape[1])) not in self._plans:
             self._plans[shape] = self._plan(*shape)
         tiers, results, padding, offsets = self._plans[shape]
