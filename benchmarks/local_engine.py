@@ -135,7 +135,7 @@ def main():
         requests = workload(lengths, *map(int, sizes), config.vocab_size)
         everyone = contenders(model, requests, lengths)
         chosen = {name: each for name, each in everyone.items() if name.startswith(("posttrain", *options.only))}
-        results = harness.race(chosen, device, score=int, seconds=1.0)
+        results = harness.race(chosen, device, score=int, seconds=1.0 if device.type == "cuda" else 10.0)
         title = "{} lengths, {} requests, up to {} prompt and {} new tokens".format(lengths, *sizes)
         report.race(
             f"{title} (SmolLM2-135M's shape, {options.layers} layers, {dtype})",
