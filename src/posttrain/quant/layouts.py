@@ -45,6 +45,12 @@ class Writer:
     """
 
     def __init__(self, twin: Any, layout: Layout) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import PrefixChange
+
+        # What transformers would otherwise work out from all the modules, again for each weight that we name.
+        conversions = get_model_conversion_mapping(twin, add_legacy=False)
+        twin._weight_conversions = [each for each in conversions if not isinstance(each, PrefixChange)]
         self._twin, self.layout = twin, layout
         self._shapes = twin.state_dict()
 
