@@ -112,7 +112,7 @@ def from_mxfp4(codes: Tensor, scales: Tensor, data: Tensor, block_scales: Tensor
     """Fills the bytes `data` [..., N, K] and fp32 `block_scales`, and sets the scalar `lossy` if a value is rounded."""
     tensors = codes, scales, data, block_scales, lossy
     grid = (block_scales.numel(),)
-    launch(_mxfp4_to_fp8_kernel, grid, data.device, *tensors, *data.shape[-2:], num_warps=16, enable_fp_fusion=True)
+    launch(_mxfp4_to_fp8_kernel, grid, data.device, *tensors, *data.shape[-2:], num_warps=16)
 
 
 def round_rows(source: Tensor, data: Tensor, scales: Tensor) -> None:
@@ -128,4 +128,4 @@ def scale_rows(data: Tensor, scales: Tensor, out: Tensor) -> None:
 def _over_rows(kernel: triton.JITFunction, first: Tensor, *rest: Tensor) -> None:
     height, width = first.shape
     grid = (triton.cdiv(height, _ROWS_PER_PROGRAM) * triton.cdiv(width, BLOCK.value),)
-    launch(kernel, grid, first.device, first, *rest, height, width, ROWS=_ROWS_PER_PROGRAM, enable_fp_fusion=True)
+    launch(kernel, grid, first.device, first, *rest, height, width, ROWS=_ROWS_PER_PROGRAM)

@@ -64,5 +64,4 @@ def multiply(inputs: Tensor, input_scales: Tensor, weight: Tensor, weight_scales
         *(inputs, input_scales, weight, weight_scales, out, rows, height, width, tokens),
         num_warps=warps,
         num_stages=3,
-        enable_fp_fusion=True,
     )

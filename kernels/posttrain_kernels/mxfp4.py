@@ -98,5 +98,4 @@ def _over_tiles(kernel: triton.JITFunction, first: Tensor, *rest: Tensor | None,
         **constants,
         TILES=_TILES_PER_PROGRAM,
         num_warps=_WARPS,
-        enable_fp_fusion=True,
     )

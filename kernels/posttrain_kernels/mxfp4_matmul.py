@@ -162,7 +162,6 @@ def multiply(
         *(experts, height, width, tiling.tokens, tiling.outputs, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        enable_fp_fusion=True,
     )
 
 
