@@ -60,3 +60,11 @@ class Description:
         with explained("a generation config", self.source):
             found += [(each.read_json("generation_config.json") or {}).get("eos_token_id") for each in self.checkpoints]
         return {each for ids in found for each in (ids if isinstance(ids, list) else [ids]) if each is not None}
+
+
+def describe_student(source: str | Path) -> Description:
+    """Of a model that is to be trained."""
+    model = Description(source)
+    if getattr(model.config, "quantization_config", None) or model.adapter:
+        raise ValueError(f"the student {model.source} is quantized or an adapter; give a model with whole weights")
+    return model

@@ -5,12 +5,11 @@ from pathlib import Path
 import torch
 
 from posttrain.chat import add_special_tokens
-from posttrain.models.description import Description
+from posttrain.models.description import describe_student
 from posttrain.models.loading import load_model
+from posttrain.training.export import savable_generation_config
 from posttrain.training.files import publishing
-from posttrain.training.inputs import require_whole_weights
 from posttrain.training.progress import without_library_bars
-from posttrain.training.student import savable_generation_config
 from posttrain.training.world import World
 
 
@@ -18,7 +17,7 @@ from posttrain.training.world import World
 def add_tokens(source: str | Path, out: Path) -> Path:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"{out} is not empty; choose a new or empty folder")
-    description, host = require_whole_weights(Description(source)), torch.device("cpu")
+    description, host = describe_student(source), torch.device("cpu")
     tokenizer = description.load_tokenizer()
     model = load_model(description, description.config.dtype or torch.float32, host)
     savable_generation_config(model)

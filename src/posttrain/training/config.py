@@ -61,6 +61,8 @@ class TrainingConfig:
     """By default the GPU, if there is one."""
     dtype: Literal["float32", "bfloat16"] | None = None
     """The compute dtype: by default bfloat16 on a GPU and float32 on CPU. Master weights are always float32."""
+    save_dtype: Literal["float32", "bfloat16"] | None = None
+    """The dtype of the saved model. By default the compute dtype."""
     micro_batch_tokens: int = 4096
     """Tokens in one forward and backward pass, prompts included. It changes memory and speed, not the result."""
     gradient_checkpointing: bool = False
@@ -77,7 +79,7 @@ class TrainingConfig:
 
     # Settings that may differ when a run goes on: they change its length, cost or reports, and at most its rounding.
     FREE: ClassVar[frozenset[str]] = frozenset(
-        {"out", "steps", "device", "micro_batch_tokens", "gradient_checkpointing"}
+        {"out", "steps", "device", "save_dtype", "micro_batch_tokens", "gradient_checkpointing"}
         | {"eval_every", "checkpoint_every", "keep_checkpoints", "report_to"}
         | {"chat_prose"}  # it counts by the tokens that it gives, so the file may move
     )

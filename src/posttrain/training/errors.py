@@ -1,5 +1,9 @@
-"""What a run raises when it has been asked to stop. Loads no torch, so that the command line can catch it."""
+"""What a run raises when it ends early. Loads no torch, so that the command line can catch it."""
 
 
 class Stopped(Exception):
     """The run was asked to stop. Its progress is saved; the same command continues it."""
+
+
+class Halted(ValueError):
+    """The run cannot learn as it is set up. Its last whole step is saved."""

@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from posttrain.chat import DeepSeekFormat, Prose, add_special_tokens, chat_format
-from posttrain.models.description import Description
+from posttrain.models.description import Description, describe_student
 from posttrain.models.vocabulary import share_vocabulary
 from posttrain.training.config import TrainingConfig
 from posttrain.training.trackers import check_tracker
@@ -29,12 +29,6 @@ class Item(Protocol):
 T = TypeVar("T", bound=Item)
 
 
-def require_whole_weights(model: Description) -> Description:
-    if getattr(model.config, "quantization_config", None) or model.adapter:
-        raise ValueError(f"the student {model.source} is quantized or an adapter; give a model with whole weights")
-    return model
-
-
 class Inputs(Generic[T]):
     """`items` holds the `training_count` that train, and after them the held-out ones.
 
@@ -43,8 +37,9 @@ class Inputs(Generic[T]):
 
     def __init__(self, config: TrainingConfig, frozen: Mapping[str, str | Path]) -> None:
         self._config = config
+        self.choices: dict[str, Any] = {}  # kept in the run's record, where `stored_choices` finds them
         check_tracker(config.report_to)
-        self.student = require_whole_weights(Description(config.student))
+        self.student = describe_student(config.student)
         self.frozen = {name: Description(source) for name, source in frozen.items()}
         self.tokenizer = self.student.load_tokenizer()
         self.vocabulary = share_vocabulary(self.tokenizer, self.frozen or {"student": self.student})

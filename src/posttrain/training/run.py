@@ -17,7 +17,8 @@ from posttrain.losses import Head, release_workspace
 from posttrain.memory import keeping_freed_memory
 from posttrain.training.checkpoints import Checkpoints
 from posttrain.training.config import TrainingConfig
-from posttrain.training.errors import Stopped
+from posttrain.training.errors import Halted, Stopped
+from posttrain.training.export import export, export_names
 from posttrain.training.files import publishing
 from posttrain.training.inputs import Inputs
 from posttrain.training.optimizer import Optimizer, learning_rate
@@ -37,6 +38,7 @@ def open_run(config: TrainingConfig, inputs: Inputs[Any]) -> Iterator["Run"]:
     """Join the other ranks, claim the folder, and load the student as of the last checkpoint."""
     with join_world(config.device) as world:
         folder = RunFolder(config.out, inputs.fixed_settings(compute_dtype(config, world.device)))
+        folder.choices |= inputs.choices
         with folder.claimed(world):
             yield Run(config, inputs, folder, Student(inputs.student, config, world), world)
 
@@ -98,6 +100,9 @@ class Run:
             except Stopped:
                 self._save()
                 raise Stopped(f"stopped after step {self.step}; the same command continues the run") from None
+            except Halted:
+                self._save()
+                raise
             except FloatingPointError as error:
                 self._save()
                 raise FloatingPointError(
@@ -194,21 +199,13 @@ class Run:
             say(f"warning: {message}")
 
     def save_model(self) -> Path:
-        root, tokenizer, end_ids = self.folder.path, self.inputs.tokenizer, self.inputs.end_ids
         self.world.wait()
         if self.world.leads:
             shutil.rmtree(self._samples, ignore_errors=True)
-        for name in ["model", "model-mxfp4"] if self.config.qat else ["model"]:
-            with ExitStack() as stack:
-                unfinished = stack.enter_context(publishing(root / name, self.world))
-                adapter = (
-                    stack.enter_context(publishing(root / "adapter", self.world)) if self.config.lora_rank else None
-                )
-                self.student.save(unfinished, end_ids, packed=name != "model", adapter=adapter)
-                if self.world.leads:
-                    for each in filter(None, (unfinished, adapter)):
-                        tokenizer.save_pretrained(each)
-        return root / "model"
+        for name in export_names(self.config):
+            with publishing(self.folder.path / name, self.world) as unfinished:
+                export(name, unfinished, self.student, self.inputs, self.config, self.world)
+        return self.folder.path / "model"
 
     def _begin(self, stack: ExitStack) -> None:
         config, folder = self.config, self.folder

@@ -18,6 +18,11 @@ _FORMAT = 1
 _RECORD = "run.json"
 
 
+def stored_choices(path: str | Path) -> dict[str, Any]:
+    """What the run in this folder decided at its first start; nothing for a new run."""
+    return RunFolder(path, {}).choices if (Path(path).expanduser() / _RECORD).is_file() else {}
+
+
 class RunFolder:
     """Making one only reads. It refuses a folder that holds anything but a run with the same `settings`.
 

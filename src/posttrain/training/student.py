@@ -1,14 +1,12 @@
-"""The model in training: its FP32 masters, the copy that samples, and the folders that it is saved to."""
+"""The model in training: its FP32 masters, and the copy that samples."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
 
 from posttrain.data import Sample
 from posttrain.losses import Head
@@ -18,11 +16,10 @@ from posttrain.models.description import Description
 from posttrain.models.head import linear_part, output_layer, probe_head
 from posttrain.models.loading import load_model
 from posttrain.prefetch import to_device
-from posttrain.quant import enable_qat, export_mxfp4, packed_copy, refresh_packed
+from posttrain.quant import enable_qat, packed_copy, refresh_packed
 from posttrain.quant.indexer import attach_indexer, indexer_loss
 from posttrain.quant.selection import is_experts
 from posttrain.training.config import TrainingConfig
-from posttrain.training.progress import without_library_bars
 from posttrain.training.sharding import Root, follow_autocast, recompute_in_backward, sharder, whole
 from posttrain.training.world import World
 
@@ -37,15 +34,6 @@ def trained(samples: Sequence[Sample], device: torch.device, field: str | None =
     """The samples' trained tokens, or a field's values at them, in the order of the backbone's hidden states."""
     values = [(sample.fields[field] if field else sample.token_ids)[sample.loss_mask] for sample in samples]
     return to_device(torch.cat(values or [torch.zeros(0, dtype=torch.float32 if field else torch.int32)]), device)
-
-
-def savable_generation_config(model: Any) -> GenerationConfig:
-    """transformers loads contradictory sampling settings, but will not save them; such are taken off the model."""
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:
-        model.generation_config = GenerationConfig.from_model_config(model.config)
-    return model.generation_config
 
 
 def adapt(model: Any, config: TrainingConfig) -> Any:
@@ -66,7 +54,7 @@ class Student:
     """Dropout is off, so that the model that trains is the model that sampled. All ranks call each method together."""
 
     def __init__(self, description: Description, config: TrainingConfig, world: World) -> None:
-        self._description, self._config, self._world = description, config, world
+        self.description, self._config, self._world = description, config, world
         self.dtype = compute_dtype(config, world.device)
         # Sharded weights arrive in the compute dtype; whole ones are cast as they are used.
         self._casts = world.size == 1 and self.dtype != torch.float32
@@ -81,7 +69,7 @@ class Student:
                 recompute_in_backward(module)
             shard(module)
 
-        self.model, _ = self._load(torch.float32, world.device, take_in)
+        self.model, self.peft_model = self._load(torch.float32, world.device, take_in)
         self._root = Root(self.model)
         take_in(self._root)
         self._trains_indexer = config.qat and _has_indexer(self.model)
@@ -135,36 +123,6 @@ class Student:
             self._copy_weights(self._sampler)
         return self._sampler
 
-    @without_library_bars()
-    def save(
-        self, folder: Path, end_ids: Collection[int], *, packed: bool = False, adapter: Path | None = None
-    ) -> None:
-        """In Hugging Face format, with adapters merged, and set to stop on the tokens that it was trained to end with.
-
-        Under QAT the quantized weights have their MXFP4 values, stored `packed` or dense.
-        """
-        generation = savable_generation_config(self.model)
-        generation.eos_token_id = sorted(end_ids) or None
-
-        if self._config.qat:
-            export_mxfp4(
-                self.model, folder, layout=None if packed else "dense", dtype=self.dtype if packed else torch.float32
-            )
-        elif self._world.size == 1 and not self._config.lora_rank:
-            self.model.save_pretrained(folder)
-        elif not self._world.leads:
-            self._copy_weights(None)
-        else:
-            model, wrapped = self._load(torch.float32, torch.device("cpu"))
-            self._copy_weights(model)
-            if wrapped is not None:
-                if adapter is not None:
-                    wrapped.active_peft_config.base_model_name_or_path = self._description.weights.address
-                    wrapped.save_pretrained(adapter, save_embedding_layers=False)
-                model = wrapped.merge_and_unload()
-            model.generation_config = generation
-            model.save_pretrained(folder)
-
     def _run(self, function: Callable[[], T]) -> T:
         with torch.autocast(self._world.device.type, self.dtype if self._casts else None, enabled=self._casts):
             return self._root(function)
@@ -180,7 +138,7 @@ class Student:
                     follow_autocast(experts)
             wrappers.append(adapt(bare, self._config))
 
-        model = load_model(self._description, dtype, device, prepare=prepare, on_layer=on_layer)
+        model = load_model(self.description, dtype, device, prepare=prepare, on_layer=on_layer)
         return model, wrappers[0]
 
     @torch.no_grad()

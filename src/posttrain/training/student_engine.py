@@ -1,15 +1,13 @@
 """The engine that samples from the student, here or on servers."""
 
-import os
-import shutil
 from contextlib import nullcontext
 from typing import Any
 
 from posttrain import rollout
-from posttrain.training.files import publishing
 from posttrain.training.rollouts import EngineSource
 from posttrain.training.run import Run
 from posttrain.training.sampling_config import SamplingConfig
+from posttrain.training.serving import update_servers
 
 
 class StudentEngine:
@@ -28,21 +26,7 @@ class StudentEngine:
                 self._engine = self._engine or rollout.LocalEngine(model, run.inputs.vocabulary.size, **self._kept)
                 self._engine.weights_changed(run.step)
             else:
-                self._update_servers()
+                self._engine = update_servers(run, self._config, self._engine, self._kept)
             self._version = run.step
         # Servers do their own balancing, and must get each update once, so one rank speaks to them.
         return EngineSource(lambda: nullcontext(self._engine), run.world.size if is_local else 1)
-
-    def _update_servers(self) -> None:
-        run, config = self._run, self._config
-        folder = run.folder.path / "serving" / f"step-{run.step:06}"
-        with publishing(folder, run.world) as partial:
-            run.student.save(partial, run.inputs.end_ids, packed=config.qat)
-        with run.world.together():
-            if run.world.leads:
-                kind = rollout.VLLMEngine if config.engine == "vllm" else rollout.SGLangEngine
-                key = os.environ.get("POSTTRAIN_API_KEY")
-                self._engine = self._engine or kind(config.servers, api_key=key, model=run.student.model, **self._kept)
-                self._engine.update_weights(folder, run.step)
-                for older in set(folder.parent.iterdir()) - {folder}:
-                    shutil.rmtree(older)
