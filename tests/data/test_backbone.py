@@ -3,7 +3,6 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from greenlet import greenlet
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
@@ -157,6 +156,7 @@ def test_idle_passes_reach_every_parameter_and_change_nothing(architecture):
 
 
 def test_passes_can_be_interleaved_at_layer_boundaries():
+    greenlet = pytest.importorskip("greenlet").greenlet
     model, rows, results = tiny_model("gemma3_text"), [random_samples([30, 4]), random_samples([7, 12, 15])], {}
     expected, backbone, main = [alone(model, row) for row in rows], Backbone(model), greenlet.getcurrent()
     for module in [model.model.embed_tokens, *model.model.layers]:
