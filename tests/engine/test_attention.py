@@ -72,3 +72,24 @@ def test_a_lone_row(table, window):
         reading = page_reading.PageReading(pool, np.array([table]), np.array([position]), window)
         output = reading.attend(query[position, None], *planes.flatten(1, 2), scoring)
         torch.testing.assert_close(output[0].double(), expected[position], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("as_on_cuda", [False, True])
+def test_prefill_hands_sdpa_no_expanded_keys(as_on_cuda, monkeypatch):
+    """Some of its back ends give wrong results for a stride of zero."""
+    seen, sdpa = [], torch.nn.functional.scaled_dot_product_attention
+
+    def watched(query, keys, values, *arguments, **options):
+        seen.extend([keys, values])
+        return sdpa(query, keys, values, *arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", as_on_cuda)
+    scoring, states = Scoring(0.3, None), [torch.randn(90, heads, 8) for heads in (6, 2, 2)]
+    pool, expected = PagePool([(2, 8)] * 2, torch.float32, torch.device("cpu")), plain_attention(*states, scoring)
+    for start, stop in [(0, 50), (50, 90)]:
+        pool.extend("a", stop)
+        batch, _ = lay_out(pool, [Span("a", [0] * 90, start, stop)])
+        output = batch.attend(0, *(state[start:stop] for state in states), scoring)
+        torch.testing.assert_close(output.double(), expected[start:stop], atol=1e-5, rtol=0)
+    assert len(seen) == 4 and all(0 not in tensor.stride() for tensor in seen)

@@ -13,6 +13,7 @@ from posttrain import products
 from posttrain.memory import GIB
 from posttrain.models import linear
 from posttrain.models.decoding import model as decoding_model
+from posttrain.models.decoding import pages
 from posttrain.rollout import RolloutClient
 from posttrain.rollout.local import LocalEngine
 from posttrain.rollout.request import Request
@@ -118,6 +119,28 @@ def test_rows_give_way_under_the_memory_budget_and_nothing_is_held_when_idle(mod
     assert memory() is None
 
 
+@pytest.mark.parametrize("device", ["torch", "interpreter"], indirect=True)
+def test_the_pool_stays_within_the_budget_while_it_grows(device, monkeypatch):
+    alive, held, allocate = [], [], pages.allocate
+
+    def watched(*arguments):
+        store = allocate(*arguments)
+        alive.append(weakref.ref(store))
+        held.append(sum(reference().nbytes for reference in alive if reference() is not None))
+        return store
+
+    model = tiny_model("llama", num_hidden_layers=1, num_key_value_heads=1)
+    budget = 10 * 64 * 2 * 16 * 4  # pages, tokens, keys and values, width, bytes
+    engine, transcript = LocalEngine(model, memory_gb=budget / GIB), Transcript()
+    monkeypatch.setattr(pages, "allocate", watched)
+    requests = [Request(str(index), prompt(2, index), 4) for index in range(3)]
+    for request in requests:
+        transcript.submit(engine, [request]).step(engine)
+    assert_sampled_from(model, requests, transcript.finish(engine))
+    assert len(held) == 3 and max(held) == budget
+    assert all(reference() is None for reference in alive)
+
+
 def test_ids_past_the_vocabulary_are_never_sampled(model):
     request = Request("a", prompt(4), 40, temperature=3.0)
     transcript = run(LocalEngine(model, vocab_size=10), [request])
@@ -202,6 +225,43 @@ def test_an_adapter_is_sampled_with(model):
     transcript = run(engine, requests)
     assert engine.decoder == "paged"
     assert_sampled_from(model.eval(), requests, transcript)
+
+
+def adapt_experts(model):
+    peft = pytest.importorskip("peft")
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    return peft.get_peft_model(
+        model, peft.LoraConfig(init_lora_weights=False, target_modules=[], target_parameters=experts)
+    )
+
+
+def replace_a_weight_in_every_pass(model):
+    def replace(layer, _):
+        layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+
+    model.lm_head.register_forward_pre_hook(replace)
+    return model
+
+
+@pytest.mark.parametrize("prepare", [adapt_experts, replace_a_weight_in_every_pass])
+def test_a_model_that_writes_its_own_weights_keeps_its_caches_until_they_are_updated(prepare):
+    model, requests = prepare(tiny_model("qwen3_moe")), [Request("a", prompt(40), 5)]
+    engine = LocalEngine(model, prefill_tokens=16)
+    transcript = Transcript().submit(engine, requests).step(engine, 4)
+    assert engine.statistics.computed_tokens == 41
+    with torch.no_grad():
+        model.get_input_embeddings().weight.neg_()
+    assert_sampled_from(model.eval(), requests, transcript.finish(engine), start=2)
+
+
+def test_an_engine_that_stops_advancing_raises(model):
+    engine, requests = LocalEngine(model, prefill_tokens=16), [Request("a", prompt(20), 2)]
+    transcript = Transcript().submit(engine, requests)
+    with pytest.raises(RuntimeError, match="stopped advancing"):
+        for _ in range(100):
+            transcript.step(engine)
+            replace_parameter(model)
+    assert_sampled_from(model, requests, transcript.finish(engine))
 
 
 def test_autocast():

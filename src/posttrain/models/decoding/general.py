@@ -35,6 +35,10 @@ class _InGroups:
         self.call = Caller(model)
         self.routing: list[np.ndarray] = []
 
+    def reserve(self, lengths: Sequence[int], budget: int) -> bool:
+        """Caches grow by themselves."""
+        return False
+
     def _in_groups(
         self, spans: Sequence[Span], shape: Callable[[Span], Hashable], run: Callable[[Sequence[Span]], Output]
     ) -> Tensor:
@@ -80,9 +84,6 @@ class CachedDecoder(_InGroups):
     def bytes_for(self, lengths: Sequence[int]) -> int:
         tokens = len(lengths) * max(lengths, default=0) if self._pads else sum(lengths)
         return _COPIES * (len(lengths) * self._row_bytes + tokens * self._token_bytes)
-
-    def reserve(self, lengths: Sequence[int], budget: int) -> None:
-        """Caches grow by themselves."""
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         def shape(span: Span) -> Hashable:
@@ -161,4 +162,4 @@ class UncachedDecoder(_InGroups):
     def _keep_nothing(self, *arguments: Any, **options: Any) -> None:
         """There is no cache to look after."""
 
-    reserve = fork = load = drop = release = _keep_nothing
+    fork = load = drop = release = _keep_nothing

@@ -1,11 +1,12 @@
 """Decoding steps as CUDA graphs: one launch instead of hundreds."""
 
 import itertools
+import logging
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -17,6 +18,8 @@ from posttrain.models.decoding.pages import PagePool
 
 T = TypeVar("T")
 
+_log = logging.getLogger(__name__)
+
 # Up to this many tokens a step waits for the weights, so padding costs less than another capture.
 _FREE_TOKENS = 64
 
@@ -24,6 +27,12 @@ _FREE_TOKENS = 64
 _MIXED_TOKENS = 512
 
 _PADDING = Span(None, [0], 0, 1)
+
+
+@dataclass(kw_only=True)
+class GraphCounts:
+    graphs_captured: int = 0
+    graph_failures: int = 0
 
 
 @dataclass
@@ -43,8 +52,8 @@ def worth_a_graph(spans: Sequence[Span]) -> bool:
 class Graphs:
     """One graph for each power of two of tokens, captured on first use. They last as long as the pool's memory."""
 
-    def __init__(self, pool: PagePool, run: Callable[[RaggedBatch, Tensor], Output]) -> None:
-        self._pool, self._run = pool, run
+    def __init__(self, pool: PagePool, run: Callable[[RaggedBatch, Tensor], Output], counts: GraphCounts) -> None:
+        self._pool, self._run, self._counts = pool, run, counts
         self.release()
 
     def release(self) -> None:
@@ -70,31 +79,32 @@ class Graphs:
         graph.table[: len(table), : table.shape[1]].copy_(torch.from_numpy(table))
         if graph.replay is None:
             step = partial(self._run, RaggedBatch(pool, graph.columns, graph.table, size), graph.keep)
-            graph.replay = capture(step, pool.device)
-        if graph.replay is None:
-            return None
+            try:
+                graph.replay = capture(step, pool.device)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                _log.warning("decoding will be slower, because a CUDA graph could not be captured: %s", error)
+                self._counts.graph_failures += 1
+                return None
+            self._counts.graphs_captured += 1
         logits, routing = graph.replay()
         return Output(logits[: len(spans)], routing)
 
 
-def capture(step: Callable[[], T], device: torch.device) -> Callable[[], T] | None:
-    """A function that repeats `step` as a graph, or None if `step` waits for the GPU. `step` must be idempotent."""
+def capture(step: Callable[[], T], device: torch.device) -> Callable[[], T]:
+    """A function that repeats the idempotent `step` as a graph. Raises RuntimeError with the cause if there is none."""
     # Autocast's cache would hand the graph weights that are freed when the caller's block ends.
     autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
     with torch.cuda.device(device), autocast:
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream, graph = _capture_stream(device), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         try:
-            # The rehearsal compiles kernels, and finds a wait before it can spoil a capture.
+            # Around the capture too, which does not switch back to the caller's stream when it fails.
             with torch.cuda.stream(stream):
-                if _waits(step):
-                    return None
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                output = step()
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:
-            return None
+                _warm_up(step)
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    output = step()
         finally:
             torch.cuda.current_stream().wait_stream(stream)
 
@@ -106,19 +116,27 @@ def capture(step: Callable[[], T], device: torch.device) -> Callable[[], T] | No
     return replay
 
 
-def _waits(step: Callable[[], object]) -> bool:
-    """Run `step` and say whether it waited for the GPU. The mode is global, so "error" would break other threads."""
-    mode, waiting_threads = torch.cuda.get_sync_debug_mode(), set()
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
 
-    def note(message: Warning | str, *_: object, **__: object) -> None:
+
+def _warm_up(step: Callable[[], object]) -> None:
+    """Compile the step's kernels, and find a wait for the GPU before it can spoil a capture."""
+    mode = torch.cuda.get_sync_debug_mode()
+    waits: dict[int, str] = {}  # each thread's first
+
+    def note(message: Warning | str, _: object, filename: str, lineno: int, *__: object, **___: object) -> None:
         if "called a synchronizing CUDA operation" in str(message):
-            waiting_threads.add(threading.get_ident())
+            waits.setdefault(threading.get_ident(), f"{filename}:{lineno}")
 
     with warnings.catch_warnings(action="always"):
-        warnings.showwarning = note
-        torch.cuda.set_sync_debug_mode("warn")
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")  # the mode is global, so "error" would break other threads
         try:
             step()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    return threading.get_ident() in waiting_threads
+    if place := waits.get(threading.get_ident()):
+        raise RuntimeError(f"the model waits for the GPU at {place}")

@@ -41,8 +41,8 @@ class Decoder(Protocol):
     def bytes_for(self, lengths: Sequence[int]) -> int:
         """What the caches of rows with these lengths take."""
 
-    def reserve(self, lengths: Sequence[int], budget: int) -> None:
-        """A hint: rows may grow to these lengths, but no further than `budget` bytes in all."""
+    def reserve(self, lengths: Sequence[int], budget: int) -> bool:
+        """Prepare for rows of these lengths, within `budget` bytes. True if that meant forgetting all rows."""
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """[spans, V]: the logits after each span. They last until the next call."""

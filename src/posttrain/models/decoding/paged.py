@@ -14,7 +14,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from posttrain.backend import use_triton
 from posttrain.models.decoding.attention import RaggedBatch, lay_out
-from posttrain.models.decoding.graphs import Graphs, worth_a_graph
+from posttrain.models.decoding.graphs import GraphCounts, Graphs, worth_a_graph
 from posttrain.models.decoding.lean import LeanModules
 from posttrain.models.decoding.model import Caller, Output, Span
 from posttrain.models.decoding.pages import PagePool, Shape, pages_for
@@ -45,12 +45,14 @@ class PagedDecoder:
 
     name, crops, chunks = "paged", True, True
 
-    def __init__(self, model: Any, cuda_graphs: bool = False, *, lean: bool = True) -> None:
+    def __init__(
+        self, model: Any, cuda_graphs: bool = False, *, lean: bool = True, counts: GraphCounts | None = None
+    ) -> None:
         self.call = Caller(model)
         self._config = model.config.get_text_config(decoder=True)
         self._windows, shapes, dtype = self._survey()
         self._pool = PagePool(shapes, dtype, self.call.device)
-        self._graphs = Graphs(self._pool, self._run)
+        self._graphs = Graphs(self._pool, self._run, counts or GraphCounts())
         self.cuda_graphs = cuda_graphs
         self.probe_cache: Any = None
         self.routing: list[np.ndarray] = []
@@ -58,15 +60,22 @@ class PagedDecoder:
         self._modules: LeanModules | None = None
 
     def bytes_for(self, lengths: Sequence[int]) -> int:
-        return self._pool.page_bytes * sum(map(pages_for, lengths))
+        return self._pool.page_bytes * (sum(map(pages_for, lengths)) + self._pool.spare_pages)
 
-    def reserve(self, lengths: Sequence[int], budget: int) -> None:
+    def reserve(self, lengths: Sequence[int], budget: int) -> bool:
         pool = self._pool
-        wanted, most = sum(map(pages_for, lengths)), budget // pool.page_bytes
-        if wanted > pool.capacity:
-            # Growing holds the old pool and the new at once, so the last growth starts from a small one.
-            wanted = max(wanted, 2 * pool.capacity)
-            pool.expected = wanted if 4 * wanted <= most else most
+        wanted, most = sum(map(pages_for, lengths)), budget // pool.page_bytes - pool.spare_pages
+        if min(wanted, most) <= pool.capacity:
+            return False
+        wanted = max(wanted, 2 * pool.capacity)
+        if 4 * wanted <= most:  # growing holds the old pool and the new at once, and both fit
+            pool.expected = wanted
+            return False
+        had_rows = bool(pool.tables)
+        self._graphs.release()
+        pool.release()
+        pool.expected = most
+        return had_rows
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         for span in spans:

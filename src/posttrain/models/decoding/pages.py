@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from posttrain.backend import use_triton
 from posttrain.memory import allocate
 
 PAGE = 64  # tokens; a multiple of the attention kernel's block
@@ -21,13 +22,14 @@ def pages_for(length: int) -> int:
 class PagePool:
     """`planes[i]` is [pages * PAGE, heads, size], for `shapes[i]`: the keys or the values of one layer.
 
-    Planes of one shape are slices of one tensor, so a page is cleared or copied in all layers at once. One page past
-    `capacity` takes the writes of padding rows. A full page is never written again, so forks of a row share it.
+    Planes of one shape are slices of one tensor, so a page is cleared or copied in all layers at once. A full page is
+    never written again, so forks of a row share it.
     """
 
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> None:
         self._shapes, self.dtype, self.device = shapes, dtype, device
         self.page_bytes = PAGE * dtype.itemsize * sum(heads * size for heads, size in shapes)
+        self.spare_pages = int(use_triton(device))  # past `capacity`, for the writes of a graph's padding tokens
         self.release()
 
     def release(self) -> None:
@@ -91,7 +93,7 @@ class PagePool:
     def _grow(self, capacity: int) -> None:
         stores = {}
         for shape, count in Counter(self._shapes).items():
-            stores[shape] = allocate((count, capacity + 1, PAGE, *shape), self.dtype, self.device)
+            stores[shape] = allocate((count, capacity + self.spare_pages, PAGE, *shape), self.dtype, self.device)
             if self.used:
                 stores[shape][:, : self.used] = self._stores[shape][:, : self.used]
         layers = {shape: iter(store.flatten(1, 2)) for shape, store in stores.items()}

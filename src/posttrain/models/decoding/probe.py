@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from posttrain.models.decoding.general import CachedDecoder, UncachedDecoder
+from posttrain.models.decoding.graphs import GraphCounts
 from posttrain.models.decoding.lean import has_lean_modules
 from posttrain.models.decoding.model import Caller, Decoder, Span
 from posttrain.models.decoding.paged import PagedDecoder
@@ -35,7 +36,9 @@ class _MisleadingCache(DynamicCache):
     get_query_offset = get_seq_length
 
 
-def choose_decoder(model: Any, cuda_graphs: bool, keep_routing: bool = False) -> tuple[Decoder, int]:
+def choose_decoder(
+    model: Any, cuda_graphs: bool, keep_routing: bool = False, counts: GraphCounts | None = None
+) -> tuple[Decoder, int]:
     """The decoder, and the number of logits. Takes five or six short forward passes for most models."""
     vocab_size = model.get_input_embeddings().weight.shape[0]
     token_ids = (torch.arange(2 * _TOKENS).view(2, _TOKENS) * 37 + 11) % min(vocab_size, 1000)
@@ -69,7 +72,7 @@ def choose_decoder(model: Any, cuda_graphs: bool, keep_routing: bool = False) ->
         return decoder
 
     def paged(lean: bool) -> Decoder:
-        decoder = PagedDecoder(model, lean=lean)
+        decoder = PagedDecoder(model, lean=lean, counts=counts)
         decoder.probe_cache = _MisleadingCache(config=model.config)
         verified(decoder)
         decoder.probe_cache, decoder.cuda_graphs = None, cuda_graphs and expected.is_cuda

@@ -83,39 +83,51 @@ class _Batch:
         self._length = slots.shape[1]
         fresh = all(len(each.members) == 1 and not each.members[0].span.start for each in families)
         self._causal = fresh and self._length <= (window or self._length)
-        self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._biases: dict[torch.dtype, Tensor] = {}
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """[families * padded queries, heads, size]. Key heads join the batch, so that none is repeated."""
-        count, (_, heads, size), shared = len(self._families), query.shape, keys.shape[1]
-        group = heads // shared
-        query = self._queries(query).reshape(count, -1, shared, group, size).permute(0, 2, 3, 1, 4).flatten(0, 1)
-        keys, values = (
-            self._slots(each).view(count, self._length, shared, 1, -1).permute(0, 2, 3, 1, 4).flatten(0, 1)
-            for each in (keys, values)
+        """[families * padded queries, heads, size]"""
+        families = len(self._families)
+        query, keys, values = (
+            selected.unflatten(0, (families, -1)).transpose(1, 2)
+            for selected in (self._queries(query), self._slots(keys), self._slots(values))
         )
-        keys, values = keys.expand(-1, group, -1, -1), values.expand(-1, group, -1, -1)
-        if scoring.softcap is None and scoring.sinks is None:
-            bias = None if self._causal else self._bias(shared, query.dtype)
-            output = torch.nn.functional.scaled_dot_product_attention(
-                query, keys, values, bias, is_causal=self._causal, scale=scoring.scale
-            )
-        else:
-            blocks, biases = [], self._bias(shared, torch.float32).split(_QUERY_BLOCK, 2)
-            for block, bias in zip(query.split(_QUERY_BLOCK, 2), biases, strict=True):
-                output, totals = attend(block, keys, values, bias, scoring)
-                if scoring.sinks is not None:
-                    sinks = scoring.sinks.view(shared, group, 1).repeat(count, 1, 1)
-                    output = output * torch.sigmoid(totals - sinks)[..., None]
-                blocks.append(output)
-            output = torch.cat(blocks, 2).to(query.dtype)
-        return output.reshape(count, heads, -1, output.shape[3]).transpose(1, 2).flatten(0, 1)
+        is_plain = scoring.softcap is None and scoring.sinks is None
+        output = (self._fused if is_plain else self._in_blocks)(query, keys, values, scoring)
+        return output.transpose(1, 2).flatten(0, 1)
 
-    def _bias(self, shared: int, dtype: torch.dtype) -> Tensor:
-        if (shared, dtype) not in self._biases:
-            bias = as_bias(self._visible()).to(dtype)[:, None]
-            self._biases[shared, dtype] = bias if len(bias) == 1 else bias.repeat_interleave(shared, 0)
-        return self._biases[shared, dtype]
+    def _fused(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        group = query.shape[1] // keys.shape[1]
+        if query.is_cuda and group > 1:
+            # The memory-efficient kernel takes no grouped heads, and the unfused one would keep all the scores.
+            keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+        return torch.nn.functional.scaled_dot_product_attention(
+            query,
+            keys,
+            values,
+            None if self._causal else self._bias(query.dtype),
+            is_causal=self._causal,
+            scale=scoring.scale,
+            enable_gqa=keys.shape[1] != query.shape[1],
+        )
+
+    def _in_blocks(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """The heads that share a key head go in as further queries, so that no key is repeated."""
+        (families, heads, _, size), key_heads = query.shape, keys.shape[1]
+        blocks, biases = [], self._bias(torch.float32).split(_QUERY_BLOCK, 2)
+        for block, bias in zip(query.split(_QUERY_BLOCK, 2), biases, strict=True):
+            stacked = block.reshape(families, key_heads, -1, size)
+            output, totals = attend(stacked, keys, values, bias.repeat(1, 1, heads // key_heads, 1), scoring)
+            output = output.reshape(*block.shape[:3], -1)
+            if scoring.sinks is not None:
+                output = output * torch.sigmoid(totals.reshape(block.shape[:3]) - scoring.sinks[:, None])[..., None]
+            blocks.append(output)
+        return torch.cat(blocks, 2).to(query.dtype)
+
+    def _bias(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._biases:
+            self._biases[dtype] = as_bias(self._visible()).to(dtype)[:, None]
+        return self._biases[dtype]
 
     def _visible(self) -> Tensor:
         """[families, queries, keys]. Only its edges are made on the host."""

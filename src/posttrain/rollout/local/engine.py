@@ -13,6 +13,7 @@ import torch
 
 from posttrain.memory import GIB, free_bytes
 from posttrain.models.context import context_length
+from posttrain.models.decoding.graphs import GraphCounts
 from posttrain.models.decoding.model import Borrowed, Decoder, Span
 from posttrain.models.decoding.probe import choose_decoder
 from posttrain.models.routing import Recorder
@@ -27,9 +28,12 @@ from posttrain.rollout.request import Request
 _CPU_DEFAULTS = 64, 512
 _GPU_DEFAULTS = 256, 4096
 
+# An engine that has lost its caches this often since its last token will never finish a prefill.
+_MOST_RESTARTS = 32
+
 
 @dataclass
-class Statistics:
+class Statistics(GraphCounts):
     """Totals since the engine was made."""
 
     passes: int = 0
@@ -47,6 +51,16 @@ class _Shift:
         self.limits, self.sampler = limits, sampler
         self.borrowed, self.tripwire = Borrowed(model), Tripwire(model)
         self.identity = cache(lambda: f"{fingerprint(model)} {setting}")
+        self._model, self._is_first_pass, self._writes_own_weights = model, True, False
+
+    def accept_own_writes(self) -> None:
+        """After a pass. What a model does to its weights as it runs, as peft does to adapted experts, is no update.
+
+        A model that left them alone in its first pass is not asked again.
+        """
+        if (self._is_first_pass or self._writes_own_weights) and self.tripwire.tripped():
+            self.tripwire, self._writes_own_weights = Tripwire(self._model), True
+        self._is_first_pass = False
 
 
 class LocalEngine:
@@ -90,6 +104,7 @@ class LocalEngine:
         self._scheduler = Scheduler()
         self._shift: _Shift | None = None
         self._saved: Path | None = None
+        self._restarts = 0  # since the last token
         self._probe()
         self._budget = self._measure_budget()
 
@@ -132,11 +147,15 @@ class LocalEngine:
             with shift.borrowed.sampling():
                 self._make_batch(shift)
                 rows, drawn = self._advance(shift)
+            shift.accept_own_writes()
         except BaseException:
             # A pass that broke off leaves caches half written. The tokens are all that is needed to go on.
             self._end_shift()
             raise
+        if rows:
+            self._restarts = 0
         tokens = self._report(rows, drawn)
+        del shift  # so that its buffers are free by the time the last request ends
         for row, token in zip(rows, drawn.token_ids, strict=True):
             row.tokens.append(token)
             if row.finished:
@@ -191,7 +210,7 @@ class LocalEngine:
 
     def _probe(self) -> None:
         with Borrowed(self.model).sampling():
-            decoder, logits = choose_decoder(self.model, self._cuda_graphs, self._keep_routing)
+            decoder, logits = choose_decoder(self.model, self._cuda_graphs, self._keep_routing, self.statistics)
         if (self._vocab_size or 0) > logits:
             raise ValueError(f"vocab_size is {self._vocab_size}, but the model gives {logits} logits")
         self._decoder: Decoder = decoder
@@ -207,6 +226,12 @@ class LocalEngine:
         return self._shift
 
     def _begin_shift(self) -> _Shift:
+        if self._restarts >= _MOST_RESTARTS:
+            self._restarts = 0
+            raise RuntimeError(
+                f"the engine has stopped advancing: it lost its caches {_MOST_RESTARTS} times without sampling a "
+                "token, because the model's weights change before a prompt is prefilled"
+            )
         if self._setting() != self._probed:
             self._probe()
         decoder, self._budget = self._decoder, self._measure_budget()
@@ -220,10 +245,15 @@ class LocalEngine:
         return self._shift
 
     def _end_shift(self) -> None:
+        was_working = self._shift is not None
+        self._restarts = self._restarts + was_working if self._scheduler else 0
         for row in reversed(list(self._scheduler.running.values())):
             self._scheduler.requeue(row)
         self._decoder.release()
         self._shift = self._decoder.call.recorder = None
+        if was_working and self._decoder.call.device.type == "cuda":
+            # Or torch would cut other tensors from the pool's block, and one that lasts would pin all of it.
+            torch.cuda.empty_cache()
 
     def _make_batch(self, shift: _Shift) -> None:
         scheduler, decoder, limits = self._scheduler, self._decoder, shift.limits
@@ -235,7 +265,11 @@ class LocalEngine:
         upcoming = itertools.islice(
             itertools.chain(scheduler.running.values(), scheduler.waiting.values()), limits.rows
         )
-        decoder.reserve([row.final_length for row in upcoming], limits.budget)
+        if decoder.reserve([row.final_length for row in upcoming], limits.budget):
+            admitted = list(scheduler.running.values())
+            for row in admitted:
+                self.statistics.evictions += bool(row.cached)
+                row.forget_cache()
         if self._saved:
             for row in admitted:
                 row.cached = snapshots.load(self._saved, row, decoder, shift.identity)

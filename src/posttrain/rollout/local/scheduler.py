@@ -34,6 +34,9 @@ class Row:
         final_length = len(request.prompt_ids) + request.max_new_tokens
         return cls(request, tokens, request.effective_seed, frozenset(request.stop_ids), final_length)
 
+    def forget_cache(self) -> None:
+        self.cached, self.source, self.routing = 0, None, None
+
     def keep_routing(self, start: int, routing: np.ndarray) -> None:
         if self.routing is None:
             self.routing = np.empty((self.final_length, *routing.shape[1:]), routing.dtype)
@@ -85,7 +88,7 @@ class Scheduler:
     def requeue(self, row: Row) -> None:
         """Put a running row first in the queue, without its cache."""
         self.remove(row.request.id)
-        row.cached, row.source, row.routing = 0, None, None
+        row.forget_cache()
         self.add(row)
         self.waiting.move_to_end(row.request.id, last=False)
 
