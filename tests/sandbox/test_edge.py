@@ -136,7 +136,8 @@ def test_a_sandbox_larger_than_the_host_is_refused_at_once(own_edge):
 
 def test_admission_counts_those_that_are_starting_and_waits_for_memory(monkeypatch):
     memory = SimpleNamespace(total=100, available=60)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr("posttrain.sandbox.edge.admission.available_memory", lambda: memory.available)
+    monkeypatch.setattr("posttrain.sandbox.edge.admission.total_memory", lambda: memory.total)
 
     async def scene():
         admission, events = Admission(reserve_bytes=10, patience_seconds=0.3), []

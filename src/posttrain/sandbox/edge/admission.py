@@ -1,4 +1,4 @@
-"""Letting sandboxes start only while the host has memory for them."""
+"""Letting sandboxes start only while the host, and the cgroup that the edge runs in, have memory for them."""
 
 import asyncio
 import contextlib
@@ -7,8 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-import psutil
-
+from posttrain.host import available_memory, total_memory
 from posttrain.sandbox.errors import NoRoom
 from posttrain.sandbox.spec import MIB
 
@@ -28,11 +27,11 @@ class Admission:
         self._slots = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))  # more at once would only slow each down
 
     def room(self) -> int:
-        return psutil.virtual_memory().available - self.reserve_bytes - self._starting_bytes
+        return available_memory() - self.reserve_bytes - self._starting_bytes
 
     @contextlib.asynccontextmanager
     async def admit(self, memory_bytes: int) -> AsyncIterator[None]:
-        possible = memory_bytes + self.reserve_bytes <= psutil.virtual_memory().total
+        possible = memory_bytes + self.reserve_bytes <= total_memory()
         deadline = time.monotonic() + self.patience_seconds * possible
         while True:
             async with self._slots:
