@@ -19,24 +19,31 @@ def test_the_trial_tells_a_boot_from_a_hang():
     assert not accelerator.boots("tcg", 0.05)
 
 
-@pytest.mark.parametrize(("boots", "expected"), [(True, "kvm"), (False, "tcg")])
+@pytest.mark.parametrize(("boots", "expected"), [(True, "kvm"), (False, "refused")])
 def test_kvm_is_chosen_by_one_trial_until_the_host_restarts(tmp_path, monkeypatch, boots, expected):
+    def choose(again=False):
+        try:
+            return accelerator.choose_accelerator(tmp_path, again)
+        except IsolationUnavailable:
+            return "refused"
+
     require_machines()
     trials = []
     monkeypatch.delenv("POSTTRAIN_SANDBOX_ACCELERATOR", raising=False)
     monkeypatch.setattr(accelerator, "_DEVICE", tmp_path)
     monkeypatch.setattr(accelerator, "boots", lambda name, seconds: trials.append(name) or boots)
-    assert [accelerator.choose_accelerator(tmp_path) for _ in range(2)] == [expected] * 2
+    assert [choose() for _ in range(2)] == [expected] * 2
     assert trials == ["kvm"]
     note = json.loads((tmp_path / "kvm.json").read_text())
     (tmp_path / "kvm.json").write_text(json.dumps(note | {"host": ["another boot", note["host"][1]]}))
-    accelerator.choose_accelerator(tmp_path)
-    accelerator.choose_accelerator(tmp_path, again=True)
+    choose()
+    choose(again=True)
     assert len(trials) == 3
 
 
-@pytest.mark.parametrize(("setting", "error"), [("kvm", IsolationUnavailable), ("fast", ValueError)])
-def test_a_demand_for_kvm_is_never_met_by_emulation(tmp_path, monkeypatch, setting, error):
+@pytest.mark.parametrize("setting", ["", "auto", "kvm", "fast"])
+def test_nothing_is_emulated_unless_that_was_asked_for(tmp_path, monkeypatch, setting):
+    error = ValueError if setting == "fast" else IsolationUnavailable
     monkeypatch.setenv("POSTTRAIN_SANDBOX_ACCELERATOR", setting)
     monkeypatch.setattr(accelerator, "_DEVICE", tmp_path / "absent")
     with pytest.raises(error, match="POSTTRAIN_SANDBOX_ACCELERATOR"):

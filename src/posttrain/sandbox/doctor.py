@@ -108,7 +108,7 @@ def _filesystem(name: str) -> str:
 def _accelerator(home: Path) -> str:
     if choose_accelerator(home / "run", again=True) == "kvm":
         return "a guest boots with KVM"
-    return f"{EMULATION_WARNING}. KVM needs access to /dev/kvm (the group kvm), and nested virtualization in a cloud VM"
+    return EMULATION_WARNING
 
 
 async def _try_container(home: Path) -> str:

@@ -18,16 +18,17 @@ _BOOTED = "the guest has booted"
 
 
 def choose_accelerator(folder: Path, again: bool = False) -> str:
-    """Returns "kvm" or "tcg". The trial's outcome is kept in `folder` until the host restarts or QEMU changes."""
-    if (wanted := os.environ.get("POSTTRAIN_SANDBOX_ACCELERATOR") or "auto") not in ("auto", "kvm", "tcg"):
+    """Returns "tcg" only if asked to. KVM's trial is remembered in `folder` until the host restarts or QEMU changes."""
+    if (wanted := os.environ.get("POSTTRAIN_SANDBOX_ACCELERATOR") or "kvm") not in ("auto", "kvm", "tcg"):
         raise ValueError(f"POSTTRAIN_SANDBOX_ACCELERATOR must be auto, kvm or tcg, not {wanted!r}")
     if wanted == "tcg":
         return wanted
     if os.access(_DEVICE, os.R_OK | os.W_OK) and _remembered_trial(folder, again):
         return "kvm"
-    if wanted == "kvm":
-        raise IsolationUnavailable(f"POSTTRAIN_SANDBOX_ACCELERATOR is kvm, and no guest boots with {_DEVICE} here")
-    return "tcg"
+    raise IsolationUnavailable(
+        f"no guest boots with {_DEVICE} here. KVM needs access to it (the group kvm), and nested virtualization in a "
+        "cloud VM. POSTTRAIN_SANDBOX_ACCELERATOR=tcg asks for software emulation, which is no security boundary"
+    )
 
 
 def boots(accelerator: str, seconds: float) -> bool:
