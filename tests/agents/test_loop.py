@@ -183,6 +183,24 @@ def test_a_new_run_gets_new_sandboxes_and_a_resumed_one_its_recorded_results(tmp
         play(tmp_path / "b", random, command_timeout=5)
 
 
+def test_the_episodes_of_all_logs_under_a_folder_are_forgotten_as_often_as_asked(tmp_path, edge):
+    names = {play(tmp_path / "step" / part, bash("true"))[0].sandbox for part in ("part-0", "part-1")}
+    (tmp_path / "step" / "half-deleted").mkdir()
+    assert names <= {status.name for status in sandbox.list_sandboxes(ended=True)}
+    for _ in range(2):
+        forget_sandboxes(tmp_path / "step")
+        assert not names & {status.name for status in sandbox.list_sandboxes(ended=True)}
+
+
+@pytest.mark.parametrize("substrate", ["container", "microvm", "vm"])
+def test_a_misspelt_image_is_found_without_a_sandbox(tmp_path, monkeypatch, substrate):
+    monkeypatch.setenv("POSTTRAIN_SANDBOX_HOME", str(tmp_path))
+    for config, row in [({"image": "pyhton:3"}, {}), ({}, {"image": "pyhton:3"})]:
+        with pytest.raises(ValueError, match="pyhton:3"):
+            AgentConfig(substrate=substrate, **config).check(row)
+    AgentConfig(image="pyhton:3").check({"image": "default"})
+
+
 def test_preemption_keeps_the_sandbox(tmp_path, edge):
     script = follow(bash("X=kept"), bash("echo $X"))
 

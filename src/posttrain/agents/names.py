@@ -7,9 +7,12 @@ So its random part is kept in the token log, as the seed of a request for no tok
 import re
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
+from pathlib import Path
 
-from posttrain.rollout import Request, RolloutClient, read_wal
+from posttrain.rollout import Request, RolloutClient, WalDamaged, read_wal
+from posttrain.rollout.wal.log import LOG_NAME
 from posttrain.sandbox import forget
 
 _SUFFIX = "/sandbox"
@@ -27,10 +30,15 @@ def sandbox_names(client: RolloutClient, task_ids: Sequence[str]) -> list[str]:
 
 
 def forget_sandboxes(wal_dir: str | PathLike[str]) -> None:
-    """Deletes the sandboxes and trajectory logs of a token log's episodes. Call it just before deleting that log."""
-    for id, rollout in read_wal(wal_dir).items():
-        if id.endswith(_SUFFIX) and rollout.request.max_new_tokens == 0:
-            forget(_name(rollout.request))
+    """Deletes the sandboxes, trajectory logs and snapshots of the episodes in the token logs at or under a folder.
+
+    Call it just before deleting that folder, on each host that ran episodes. A second call does no harm.
+    """
+    for log in Path(wal_dir).rglob(LOG_NAME):
+        with suppress(WalDamaged):  # a log that is about to be deleted must not stop a run
+            for id, rollout in read_wal(log.parent).items():
+                if id.endswith(_SUFFIX) and rollout.request.max_new_tokens == 0:
+                    forget(_name(rollout.request))
 
 
 def _name(marker: Request) -> str:

@@ -15,6 +15,7 @@ from posttrain.columns import from_cell
 from posttrain.rewards.attempt import Row
 from posttrain.sandbox import AsyncSandbox, ExecResult, Limits, NoRoom, SandboxError
 from posttrain.sandbox.images import PYTHON
+from posttrain.sandbox.sdk.host import check_image
 from posttrain.sandbox.spec import MIB, Command, Spec, check_seconds
 
 _MAX_CHANGED_BYTES = 10 * MIB  # in base64, this still fits a command's output
@@ -47,7 +48,7 @@ class SandboxConfig:
 
     def check(self, row: Row) -> None:
         """Raises ValueError if the row's "image", "workdir", "files" or "setup" is unfit."""
-        self._spec(row)
+        check_image(self._spec(row))
         Command(_setup(row), files=row_files(row, "files"))
 
     async def open(self, row: Row, name: str | None = None) -> AsyncSandbox:

@@ -1,11 +1,16 @@
 """Looking at and tidying up sandboxes by name, without a handle. `edge` is as for `Sandbox.open`."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
 
-from posttrain.sandbox.home import home_path
+from posttrain.sandbox.home import home_path, images_path, make_home
+from posttrain.sandbox.images import ImageStore
+from posttrain.sandbox.sdk.blocking import Sandbox
 from posttrain.sandbox.sdk.cursor import check_name
 from posttrain.sandbox.sdk.link import Link, LocalLink, ask, edge_kind, link_to
 from posttrain.sandbox.sdk.waiting import Blocking, finish
+from posttrain.sandbox.spec import Spec
 from posttrain.sandbox.views import Entry, Status
 
 
@@ -48,6 +53,24 @@ def stop_edge(*, edge: str | None = None) -> None:
 
         return stop_ray_edges()
     finish(ask(LocalLink(Blocking(), home_path()), "stop"))
+
+
+def check_image(spec: Spec) -> None:
+    """Raises ValueError if the edge would not find this sandbox's image."""
+    if spec.image is None and spec.substrate != "vm":
+        return
+    if edge_kind(None) == "ray":
+        _try_on_a_node(spec.substrate, spec.image)
+    elif spec.substrate != "vm":
+        ImageStore(images_path(make_home(home_path()))).get(spec.image)
+    elif spec.image is None or not Path(spec.image).is_file():
+        raise ValueError(f"the image of a vm is the path of a disk image, and {spec.image!r} is no file")
+
+
+@cache
+def _try_on_a_node(substrate: str, image: str | None) -> None:
+    """The nodes have image stores of their own."""
+    Sandbox.open(substrate=substrate, image=image).forget()
 
 
 def _link(name: str, edge: str | None) -> Link:
