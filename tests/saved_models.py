@@ -1,5 +1,6 @@
 """Tiny models on disk, with a tokenizer, as users would have them."""
 
+import json
 import string
 
 import torch
@@ -41,3 +42,9 @@ def save_tiny(folder, architecture="llama", seed=0, tokenizer=None, shard_size="
     model.save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or tiny_tokenizer()).save_pretrained(folder)
     return folder
+
+
+def edit_json(path, edit):
+    content = json.loads(path.read_text())
+    edit(content)
+    path.write_text(json.dumps(content))

@@ -72,7 +72,6 @@ def test_only_the_adapters_are_swapped(folders, tmp_path):
     [
         ({"target_modules": ["q_proj", "k_proj"]}, "lacks tensors"),
         ({"init_lora_weights": "pissa"}, "changed the base"),
-        ({"base_model_name_or_path": "some/model", "revision": "v1"}, "revision v1"),
         ({"base_model_name_or_path": "./gone"}, "no such folder"),
     ],
 )

@@ -1,85 +1,254 @@
-"""LoRA adapters: a stored one as one more part of a skeleton, and new ones to train."""
+"""A stored LoRA adapter: as one more part of a skeleton, or merged into its base's weights as they are read."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from posttrain.models.architecture import is_multimodal, plain_name, source_model, text_model
 from posttrain.models.checkpoint import Checkpoint
 from posttrain.models.errors import explained
 from posttrain.models.head import output_layer
-from posttrain.models.skeleton import Part, Skeleton, placeholder, put
+from posttrain.models.lora import add_lora as add_lora
+from posttrain.models.lora import import_peft, keep_experts_low_rank
+from posttrain.models.skeleton import Part, Skeleton, placeholder, put, slot_of
 from posttrain.models.weight_rules import Rule
+
+_PREFIX = "base_model.model."
+# What peft's wrappers add to the names of the tensors inside them.
+_WRAPPING = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.default)(?=\.)")
+_Slot = tuple[nn.Module, str]
 
 
 class Adapter:
     """Wraps the skeleton's model in place, so it has to come before `Skeleton.finish`."""
 
     def __init__(self, checkpoint: Checkpoint, skeleton: Skeleton, device: torch.device) -> None:
-        self._device = device
+        self._device, model = device, skeleton.model
+        dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+        self._wrapped = _Wrapped(checkpoint, skeleton.frame.checkpoint, model, skeleton.config)
         # A tensor that replaces one of the base's takes its dtype. LoRA's own stay in float32, as peft keeps them.
-        dtypes = {f"base_model.model.{name}": each.dtype for name, each in skeleton.model.state_dict().items()}
         templates = {
-            name: torch.empty(
-                each.shape, dtype=dtypes.get(name.replace(".base_layer", ""), torch.float32), device="meta"
-            )
-            for name, each in checkpoint.tensors.items()
+            key: torch.empty(checkpoint.tensors[key].shape, dtype=dtypes.get(_bare(name), torch.float32), device="meta")
+            for key, name in self._wrapped.names.items()
         }
-        self.part = Part(checkpoint, [Rule((name,), (name,), list) for name in templates], templates)
-        base = set(_tensors(skeleton.model))
-        with explained("an adapter", checkpoint.source, RuntimeError, TypeError):
-            self._wrapped = _wrap(skeleton.model, checkpoint.adapter_config)
-            before = _tensors(skeleton.model)
-            self.attach(templates.values())
-            self._slots = {slot for slot, tensor in _tensors(skeleton.model).items() if tensor is not before.get(slot)}
-            if before.keys() - base - self._slots:
-                raise ValueError("it lacks tensors for some of the modules that its config targets")
-        skeleton.overridden = self._slots
-        head = set(output_layer(skeleton.model).modules())
-        self.changes_head = any(module in head for module, _ in self._slots)
+        self.part = Part(checkpoint, [Rule((key,), (key,), list) for key in templates], templates)
+        skeleton.overridden = self._wrapped.supplied
+        head = set(output_layer(model).modules())
+        self.changes_head = any(module in head for module, _ in self._wrapped.supplied)
+        self.attach(templates.values())
+        keep_experts_low_rank(model)
 
     def attach(self, tensors: Iterable[Tensor]) -> None:
-        state = dict(zip(self.part.templates, tensors, strict=True))
-        if (
-            unexpected := _peft()
-            .set_peft_model_state_dict(self._wrapped, state, low_cpu_mem_usage=True)
-            .unexpected_keys
-        ):
-            raise ValueError(f"the base model has no place for {unexpected[0]}")
+        self._wrapped.fill(dict(zip(self.part.templates, tensors, strict=True)))
 
     def detach(self) -> None:
-        for module, attribute in self._slots:
-            put(module, attribute, placeholder(getattr(module, attribute), self._device))
+        for slot in self._wrapped.supplied:
+            put(*slot, placeholder(getattr(*slot), self._device))
 
 
-def add_lora(model: Any, rank: int, targets: Sequence[str], seed: int) -> Any:
-    """In place, with alpha equal to twice the rank. Returns peft's wrapper, which can save and merge the adapters."""
-    peft = _peft()
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(targets) or "all-linear")
-    with torch.random.fork_rng([]):  # peft draws on the CPU
-        torch.default_generator.manual_seed(seed)
-        return peft.get_peft_model(model, config)
+class Merger:
+    """Holds an adapter on a model without weights, so that those can pass through it one at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, base: Checkpoint, config: Any, with_towers: bool = False) -> None:
+        model = (source_model if with_towers else text_model)(config, torch.float32)
+        if checkpoint.adapter_config.get("lora_bias"):
+            raise ValueError(f"the adapter {checkpoint.source} has lora_bias; merge it into its base first")
+        own = _slots(model)
+        wrapped = _Wrapped(checkpoint, base, model, config)
+        for slot, tensor in own.items():  # peft moves an adapter's tensors to where the base's are
+            put(*slot, placeholder(tensor, torch.device("cpu")))
+        wrapped.fill({key: tensor.float() for key, tensor in checkpoint.load(list(wrapped.names)).items()})
+        self._replacements: dict[str, Tensor] = {}
+        self._layers: dict[str, Any] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            if hasattr(module, "merged_adapters"):
+                self._layers[_bare(f"{name}.{getattr(module, 'parameter_name', 'weight')}")] = module
+            for attribute, tensor in (module._parameters | module._buffers).items():
+                if (module, attribute) in wrapped.supplied and "original_module" not in name:
+                    self._replacements[_bare(f"{name}.{attribute}")] = tensor.detach()
+
+    def changes(self, name: str) -> bool:
+        return name in self._replacements or name in self._layers
+
+    @torch.no_grad()
+    def merged(self, name: str, tensor: Tensor) -> Tensor:
+        """A new tensor, unless the adapter leaves this one as it is."""
+        if not self.changes(name):
+            return tensor
+        values = self._replacements.get(name, tensor).to(tensor.device, torch.float32, copy=True)
+        if (layer := self._layers.get(name)) is not None:
+            values = _merge(layer, name.rpartition(".")[2], values)
+        return values.to(tensor.dtype)
 
 
-def _peft() -> Any:
-    try:
-        import peft
-    except ImportError as error:
-        raise ValueError("adapters need peft; install posttrain with its lora extra") from error
-    return peft
+def adapts_towers(checkpoint: Checkpoint, config: Any) -> bool:
+    if not is_multimodal(config):
+        return False
+    return len(_model_names(checkpoint, text_model(config, torch.float32), True)) < len(_stored_names(checkpoint))
 
 
-def _wrap(model: Any, settings: dict[str, Any]) -> Any:
-    peft = _peft()
+def adapter_vocab_size(checkpoint: Checkpoint, config: Any) -> int:
+    """The rows that the embedding had when the adapter was trained, which its config does not state."""
+    model = text_model(config, torch.float32)
+    names = {module: plain_name(name) for name, module in model.named_modules()}
+    embedding, head = names[model.get_input_embeddings()], names[output_layer(model)]
+    axes = {
+        f"{embedding}.weight": 0,
+        f"{head}.weight": 0,
+        f"{embedding}.lora_embedding_A": 1,
+        f"{head}.lora_B.weight": 0,
+    }
+    for key, tensor in checkpoint.tensors.items():
+        if (axis := axes.get(plain_name(_bare(key.removeprefix(_PREFIX))))) is not None:
+            return tensor.shape[axis]
+    tokens = checkpoint.adapter_config.get("trainable_token_indices") or []
+    lists = tokens.values() if isinstance(tokens, dict) else [tokens]
+    return max([config.get_text_config().vocab_size, *(index + 1 for indices in lists for index in indices)])
+
+
+class _Wrapped:
+    """peft's layers on a meta model, in place. `names` has the model's name for each stored tensor that it takes, and
+    `supplied` the places that those fill.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, base: Checkpoint, model: Any, config: Any) -> None:
+        with explained("an adapter", checkpoint.source, RuntimeError, TypeError, KeyError):
+            self.names = _model_names(checkpoint, model, is_multimodal(config))
+            own = set(_slots(model))
+            self._ties = [[slot_of(model, name) for name in pair] for pair in model.all_tied_weights_keys.items()]
+            self._model = _wrap(model, _settings(checkpoint, model, self.names))
+            before = _slots(model)
+            self.fill({key: tensor.float() for key, tensor in checkpoint.meta_tensors().items() if key in self.names})
+            self.supplied = {slot for slot, tensor in _slots(model).items() if tensor is not before.get(slot)}
+            if before.keys() - own - self.supplied:
+                raise ValueError("it lacks tensors for some of the modules that its config targets")
+            if base.resized_from is not None:
+                self._check_new_rows(model, base.resized_from)
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        state = {_PREFIX + self.names[key]: tensor for key, tensor in tensors.items()}
+        before = {slot: getattr(*slot) for pair in self._ties for slot in pair}
+        result = import_peft().set_peft_model_state_dict(self._model, state, low_cpu_mem_usage=True)
+        if result.unexpected_keys:
+            raise ValueError(f"the base model has no place for {result.unexpected_keys[0]}")
+        for pair in self._ties:  # a tied tensor may be stored under only one of its names
+            filled = [slot for slot in pair if getattr(*slot) is not before[slot]]
+            if len(filled) == 1:
+                for slot in pair:
+                    put(*slot, getattr(*filled[0]))
+
+    def _check_new_rows(self, model: Any, old_rows: int) -> None:
+        new_rows = set(range(old_rows, model.config.get_text_config().vocab_size))
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            inside = dict(layer.named_modules())
+            is_stored = any(
+                (module, "weight") in self.supplied for name, module in inside.items() if "lora_" not in name
+            )
+            trained = inside["token_adapter"].token_indices["default"] if "token_adapter" in inside else ()
+            if not is_stored and new_rows - set(trained):
+                raise ValueError(
+                    f"it was trained with {len(new_rows)} added tokens, but lacks their rows of the embedding or the "
+                    "head; save it with save_embedding_layers=True"
+                )
+
+
+def _stored_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """By key. Beside a resized embedding, peft saves a second copy under a name that it does not read itself."""
+    return {key: key.removeprefix(_PREFIX) for key in checkpoint.tensors if ".modules_to_save." not in key}
+
+
+def _model_names(checkpoint: Checkpoint, model: Any, may_have_towers: bool) -> dict[str, str]:
+    """An adapter may have been trained on a wrapper's class or on its text side's. Missing towers are left out."""
+    names = _stored_names(checkpoint)
+    if not may_have_towers:
+        return names
+    roots: dict[str, str] = {}
+    for name in (modules := dict(model.named_modules())):
+        roots.setdefault(plain_name(name).partition(".")[0], name)
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    translated = {}
+    for key, name in names.items():
+        root, _, rest = plain_name(name).partition(".")
+        if root in roots:
+            name = f"{roots[root]}.{rest}"
+            is_current = _bare(name).partition(".lora_")[0] in modules or _bare(name).rpartition(".")[0] in modules
+            translated[key] = name if is_current else rename_source_key(name, renamings, [])[0]
+    if not translated:
+        raise ValueError("none of its tensors is for the base's text model")
+    return translated
+
+
+def _settings(checkpoint: Checkpoint, model: Any, names: Mapping[str, str]) -> dict[str, Any]:
+    """The adapter's config, with its names of modules made to fit this model."""
+    settings = dict(checkpoint.adapter_config)
     if settings.get("peft_type") != "LORA" or settings.get("alora_invocation_tokens"):
         raise ValueError("only plain LoRA adapters and DoRA are supported; merge it into its base first")
     if settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
         raise ValueError(f"its {settings['init_lora_weights']} initialisation changed the base; merge it first")
-    config = peft.PeftConfig.from_peft_type(**settings | {"init_lora_weights": False, "base_model_name_or_path": None})
+    is_renamed = names != _stored_names(checkpoint)
+    if is_renamed or is_multimodal(model.config):
+        for option in (
+            "target_parameters",
+            "modules_to_save",
+            "rank_pattern",
+            "alpha_pattern",
+            "trainable_token_indices",
+        ):
+            if isinstance(value := settings.get(option), dict):
+                settings[option] = {plain_name(name): entry for name, entry in value.items()}
+            elif value and isinstance(value[0], str):
+                settings[option] = list(map(plain_name, value))
+        adapted = {_bare(name).partition(".lora_")[0] for name in names.values() if ".lora_" in name}
+        layers = [name for name in adapted if not _holds(model, name, settings.get("target_parameters") or ())]
+        settings |= {
+            "target_modules": layers,
+            "exclude_modules": None,
+            "layers_to_transform": None,
+            "layers_pattern": None,
+        }
+    return settings | {"init_lora_weights": False, "base_model_name_or_path": None, "revision": None}
+
+
+def _holds(model: nn.Module, module_name: str, parameters: Iterable[str]) -> bool:
+    """Whether the module is adapted through one of these parameters."""
+    module = dict(model.named_modules()).get(module_name, nn.Module())
+    return any(f".{module_name}.{own}".endswith(f".{name}") for own in module._parameters for name in parameters)
+
+
+def _wrap(model: Any, settings: dict[str, Any]) -> Any:
+    peft = import_peft()
+    config = peft.PeftConfig.from_peft_type(**settings)
     with torch.device("meta"):
-        return peft.PeftModel(model, config, low_cpu_mem_usage=True).eval()
+        wrapped = peft.PeftModel(model, config, low_cpu_mem_usage=True).eval()
+    for module in model.modules():  # copies of rows of the base, which has no values yet; only unmerging needs them
+        module._modules.get("trainable_tokens_original", {}).clear()
+    return wrapped
 
 
-def _tensors(model: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
-    return {(module, name): each for module in model.modules() for name, each in module.named_parameters(recurse=False)}
+def _merge(layer: Any, attribute: str, weight: Tensor) -> Tensor:
+    """peft's own merge, with the weight lent to its layer meanwhile."""
+    base = layer.get_base_layer()
+    template = getattr(base, attribute)
+    put(base, attribute, weight)
+    for name, child in layer.named_children():
+        if name != "base_layer":
+            child.to(weight.device)
+    layer.merge()
+    merged = getattr(base, attribute).detach()
+    layer.merged_adapters.clear()
+    put(base, attribute, template)
+    return merged
+
+
+def _bare(name: str) -> str:
+    return _WRAPPING.sub("", name)
+
+
+def _slots(model: nn.Module) -> dict[_Slot, Tensor]:
+    """Of all that a checkpoint would hold."""
+    return {slot_of(model, name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from posttrain.models.quantization import check_bytes, mxfp4_stems
 from posttrain.models.weight_rules import Rule, dense_rules
-from posttrain.quant.layouts import PACKED_FORMAT, PROJECTIONS, SUFFIXES
+from posttrain.quant.layouts import PROJECTIONS, SUFFIXES
 from posttrain.quant.mxfp4 import MXFP4Tensor
 from posttrain.quant.packed import BUFFER_SUFFIXES, for_inference, make_packed
 from posttrain.quant.selection import input_dim, is_experts, weight_names
-from posttrain_kernels.mxfp4_format import FP8_BLOCK, TILE
+from posttrain_kernels.mxfp4_format import TILE
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
 _GRANITE_GUARD = re.compile(r".*\.(input|output)_linear\.weight")
@@ -27,12 +28,10 @@ class _Packed(NamedTuple):
     experts: int = 0
 
 
-def packed_rules(model: Any, quantization_config: Mapping[str, Any], stored: Mapping[str, Tensor]) -> list[Rule]:
+def packed_rules(model: Any, layout: str, stored: Mapping[str, Tensor]) -> list[Rule]:
     """Rules for all of `stored`. The modules of `model` (on the meta device) that are stored in MXFP4 become packed."""
-    layout = _layout(quantization_config, stored)
     packed = _packed_weights(layout, stored)
-    fp8_scales = _fp8_scales(stored) if layout == "deepseek-v4" else {}
-    taken = {key for each in packed.values() for key in (*each.codes, *each.scales)} | set(fp8_scales.values())
+    taken = {key for each in packed.values() for key in (*each.codes, *each.scales)}
     dense = {
         key: tensor
         for key, tensor in stored.items()
@@ -50,14 +49,8 @@ def packed_rules(model: Any, quantization_config: Mapping[str, Any], stored: Map
                 raise ValueError(f"{rule.sources[0]} is stored in MXFP4, but {type(module).__name__} cannot be packed")
             modules.setdefault(module, {})[attribute] = _template(module, attribute, rule.targets[0])
             rules.extend(_packed_rules(packed[rule.sources[0]], rule.targets[0], stored))
-        elif fp8_scales.keys().isdisjoint(rule.sources):
-            rules.append(rule)
-        elif is_experts(module):
-            raise ValueError(f"the experts are quantized, but not as MXFP4: {rule.sources[0]} is FP8")
         else:
-            block = quantization_config.get("weight_block_size") or (FP8_BLOCK, FP8_BLOCK)
-            sources = (*rule.sources, *(fp8_scales[key] for key in rule.sources if key in fp8_scales))
-            rules.append(Rule(sources, rule.targets, partial(_from_fp8, rule, fp8_scales, tuple(block))))
+            rules.append(rule)
 
     if not modules and layout != "compressed-tensors":
         raise ValueError("the config says MXFP4, but the checkpoint holds no packed weights")
@@ -69,34 +62,12 @@ def packed_rules(model: Any, quantization_config: Mapping[str, Any], stored: Map
     return rules
 
 
-def _layout(config: Mapping[str, Any], stored: Mapping[str, Tensor]) -> str:
-    method = config.get("quant_method")
-    if method == "mxfp4":
-        return "gpt-oss"
-    if method == "fp8" and any(tensor.dtype == torch.int8 for tensor in stored.values()):
-        return "deepseek-v4"
-    if method == "compressed-tensors":
-        groups = (config.get("config_groups") or {}).values()
-        formats = {(isinstance(group, Mapping) and group.get("format")) or config.get("format") for group in groups}
-        if config.get("transform_config"):
-            raise ValueError("compressed-tensors checkpoints with transforms are not supported")
-        if formats == {PACKED_FORMAT}:
-            return "compressed-tensors"
-        method = f"{method} ({', '.join(sorted(map(str, formats)))})"
-    raise ValueError(f"the checkpoint is quantized as {method}; of quantized checkpoints, only MXFP4 is supported")
-
-
 def _packed_weights(layout: str, stored: Mapping[str, Tensor]) -> dict[str, _Packed]:
     """By the key that each would have if it were dense, with its experts fused."""
     codes, scales = SUFFIXES[layout]
-    stems = [
-        key.removesuffix(codes)
-        for key, tensor in stored.items()
-        if key.endswith(codes) and (layout != "deepseek-v4" or tensor.dtype == torch.int8)
-    ]
     found: dict[str, _Packed] = {}
     experts: dict[str, set[tuple[int, str]]] = {}
-    for stem in stems:
+    for stem in mxfp4_stems(layout, stored):
         if match := _ONE_EXPERT.fullmatch(stem):
             experts.setdefault(match[1], set()).add((int(match[2]), match[3]))
         else:
@@ -122,10 +93,7 @@ def _template(module: nn.Module, attribute: str, name: str) -> MXFP4Tensor:
 def _packed_rules(weight: _Packed, target: str, stored: Mapping[str, Tensor]) -> Iterator[Rule]:
     for keys, suffix in zip((weight.codes, weight.scales), BUFFER_SUFFIXES, strict=True):
         for key in keys:
-            if key not in stored:
-                raise ValueError(f"the checkpoint lacks {key}")
-            if stored[key].dtype not in (torch.uint8, torch.int8, torch.float8_e8m0fnu):
-                raise ValueError(f"{key} must hold bytes, but it is {stored[key].dtype}")
+            check_bytes(key, stored)
             if stored[key].shape != stored[keys[0]].shape:
                 raise ValueError(f"{key} and {keys[0]} differ in shape")
         yield Rule(keys, (target + suffix,), partial(_as_bytes, weight.experts))
@@ -136,34 +104,3 @@ def _as_bytes(count: int, pieces: list[Tensor]) -> list[Tensor]:
     if count:
         return [torch.cat(pieces).unflatten(0, (count, -1))]
     return [pieces[0].flatten(2) if pieces[0].ndim == 4 else pieces[0]]  # gpt-oss gives each tile an axis
-
-
-def _fp8_scales(stored: Mapping[str, Tensor]) -> dict[str, str]:
-    """The key of each FP8 weight's scales."""
-    scales = {}
-    for key, tensor in stored.items():
-        if tensor.dtype == torch.float8_e4m3fn:
-            scales[key] = key.removesuffix(".weight") + SUFFIXES["deepseek-v4"][1]
-            if scales[key] not in stored:
-                raise ValueError(f"the checkpoint lacks {scales[key]}")
-    return scales
-
-
-def _from_fp8(rule: Rule, scale_keys: Mapping[str, str], block: tuple[int, ...], tensors: list[Tensor]) -> list[Tensor]:
-    """`tensors` are the rule's sources, then the scales of those that are FP8."""
-    scales = iter(tensors[len(rule.sources) :])
-    pairs = zip(rule.sources, tensors, strict=False)
-    return rule.build(
-        [_times_scales(key, each, next(scales), block) if key in scale_keys else each for key, each in pairs]
-    )
-
-
-def _times_scales(key: str, weight: Tensor, scales: Tensor, block: tuple[int, ...]) -> Tensor:
-    if weight.ndim != 2 or list(scales.shape) != [
-        -(-size // side) for size, side in zip(weight.shape, block, strict=True)
-    ]:
-        raise ValueError(f"{key} does not have one scale for each block of {list(block)}")
-    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
-    for axis, side in enumerate(block):
-        scales = scales.repeat_interleave(side, axis).narrow(axis, 0, weight.shape[axis])
-    return weight.float().mul_(scales)

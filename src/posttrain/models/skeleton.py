@@ -1,24 +1,23 @@
 """A model without its weights, divided into parts that are loaded, attached and detached one by one."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from posttrain.memory import allocate
+from posttrain.models.architecture import text_model
 from posttrain.models.checkpoint import Checkpoint, aligned
 from posttrain.models.errors import explained
 from posttrain.models.head import output_layer
 from posttrain.models.linear import speed_up_linears
 from posttrain.models.norms import speed_up_norms
 from posttrain.models.packed_rules import packed_rules
+from posttrain.models.quantization import DENSE_DTYPES, check_no_scale_is_left
 from posttrain.models.weight_rules import Rule, dense_rules
 
 
@@ -36,7 +35,8 @@ class Part:
 
     @cached_property
     def key(self) -> tuple[object, ...]:
-        return self.checkpoint.fingerprint, self.sources, tuple(each.dtype for each in self.templates.values())
+        kinds = tuple((template.dtype, template.shape) for template in self.templates.values())
+        return self.checkpoint.fingerprint, self.sources, kinds
 
     @cached_property
     def nbytes(self) -> int:
@@ -48,7 +48,11 @@ class Part:
         Unless each is to have its `own_memory`, they share one block: those bytes, if nothing has to be converted.
         """
         stored, likes = self.checkpoint.unpack(self.sources, data), list(self.templates.values())
-        built = (tensor for rule in self.rules for tensor in rule.build([stored[name] for name in rule.sources]))
+        built = (
+            tensor
+            for rule in self.rules
+            for tensor in rule.build([stored(name, self.templates[rule.targets[0]].dtype) for name in rule.sources])
+        )
         if own_memory:
             targets = [data.new_empty(like.shape, dtype=like.dtype) for like in likes]
         elif self._is_stored_as_used:
@@ -64,6 +68,7 @@ class Part:
     def _is_stored_as_used(self) -> bool:
         return all(
             rule.build is list
+            and rule.sources[0] not in self.checkpoint.encoded
             and self.checkpoint.tensors[rule.sources[0]].dtype == self.templates[rule.targets[0]].dtype
             for rule in self.rules
         )
@@ -73,24 +78,22 @@ class Skeleton:
     """`embedding`, each of `layers` and `head` are needed only while their module runs; `frame` is all the rest.
 
     A detached tensor is a NaN that takes no memory, so a model that reads one cannot give a wrong answer quietly.
+    `checkpoint` and `config` are a `Description`'s.
     """
 
     def __init__(self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device: torch.device) -> None:
-        self._device = device
+        self.config, self._device = config, device
         self._detached: dict[Part, list[Tensor]] = {}
         self.overridden: set[tuple[nn.Module, str]] = set()  # tensors that an adapter supplies instead
         with explained("a model", checkpoint.source):
-            stored = {
-                name: torch.empty(each.shape, dtype=each.dtype, device="meta")
-                for name, each in checkpoint.tensors.items()
-            }
-            self.model = _on_meta(config, dtype)
-            rules = _rules(self.model, getattr(config, "quantization_config", None), stored)
+            stored = checkpoint.meta_tensors()
+            self.model = text_model(config, dtype)
+            rules = _rules(self.model, getattr(config, "mxfp4_layout", None), stored)
+            if checkpoint.resized_from is not None:
+                rules = _resizing(rules, self.model, stored, checkpoint.resized_from)
             templates = self.model.state_dict()
             _check(rules, templates, stored)
-        self._slots = {
-            name: (self.model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in templates
-        }
+        self._slots = {name: slot_of(self.model, name) for name in templates}
 
         names = {module: name for name, module in self.model.named_modules()}
         self.layer_modules = _layer_modules(self.model)
@@ -120,8 +123,7 @@ class Skeleton:
     def finish(self) -> None:
         """Move from the meta device to the real one. Call it once, after any change to the model's structure."""
         for name, buffer in list(self.model.named_non_persistent_buffers(remove_duplicate=False)):
-            module, _, attribute = name.rpartition(".")
-            put(self.model.get_submodule(module), attribute, torch.empty_like(buffer, device=self._device))
+            put(*slot_of(self.model, name), torch.empty_like(buffer, device=self._device))
         self.model.initialize_weights()  # fills those buffers; on meta tensors it does nothing
         for part in self.parts:
             self.attach(part, (placeholder(template, self._device) for template in part.templates.values()))
@@ -129,6 +131,12 @@ class Skeleton:
             self._detached[part] = [getattr(*self._slots[name]) for name in part.templates]
         speed_up_linears(self.model)
         speed_up_norms(self.model)
+
+
+def slot_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds a tensor, and its attribute. They stay good when the module is wrapped."""
+    module, _, attribute = name.rpartition(".")
+    return model.get_submodule(module), attribute
 
 
 def put(module: nn.Module, attribute: str, tensor: Tensor) -> None:
@@ -143,22 +151,8 @@ def placeholder(like: Tensor, device: torch.device) -> Tensor:
     return value.expand(like.shape)
 
 
-def _on_meta(config: Any, dtype: torch.dtype) -> Any:
-    # Some releases of transformers choose SDPA for a model with capped attention scores, and silently drop the cap.
-    options = (
-        {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", None) else {}
-    )
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype, trust_remote_code=False, **options)
-    for pattern, kept in model._get_dtype_plan(dtype).items():
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
-                tensor.data = tensor.data.to(kept)
-    return model.eval().requires_grad_(False)
-
-
-def _rules(model: Any, quantization: Any, stored: Mapping[str, Tensor]) -> list[Rule]:
-    rules = list(dense_rules(model, stored)) if quantization is None else packed_rules(model, quantization, stored)
+def _rules(model: Any, mxfp4_layout: str | None, stored: Mapping[str, Tensor]) -> list[Rule]:
+    rules = list(dense_rules(model, stored)) if mxfp4_layout is None else packed_rules(model, mxfp4_layout, stored)
     by_target = {rule.targets[0]: rule for rule in rules if len(rule.targets) == 1}
     # A tied tensor is stored under either of its names.
     for pair in model.all_tied_weights_keys.items():
@@ -169,15 +163,35 @@ def _rules(model: Any, quantization: Any, stored: Mapping[str, Tensor]) -> list[
     return rules
 
 
+def _resizing(rules: Sequence[Rule], model: Any, stored: Mapping[str, Tensor], old_rows: int) -> list[Rule]:
+    """Tensors with a row for each token lose their last rows, or gain rows of zeros for an adapter to fill."""
+    templates, rows = model.state_dict(), model.config.get_text_config().vocab_size
+
+    def has_old_rows(rule: Rule) -> bool:
+        lengths = (stored[rule.sources[0]].shape[:1], templates[rule.targets[0]].shape[:1])
+        return rule.build is list and lengths == ((old_rows,), (rows,))
+
+    return [rule._replace(build=partial(_with_rows, rows)) if has_old_rows(rule) else rule for rule in rules]
+
+
+def _with_rows(rows: int, tensors: list[Tensor]) -> list[Tensor]:
+    (tensor,) = tensors
+    return [torch.cat([tensor[:rows], tensor.new_zeros(max(0, rows - len(tensor)), *tensor.shape[1:])])]
+
+
 def _check(rules: Sequence[Rule], templates: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
     if missing := templates.keys() - {name for rule in rules for name in rule.targets}:
         raise ValueError(f"the checkpoint lacks {min(missing)}")
     for rule in rules:
+        for key in rule.sources:
+            if templates[rule.targets[0]].is_floating_point() and stored[key].dtype not in DENSE_DTYPES:
+                raise ValueError(f"{key} is stored as {stored[key].dtype}, which no declared quantization explains")
         for name, tensor in zip(rule.targets, rule.build([stored[source] for source in rule.sources]), strict=True):
             if tensor.shape != templates[name].shape:
                 raise ValueError(
                     f"{name} has shape {list(tensor.shape)}, but the config says {list(templates[name].shape)}"
                 )
+    check_no_scale_is_left(stored, {key for rule in rules for key in rule.sources})
 
 
 def _layer_modules(model: Any) -> list[nn.Module]:

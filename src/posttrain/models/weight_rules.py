@@ -11,11 +11,15 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 
 class Rule(NamedTuple):
-    """`build` takes the tensors stored as `sources` and returns those that the model calls `targets`, in order."""
+    """`build` takes the tensors stored as `sources` and returns those that the model calls `targets`, in order.
+
+    `invert` goes the other way.
+    """
 
     sources: tuple[str, ...]
     targets: tuple[str, ...]
     build: Callable[[list[Tensor]], list[Tensor]]
+    invert: Callable[[list[Tensor]], list[Tensor]] = list
 
 
 def dense_rules(model: Any, stored: Mapping[str, Tensor]) -> Iterator[Rule]:
@@ -36,9 +40,12 @@ def dense_rules(model: Any, stored: Mapping[str, Tensor]) -> Iterator[Rule]:
 
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     for target, patterns in merges.items():
-        convert = partial(_convert, model, by_pattern[next(iter(patterns.values()))], target, patterns)
+        converter = by_pattern[next(iter(patterns.values()))]
+        # In the order in which the inverse gives them.
+        patterns = dict(sorted(patterns.items(), key=lambda item: converter.source_patterns.index(item[1])))
+        convert = partial(_convert, model, converter, target, patterns)
         targets = tuple(convert([stored[key] for key in patterns]))
-        yield Rule(tuple(patterns), targets, partial(_in_order, convert))
+        yield Rule(tuple(patterns), targets, partial(_in_order, convert), partial(_invert, model, converter, targets))
 
 
 def _convert(
@@ -49,6 +56,15 @@ def _convert(
         converter.add_tensor(target, key, pattern, tensor)
     results = converter.convert(target, model=model, config=model.config)
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+def _invert(model: Any, converter: Any, targets: tuple[str, ...], tensors: list[Tensor]) -> list[Tensor]:
+    reverse = converter.reverse_transform()
+    for name, tensor in zip(targets, tensors, strict=True):
+        key, pattern = reverse.rename_source_key(name)
+        reverse.add_tensor(key, name, pattern, tensor)
+    results = reverse.convert(key, model=model, config=model.config)
+    return [value[0] if isinstance(value, list) else value for value in results.values()]
 
 
 def _in_order(convert: Callable[[list[Tensor]], dict[str, Tensor]], tensors: list[Tensor]) -> list[Tensor]:

@@ -1,0 +1,69 @@
+"""Which of transformers' classes a config stands for, built on the meta device, and the text side of a wrapper."""
+
+import re
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
+
+_WRAPPER_PREFIXES = re.compile(r"^((model|language_model|text_model)\\?\.)+")
+
+
+def source_model(config: Any, dtype: torch.dtype) -> Any:
+    """All that a checkpoint with this config is for, towers included."""
+    return _on_meta(config, dtype, [AutoModelForMultimodalLM, AutoModelForCausalLM])
+
+
+def text_model(config: Any, dtype: torch.dtype) -> Any:
+    """The causal language model. Where that is a multimodal wrapper's own class, it is left without its towers."""
+    model = _on_meta(config, dtype, [AutoModelForCausalLM, AutoModelForMultimodalLM])
+    if is_multimodal(model.config):
+        if getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"):
+            raise ValueError(f"{config.model_type} reads its prompt in both directions, so it is not a causal model")
+        _remove_towers(model)
+    return model
+
+
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
+def plain_name(name: str) -> str:
+    """A module's or a tensor's name, the same in a wrapper's class as in that of its text side."""
+    return _WRAPPER_PREFIXES.sub("", name)
+
+
+def _on_meta(config: Any, dtype: torch.dtype, families: list[Any]) -> Any:
+    family = next((family for family in families if type(config) in family._model_mapping), None)
+    if family is None or (family is AutoModelForMultimodalLM and config.is_encoder_decoder):
+        raise ValueError(f"{config.model_type} is not a causal language model")
+    # Some releases of transformers choose SDPA for a model with capped attention scores, and silently drop the cap.
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    options = {"attn_implementation": "eager"} if is_capped else {}
+    with torch.device("meta"):
+        model = family.from_config(deepcopy(config), dtype=dtype, trust_remote_code=False, **options)
+    for pattern, kept in model._get_dtype_plan(dtype).items():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
+                tensor.data = tensor.data.to(kept)
+    return model.eval().requires_grad_(False)
+
+
+def _remove_towers(model: Any) -> None:
+    """They are deleted and not set to None, so that a model which needs one for text fails instead of skipping it."""
+    decoder = model.get_decoder()
+    needed = {decoder, model.get_input_embeddings(), model.get_output_embeddings()}
+    wrappers = [module for module in model.modules() if module is not decoder and decoder in module.modules()]
+    for wrapper in wrappers:
+        for name, child in list(wrapper.named_children()):
+            if needed.isdisjoint(child.modules()) and list(child.parameters()) and not _embeds_tokens(child):
+                delattr(wrapper, name)
+    names = model.state_dict().keys()
+    model.all_tied_weights_keys = {name: to for name, to in model.all_tied_weights_keys.items() if name in names}
+
+
+def _embeds_tokens(module: nn.Module) -> bool:
+    """As in Gemma 3n, which looks up some token ids in tables beside the text model's."""
+    return not isinstance(module, PreTrainedModel) and any(isinstance(part, nn.Embedding) for part in module.children())

@@ -1,0 +1,133 @@
+"""New LoRA adapters to train, on linear layers and on fused experts."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import _grouped_mm
+
+from posttrain.models.architecture import is_multimodal
+from posttrain.quant.experts import run_experts
+from posttrain.quant.selection import is_experts
+
+# Their fused kernels read this layer's weight without calling it, so peft refuses to adapt it.
+_STATE_SPACE_MODELS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+_STATE_SPACE_OUTPUT = "out_proj"
+# What checkpoints call the matrices that transformers joins into each of the experts' weights.
+_EXPERT_MATRICES = {
+    "gate_up_proj": ({"gate_proj", "up_proj"}, {"w1", "w3"}),
+    "down_proj": ({"w2"},),
+}
+_RANK_MULTIPLE = 8  # grouped matmuls need rows of a multiple of 16 bytes
+
+
+def import_peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise ValueError("adapters need peft; install posttrain with its lora extra") from error
+    return peft
+
+
+def add_lora(model: Any, rank: int, targets: Sequence[str], seed: int) -> Any:
+    """In place, with alpha equal to twice the rank. Returns peft's wrapper, which can save and merge the adapters.
+
+    Without `targets`, every linear layer but the head gets one, and so does every expert.
+    """
+    peft = import_peft()
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=list(targets) or "all-linear",
+        exclude_modules=None if targets else _unfit_layers(model) or None,
+        target_parameters=_expert_weights(model, set(targets)) or None,
+    )
+    with torch.random.fork_rng([]):  # peft draws on the CPU
+        torch.default_generator.manual_seed(seed)
+        wrapped = peft.get_peft_model(model, config)
+    if is_multimodal(model.config):  # short names would also match the towers, once the adapter is on the whole model
+        wrapped.active_peft_config.target_modules = set(wrapped.base_model.targeted_module_names)
+    keep_experts_low_rank(model)
+    return wrapped
+
+
+def keep_experts_low_rank(model: Any) -> None:
+    """peft would add the update to all experts' weights in every pass, and keep that copy for the backward pass."""
+    for module in model.modules():
+        if hasattr(module, "parameter_name") and is_experts(module.get_base_layer()):
+            vars(module)["forward"] = partial(_experts_forward, module)
+
+
+def _unfit_layers(model: Any) -> list[str]:
+    """Linear layers whose output is not their weight times their input: some routers, and grouped projections."""
+    is_state_space = model.config.model_type in _STATE_SPACE_MODELS
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear)
+        if not _is_plain_linear(module) or (is_state_space and name.endswith(f".{_STATE_SPACE_OUTPUT}"))
+    ]
+
+
+def _is_plain_linear(layer: nn.Linear) -> bool:
+    if type(layer).forward is nn.Linear.forward:
+        return True
+    weights = {name: tensor.to("meta") for name, tensor in layer.state_dict().items()}
+    try:
+        output = torch.func.functional_call(layer, weights, weights["weight"].new_empty(1, layer.in_features))
+    except RuntimeError:
+        return False
+    return isinstance(output, Tensor) and output.shape == (1, layer.out_features)
+
+
+def _expert_weights(model: nn.Module, targets: set[str]) -> list[str]:
+    """The full names of the stacks of experts' matrices that `targets` names; without any targets, all."""
+
+    def is_named(module_name: str, attribute: str) -> bool:
+        names = (f".{module_name}", f".{module_name}.{attribute}")
+        by_matrices = any(matrices <= targets for matrices in _EXPERT_MATRICES.get(attribute, ()))
+        return by_matrices or any(name.endswith(f".{target}") for name in names for target in targets)
+
+    return [
+        f"{name}.{attribute}"
+        for name, module in model.named_modules()
+        if "Expert" in type(module).__name__
+        for attribute, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3 and (not targets or is_named(name, attribute))
+    ]
+
+
+def _experts_forward(outer: Any, hidden: Tensor, *routing: Tensor, **named_routing: Tensor) -> Tensor:
+    """`outer` is the first of peft's nested wrappers, each of which adapts one weight."""
+    if outer.merged or outer.disable_adapters or named_routing:
+        return type(outer).forward(outer, hidden, *routing, **named_routing)
+    wrappers = {module.parameter_name: module for module in outer.modules() if hasattr(module, "parameter_name")}
+    experts, device = outer.get_base_layer(), hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else experts.down_proj.dtype
+
+    def matmul(name: str, inputs: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
+        weight = getattr(experts, name).to(dtype)
+        outputs = _grouped_mm(inputs, weight if experts.is_transposed else weight.mT, ends)
+        if name in wrappers:
+            down, up, scaling = _factors(wrappers[name], len(weight), dtype)
+            outputs = outputs.add(_grouped_mm(_grouped_mm(inputs, down.mT, ends), up, ends), alpha=scaling)
+        if bias is not None:
+            rows = torch.arange(len(inputs), device=ends.device, dtype=ends.dtype)
+            outputs = outputs + bias.to(dtype)[torch.searchsorted(ends, rows, right=True)]
+        return outputs
+
+    return run_experts(experts, len(experts.down_proj), matmul, hidden, *routing)
+
+
+def _factors(wrapper: Any, experts: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:
+    """[E, rank, in] and [E, rank, out], from peft's [E * rank, in] and [out, rank * E]."""
+    (adapter,) = wrapper.active_adapters
+    down = wrapper.lora_A[adapter].weight.unflatten(0, (experts, -1))
+    up = wrapper.lora_B[adapter].weight.unflatten(1, (-1, experts)).permute(2, 1, 0)
+    if not wrapper.get_base_layer().is_transposed and not getattr(wrapper, "_did_swap_in_out_features", False):
+        down, up = up, down  # older releases of peft take every stack for [E, in, out]
+    padding = (0, 0, 0, -down.shape[1] % _RANK_MULTIPLE)
+    down, up = (nn.functional.pad(factor.to(dtype), padding).contiguous() for factor in (down, up))
+    return down, up, wrapper.scaling[adapter]
