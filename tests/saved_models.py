@@ -4,6 +4,7 @@ import json
 import string
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -42,6 +43,14 @@ def save_tiny(folder, architecture="llama", seed=0, tokenizer=None, shard_size="
     model.save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or tiny_tokenizer()).save_pretrained(folder)
     return folder
+
+
+def load_as_published(folder, **options):
+    """With the class that the config names, which must find all that it needs and nothing else."""
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values()), report
+    return model.eval()
 
 
 def edit_json(path, edit):

@@ -66,7 +66,7 @@ class Merger:
         self._replacements: dict[str, Tensor] = {}
         self._layers: dict[str, Any] = {}
         for name, module in model.named_modules(remove_duplicate=False):
-            if hasattr(module, "merged_adapters"):
+            if "base_layer" in module._modules:
                 self._layers[_bare(f"{name}.{getattr(module, 'parameter_name', 'weight')}")] = module
             for attribute, tensor in (module._parameters | module._buffers).items():
                 if (module, attribute) in wrapped.supplied and "original_module" not in name:

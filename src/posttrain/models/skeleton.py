@@ -129,6 +129,8 @@ class Skeleton:
             self.attach(part, (placeholder(template, self._device) for template in part.templates.values()))
             # Made once: small objects that outlive the activations around them would keep the heap from shrinking.
             self._detached[part] = [getattr(*self._slots[name]) for name in part.templates]
+        for slot in self.overridden:
+            put(*slot, placeholder(getattr(*slot), self._device))
         speed_up_linears(self.model)
         speed_up_norms(self.model)
 

@@ -23,7 +23,7 @@ class Rule(NamedTuple):
 
 
 def dense_rules(model: Any, stored: Mapping[str, Tensor]) -> Iterator[Rule]:
-    """The renamings and merges that `from_pretrained` would apply. `stored` holds meta tensors."""
+    """The renamings and merges that `from_pretrained` would apply. The model and `stored` are on the meta device."""
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -38,6 +38,8 @@ def dense_rules(model: Any, stored: Mapping[str, Tensor]) -> Iterator[Rule]:
         elif target in expected and pattern is not None:
             merges.setdefault(target, {})[key] = pattern
 
+    if merges:  # some conversions look at the model's tensors, which adapters may have wrapped by then
+        model = deepcopy(model)
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     for target, patterns in merges.items():
         converter = by_pattern[next(iter(patterns.values()))]
