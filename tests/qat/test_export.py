@@ -6,15 +6,15 @@ from importlib.util import find_spec
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, Mxfp4Config, conversion_mapping
+from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from posttrain.models.packed_loading import load_mxfp4
-from posttrain.quant import PackedExperts, enable_qat, export, export_mxfp4, packed_copy
+from posttrain.quant import PackedExperts, enable_qat, export_mxfp4, packed_copy, shards
 from tests.qat.oracle import assert_close, assert_equal, dense_state, logits, rounded_model
 from tests.tiny_models import MOE_ARCHITECTURES, tiny_model
 
 
-def from_pretrained(folder, dtype=torch.float32, unexpected=()):
+def from_pretrained(folder, dtype=torch.float32):
     """With transformers alone."""
     config = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
     if config.get("quant_method") == "compressed-tensors" and not (find_spec("compressed_tensors") or os.getenv("CI")):
@@ -23,7 +23,6 @@ def from_pretrained(folder, dtype=torch.float32, unexpected=()):
     if config.get("quant_method") == "fp8":
         edit_config(folder, lambda config: config["quantization_config"].update(dequantize=True))  # also on a GPU
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
-    assert all(key.endswith(unexpected) for key in report.pop("unexpected_keys"))
     assert not any(report.values()), report
     return model
 
@@ -70,17 +69,16 @@ def test_transformers_fails_on_packed_granite_and_loads_it_dense(tmp_path):
     expected = exported("granitemoe", tmp_path, layout="dense")
     assert_equal(from_pretrained(tmp_path).state_dict(), expected.state_dict())
     exported("granitemoe", tmp_path)
-    with pytest.raises(RuntimeError, match="mismatch"):
+    with pytest.raises(ValueError, match="cannot join these packed experts"):
         from_pretrained(tmp_path)
 
 
-def test_transformers_loads_packed_granite_once_it_can_join_the_experts(tmp_path, monkeypatch):
-    expected = exported("granitemoe", tmp_path)
-    lookup = conversion_mapping.get_checkpoint_conversion_mapping
-    mapping = [lookup("granitemoe")[-1], *lookup("mixtral")[1:]]
-    monkeypatch.setitem(conversion_mapping._checkpoint_conversion_mapping_cache, "granitemoe", mapping)
-    loaded = from_pretrained(tmp_path, unexpected=("input_linear.weight", "output_linear.weight"))
-    assert_equal(widened(loaded.state_dict()), expected.state_dict())
+def test_part_of_a_group_that_engines_join_is_stored_dense(tmp_path):
+    expected = exported("llama", tmp_path, ["q_proj", "gate_proj", "up_proj", "layers.1.*.k_proj", "layers.1.*.v_proj"])
+    stored = load_file(tmp_path / "model.safetensors")
+    packed = {key.removeprefix("model.layers.").partition("_proj")[0] for key in stored if key.endswith("_packed")}
+    assert packed == {*(f"{n}.mlp.{m}" for n in "01" for m in ("gate", "up")), *(f"1.self_attn.{m}" for m in "qkv")}
+    assert_equal(dense_state(load_mxfp4(tmp_path, torch.float32)), expected.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -97,7 +95,7 @@ def test_transformers_loads_packed_granite_once_it_can_join_the_experts(tmp_path
         (
             "granitemoe",
             {
-                "model.layers.0.block_sparse_moe.experts.0.w2.weight_packed": (torch.uint8, [64, 48]),
+                "model.layers.0.block_sparse_moe.experts.0.down_proj.weight_packed": (torch.uint8, [64, 48]),
                 "model.layers.0.block_sparse_moe.router.layer.weight": (torch.float32, [4, 64]),
             },
         ),
@@ -218,7 +216,7 @@ def test_replaces_an_earlier_export_but_no_other_weights(tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError("no space left")
 
-    monkeypatch.setattr(export, "save_file", full_disk)
+    monkeypatch.setattr(shards, "save_file", full_disk)
     with pytest.raises(OSError, match="no space"):
         exported("qwen3_moe", folder)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == files

@@ -1,27 +1,120 @@
 """Writes a transformers model as an MXFP4 checkpoint whose weights are those that training and rollouts used."""
 
-import json
 import os
 import tempfile
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from posttrain.quant.layouts import Layout, Writer, native_layout
+from posttrain.quant import layouts
+from posttrain.quant.layouts import Layout
 from posttrain.quant.selection import input_dim, is_experts, join, named_modules, own_class, unwrapped
+from posttrain.quant.shards import INDEX, write_shards
 from posttrain.quant.weights import Dense, Quantized, is_sharded, list_weights
 
 _VERSION_KEY = "posttrain_mxfp4_version"
-_METADATA = {"format": "pt", _VERSION_KEY: "1"}
-_INDEX = "model.safetensors.index.json"
+# transformers stops at a name that is no file's, and quotes it. It would otherwise leave the experts random.
+_NOT_FOR_TRANSFORMERS = {
+    "transformers_weights": "transformers cannot join these packed experts; use load_mxfp4 or vLLM"
+}
+
+
+class WeightGroup(NamedTuple):
+    """`convert` turns the tensors that a model calls `names` into those that a dense checkpoint calls `keys`."""
+
+    names: tuple[str, ...]
+    keys: tuple[str, ...]
+    convert: Callable[[list[Tensor]], list[Tensor]]
+    dtype: torch.dtype  # in which they are stored, unless they are packed
+
+
+class WeightWriter:
+    """Gives a model's weights as a layout stores them, a group at a time. `bare` is the model without its weights."""
+
+    def __init__(
+        self, bare: Any, weights: Mapping[str, Dense | Quantized], groups: Sequence[WeightGroup], layout: Layout
+    ) -> None:
+        self._bare, self._weights, self._groups, self._layout = bare, weights, groups, layout
+        alone = {group.names[0]: group.keys for group in groups if len(group.names) == 1}
+        quantized = {name: keys for name, keys in alone.items() if isinstance(weights[name], Quantized)}
+        self.packed = layouts.packable(layout, quantized, bare.state_dict())
+        for module_name, module in named_modules(bare):
+            if layout == "dense" or not is_experts(module):
+                continue
+            if (name := join(module_name, "down_proj")) not in self.packed:
+                raise ValueError(
+                    f"readers of the {layout} layout expect all experts to be packed, and {module_name} is not "
+                    "quantized; enable QAT on it, or pass layout='dense'"
+                )
+            if layout != "gpt-oss":
+                layouts.expert_spelling(name, quantized[name][0])
+
+    def config_entries(self, other_matrices: Iterable[str] = ()) -> dict[str, Any]:
+        """What declares the layout. `other_matrices` are unpacked ones that the model lacks or calls otherwise."""
+        # Engines build routers as linear layers too, so every dense matrix is listed, in both spellings.
+        names = linear_weights(self._bare) - self.packed
+        keys = (key for group in self._groups if names.issuperset(group.names) for key in group.keys)
+        dense = {*names, *(layouts.stored_key(self._layout, key) for key in keys), *other_matrices}
+        entries = layouts.config_entries(self._layout, self._bare.config, dense)
+        has_experts = self._layout == "compressed-tensors" and any(map(is_experts, self._bare.modules()))
+        return entries | _NOT_FOR_TRANSFORMERS if has_experts and not _joins_experts(self._bare) else entries
+
+    @contextmanager
+    def tensors(self) -> Iterator[Iterator[tuple[str, Tensor]]]:
+        """Every rank of a sharded model must enter. Only the one that writes iterates, and it may stop early."""
+        gathered = ([self._read(name, group.dtype) for name in group.names] for group in self._groups)
+        try:
+            yield self._stored(gathered)
+        finally:
+            deque(gathered, maxlen=0)
+
+    def _read(self, name: str, dtype: torch.dtype) -> Any:
+        weight = self._weights[name]
+        if isinstance(weight, Dense):
+            return weight.read().to(dtype)
+        if name in self.packed:
+            return weight.read()
+        return weight.read().dequantize(dtype).movedim(-1, input_dim(weight.module))
+
+    def _stored(self, gathered: Iterator[list[Any]]) -> Iterator[tuple[str, Tensor]]:
+        for group in self._groups:
+            for key, tensor in self._converted(group, next(gathered)):
+                yield layouts.stored_key(self._layout, key), tensor
+            del tensor  # before the next group arrives
+
+    def _converted(self, group: WeightGroup, values: list[Any]) -> Iterable[tuple[str, Tensor]]:
+        if group.names[0] in self.packed:
+            return layouts.packed_tensors(self._layout, group.names[0], group.keys[0], values[0])
+        return zip(group.keys, group.convert(values), strict=True)
+
+
+def linear_weights(model: Any) -> set[str]:
+    return {
+        name
+        for name, tensor in model.state_dict().items()
+        if name.endswith(".weight") and tensor.ndim == 2
+        if not isinstance(model.get_submodule(name.removesuffix(".weight")), nn.Embedding)
+    }
+
+
+def _joins_experts(model: Any) -> bool:
+    """Whether transformers reads the architecture's experts one by one."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import MergeModulelist
+
+    steps = get_model_conversion_mapping(model)
+    return any(
+        isinstance(operation, MergeModulelist) for step in steps for operation in getattr(step, "operations", ())
+    )
 
 
 def export_mxfp4(
@@ -40,37 +133,37 @@ def export_mxfp4(
     If the model is sharded, every rank must make the call; rank 0 writes.
     """
     model = _transformers_model(model)
-    if layout not in (None, "dense", native := native_layout(model.config)):
+    if layout not in (None, "dense", native := layouts.native_layout(model.config)):
         raise ValueError(f"layout must be {native!r} or 'dense' for this architecture, got {layout!r}")
     weights = list_weights(model, dtype)
     dtype = dtype or _usual_dtype(weights)
     config = deepcopy(model.config)
-    for key in ("quantization_config", "expert_dtype"):  # of the checkpoint that the model came from
+    for key in (
+        "quantization_config",
+        "expert_dtype",
+        "mxfp4_layout",
+        "transformers_weights",
+    ):  # of the checkpoint that the model came from
         vars(config).pop(key, None)
     with torch.device("meta"):
         twin: Any = own_class(model)(deepcopy(config))
     _check_plain(twin, weights)
 
-    writer = Writer(twin, layout or native)
-    packed = {name for name, weight in weights.items() if isinstance(weight, Quantized) and writer.can_pack(name)}
-    if writer.layout != "dense":
-        _check_experts(twin, packed, writer.layout)
-    config.update({"dtype": dtype, "architectures": [type(twin).__name__], **writer.config_entries(packed)})
-    descriptions = [config, *([model.generation_config] if model.can_generate() else [])]
+    writer = WeightWriter(twin, weights, list(_default_groups(twin, weights, dtype)), layout or native)
+    config.update({"dtype": dtype, "architectures": [type(twin).__name__], **writer.config_entries()})
+    generation = model.generation_config if model.can_generate() else None
 
-    tensors = _stored_tensors(writer, weights, packed, dtype)
     sharded = next(filter(is_sharded, model.parameters()), None)
-    if sharded is None:
-        _write(Path(folder), descriptions, tensors, max_shard_bytes)
-        return
-    failed = torch.tensor(int(dist.get_rank() == 0), device=sharded.device_mesh.device_type)
+    writes = sharded is None or dist.get_rank() == 0
+    failed = torch.tensor(int(writes), device="cpu" if sharded is None else sharded.device_mesh.device_type)
     try:
-        if dist.get_rank() == 0:
-            _write(Path(folder), descriptions, tensors, max_shard_bytes)
-            failed.zero_()
+        with writer.tensors() as tensors:
+            if writes:
+                _write(Path(folder), config, generation, tensors, max_shard_bytes)
+                failed.zero_()
     finally:
-        deque(tensors, maxlen=0)  # every rank takes part in every gather, even after a failure to write
-        dist.broadcast(failed, src=0)
+        if sharded is not None:
+            dist.broadcast(failed, src=0)
     if failed:
         raise ValueError(f"rank 0 could not export to {folder}; its error says why")
 
@@ -98,31 +191,35 @@ def _check_plain(twin: Any, weights: Mapping[str, Dense | Quantized]) -> None:
         raise ValueError(f"cannot export: the model and the one that its config describes differ in {min(odd)}")
 
 
-def _check_experts(twin: Any, packed: set[str], layout: str) -> None:
-    for name, module in named_modules(twin):
-        if is_experts(module) and join(name, "down_proj") not in packed:
-            raise ValueError(
-                f"readers of the {layout} layout expect all experts to be packed, and {name} is not quantized; "
-                "enable QAT on it, or pass layout='dense'"
-            )
+def _default_groups(twin: Any, weights: Mapping[str, Dense | Quantized], dtype: torch.dtype) -> Iterator[WeightGroup]:
+    """As `save_pretrained` stores a fresh model. A loaded one would undo its loading, and quantize itself again."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
+
+    # What transformers would otherwise work out from all the modules, again for each group.
+    conversions = get_model_conversion_mapping(twin, add_legacy=False)
+    twin._weight_conversions = [step for step in conversions if not isinstance(step, PrefixChange)]
+    reverses = [step.reverse_transform() for step in conversions[::-1] if isinstance(step, WeightConverter)]
+    joined: dict[str, list[str]] = {}  # a checkpoint may join several of a model's tensors into one
+    for name in weights:
+        matches = (reverse.rename_source_key(name) for reverse in reverses)
+        joined.setdefault(next((key for key, pattern in matches if pattern), name), []).append(name)
+
+    def revert(names: list[str], tensors: list[Tensor]) -> dict[str, Tensor]:
+        return revert_weight_conversion(twin, dict(zip(names, tensors, strict=True)))
+
+    def convert(names: list[str], tensors: list[Tensor]) -> list[Tensor]:
+        return list(revert(names, tensors).values())
+
+    shapes = twin.state_dict()
+    for names in joined.values():
+        first, keys = weights[names[0]], tuple(revert(names, [shapes[name] for name in names]))
+        yield WeightGroup(
+            tuple(names), keys, partial(convert, names), first.dtype if isinstance(first, Dense) else dtype
+        )
 
 
-def _stored_tensors(
-    writer: Writer, weights: Mapping[str, Dense | Quantized], packed: set[str], dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    dense = {}
-    for name, weight in weights.items():
-        if isinstance(weight, Dense):
-            dense[name] = weight.read().cpu()
-        elif name in packed:
-            yield from writer.packed(name, weight.read().to("cpu"))
-        else:
-            dense[name] = weight.read().dequantize(dtype).movedim(-1, input_dim(weight.module)).cpu()
-    # All at once, because a checkpoint may join several of a model's tensors into one.
-    yield from writer.dense(dense).items()
-
-
-def _write(folder: Path, descriptions: list[Any], tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
+def _write(folder: Path, config: Any, generation: Any, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
     """The folder's content changes only when every file is complete."""
     folder = folder.expanduser()
     if folder.exists() and not folder.is_dir():
@@ -134,11 +231,12 @@ def _write(folder: Path, descriptions: list[Any], tensors: Iterable[tuple[str, T
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as temporary:
         stage = Path(temporary)
-        for description in descriptions:
-            description.save_pretrained(stage)
-        _write_shards(stage, tensors, shard_bytes)
+        config.to_json_file(stage / "config.json")  # `save_pretrained` would drop transformers_weights
+        if generation is not None:
+            generation.save_pretrained(stage)
+        write_shards(stage, tensors, shard_bytes, **{_VERSION_KEY: "1"})
         # Without a config, a folder that a crash leaves half replaced cannot be loaded by mistake.
-        for path in (folder / "config.json", folder / _INDEX, *earlier):
+        for path in (folder / "config.json", folder / INDEX, *earlier):
             path.unlink(missing_ok=True)
         for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
             path.replace(folder / path.name)
@@ -150,32 +248,3 @@ def _is_export(path: Path) -> bool:
             return _VERSION_KEY in (file.metadata() or {})
     except SafetensorError:
         return False
-
-
-def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
-    contents, total = [], 0
-    for number, shard in enumerate(_shards(tensors, shard_bytes)):
-        save_file(shard, folder / str(number), _METADATA)
-        contents.append(list(shard))
-        total += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
-    if len(contents) == 1:
-        (folder / "0").rename(folder / "model.safetensors")
-        return
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(contents):
-        path = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(contents):05}.safetensors")
-        weight_map |= dict.fromkeys(names, path.name)
-    (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2))
-
-
-def _shards(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > shard_bytes:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor.clone(memory_format=torch.contiguous_format)  # safetensors refuses shared memory
-        size += tensor.nbytes
-    yield shard

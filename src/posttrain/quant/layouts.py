@@ -1,11 +1,11 @@
 """The three checkpoint layouts that serving engines read, and a dense one: tensor names, dtypes and config entries."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from posttrain.quant.mxfp4 import MXFP4Tensor
 from posttrain_kernels.mxfp4_format import FP8_BLOCK, TILE
@@ -24,6 +24,15 @@ PROJECTIONS = (
     {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)},
     {"gate_up_proj": ("w1", "w3"), "up_proj": ("w1",), "down_proj": ("w2",)},
 )
+# Linear layers that engines join into one, so that all of a group are packed or none.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 # transformers' way back to DeepSeek's names stops short of those in the released checkpoints.
 _DEEPSEEK_NAMES = (
     (r"^model\.", ""),
@@ -38,86 +47,77 @@ def native_layout(config: Any) -> Layout:
     return own.get(config.model_type, "compressed-tensors")
 
 
-class Writer:
-    """Names a model's tensors in a layout. `twin` is the same architecture, fresh and on the meta device.
+def stored_key(layout: Layout, key: str) -> str:
+    """The layout's spelling of a key of a dense checkpoint."""
+    if layout == "deepseek-v4":
+        for pattern, replacement in _DEEPSEEK_NAMES:
+            key = re.sub(pattern, replacement, key)
+    return key
 
-    A model that was loaded remembers how, and would undo that instead: a dequantized one would be quantized again.
-    """
 
-    def __init__(self, twin: Any, layout: Layout) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import PrefixChange
+def packable(layout: Layout, quantized: Mapping[str, Sequence[str]], shapes: Mapping[str, Tensor]) -> set[str]:
+    """Those weights that readers of the layout take packed. `quantized` gives each one's keys in a dense checkpoint."""
+    if layout == "dense":
+        return set()
+    experts = {name for name in quantized if shapes[name].ndim == 3}
+    if layout != "compressed-tensors":
+        return experts
+    linears = {name for name, keys in quantized.items() if name not in experts and len(keys) == 1}
+    return experts | {name for name in linears if fused_with(name, shapes) <= linears}
 
-        # What transformers would otherwise work out from all the modules, again for each weight that we name.
-        conversions = get_model_conversion_mapping(twin, add_legacy=False)
-        twin._weight_conversions = [each for each in conversions if not isinstance(each, PrefixChange)]
-        self._twin, self.layout = twin, layout
-        self._shapes = twin.state_dict()
 
-    def dense(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        from transformers.core_model_loading import revert_weight_conversion
+def must_pack(layout: Layout, key: str) -> bool:
+    """Whether it is one expert's matrix, in a layout whose config has one format for all experts."""
+    return layout == "deepseek-v4" and bool(re.search(r"\.experts\.\d+\.w[123]\.weight$", key))
 
-        stored = revert_weight_conversion(self._twin, dict(tensors))
-        if self.layout == "deepseek-v4":
-            for pattern, replacement in _DEEPSEEK_NAMES:
-                stored = {re.sub(pattern, replacement, name): tensor for name, tensor in stored.items()}
-        return stored
 
-    def can_pack(self, name: str) -> bool:
-        """Whether readers of the layout take this weight packed."""
-        if self._shapes[name].ndim == 3:
-            return self.layout != "dense"
-        return self.layout == "compressed-tensors" and len(self._stored_names(name)) == 1
+def fused_with(name: str, names: Container[str]) -> set[str]:
+    """The weights that engines join with this one into one matrix."""
+    parent, _, module = name.removesuffix(".weight").rpartition(".")
+    siblings = {f"{parent}.{sibling}.weight" for group in _FUSED if module in group for sibling in group}
+    return {sibling for sibling in siblings if sibling in names}
 
-    def packed(self, name: str, weight: MXFP4Tensor) -> Iterator[tuple[str, Tensor]]:
-        for stem, codes, scales in self._matrices(name, weight):
-            if self.layout == "gpt-oss":
-                codes = codes.unflatten(-1, (-1, TILE // 2))
-            elif self.layout == "deepseek-v4":
-                codes, scales = codes.view(torch.int8), scales.view(torch.float8_e8m0fnu)
-            yield from zip((stem + suffix for suffix in SUFFIXES[self.layout]), (codes, scales), strict=True)
-        if weight.codes.ndim == 3 and self._is_granite(name):
-            # transformers cannot join Granite's experts. An empty tensor makes it fail instead of leaving them random.
-            yield self._stored_names(name)[0], torch.empty(0)
 
-    def config_entries(self, packed: set[str]) -> dict[str, Any]:
-        """What config.json must say, given the names of the packed weights."""
-        # Engines build routers as linear layers too, so every dense matrix is listed, in both spellings.
-        matrices = {
-            name: tensor
-            for name, tensor in self._shapes.items()
-            if name.endswith(".weight") and tensor.ndim == 2 and name not in packed
-            if not isinstance(self._twin.get_submodule(name.removesuffix(".weight")), nn.Embedding)
-        }
-        dense = sorted({name.removesuffix(".weight") for name in (*matrices, *self.dense(matrices))})
-        if self.layout == "compressed-tensors":
-            return {"quantization_config": _compressed_tensors_config(dense)}
-        if self.layout == "gpt-oss":
-            kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-            return {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": kept}}
-        return _deepseek_config(self._twin.config, dense) if self.layout == "deepseek-v4" else {}
+def packed_tensors(layout: Layout, name: str, key: str, weight: MXFP4Tensor) -> Iterator[tuple[str, Tensor]]:
+    """`key` is the weight's first in a dense checkpoint."""
+    if layout == "gpt-oss" or weight.codes.ndim == 2:
+        matrices: Iterable[tuple[str, Tensor, Tensor]] = [(key.removesuffix(".weight"), weight.codes, weight.scales)]
+    else:
+        matrices = _expert_matrices(name, key, weight)
+    for stem, codes, scales in matrices:
+        if layout == "gpt-oss":
+            codes = codes.unflatten(-1, (-1, TILE // 2))
+        elif layout == "deepseek-v4":
+            codes, scales = codes.view(torch.int8), scales.view(torch.float8_e8m0fnu)
+        yield from zip((stem + suffix for suffix in SUFFIXES[layout]), (codes, scales), strict=True)
 
-    def _stored_names(self, name: str) -> list[str]:
-        return list(self.dense({name: self._shapes[name]}))
 
-    def _is_granite(self, name: str) -> bool:
-        return self._stored_names(name)[0].endswith((".input_linear.weight", ".output_linear.weight"))
+def expert_spelling(name: str, key: str) -> tuple[str, tuple[str, ...]]:
+    """The module under which engines seek these experts one by one, and the names of each expert's matrices."""
+    attribute = name.rpartition(".")[2]
+    if match := re.fullmatch(r"(.+\.experts)\.0\.(?:(w[123])|(?:gate|up|down)_proj)\.weight", key):
+        return match[1], PROJECTIONS[bool(match[2])][attribute]
+    if match := re.fullmatch(rf"(.+)\.(?:experts\.{attribute}|(?:input|output)_linear\.weight)", key):
+        return f"{match[1]}.experts", PROJECTIONS[0][attribute]
+    raise ValueError(f"no serving engine has a known packed layout for {name}, which is stored as {key}")
 
-    def _matrices(self, name: str, weight: MXFP4Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
-        if self.layout == "gpt-oss" or weight.codes.ndim == 2:
-            yield self._stored_names(name)[0].removesuffix(".weight"), weight.codes, weight.scales
-            return
-        module, _, attribute = name.rpartition(".")
-        stored = self._stored_names(f"{module}.down_proj")[0]
-        if match := re.fullmatch(r"(.+)\.0\.(down_proj|w2)\.weight", stored):
-            module, projections = match[1], PROJECTIONS[match[2] == "w2"][attribute]
-        elif self._is_granite(name):
-            projections = PROJECTIONS[1][attribute]
-        else:
-            raise ValueError(f"no serving engine has a known packed layout for {name}; pass layout='dense'")
-        for expert, (codes, scales) in enumerate(zip(weight.codes, weight.scales, strict=True)):
-            stems = (f"{module}.{expert}.{projection}" for projection in projections)
-            yield from zip(stems, codes.chunk(len(projections)), scales.chunk(len(projections)), strict=True)
+
+def config_entries(layout: Layout, config: Any, dense: Iterable[str]) -> dict[str, Any]:
+    """What config.json must say. `dense` are the keys of the unpacked matrices, in each spelling that readers use."""
+    modules = sorted({key.removesuffix(".weight") for key in dense})
+    if layout == "compressed-tensors":
+        return {"quantization_config": _compressed_tensors_config(modules)}
+    if layout == "gpt-oss":
+        kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+        return {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": kept}}
+    return _deepseek_config(config, modules) if layout == "deepseek-v4" else {}
+
+
+def _expert_matrices(name: str, key: str, weight: MXFP4Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
+    module, projections = expert_spelling(name, key)
+    for expert, (codes, scales) in enumerate(zip(weight.codes, weight.scales, strict=True)):
+        stems = (f"{module}.{expert}.{projection}" for projection in projections)
+        yield from zip(stems, codes.chunk(len(projections)), scales.chunk(len(projections)), strict=True)
 
 
 def _compressed_tensors_config(dense: list[str]) -> dict[str, Any]:
@@ -143,6 +143,7 @@ def _compressed_tensors_config(dense: list[str]) -> dict[str, Any]:
 def _deepseek_config(config: Any, dense: list[str]) -> dict[str, Any]:
     return {
         "expert_dtype": "fp4",
+        "topk_method": "noaux_tc",  # without it, vLLM's routers have no place for their biases
         # DeepSeek's own spellings of what transformers keeps as layer_types and mlp_layer_types
         "compress_ratios": [config.compress_rates.get(kind, 0) for kind in config.layer_types],
         "num_hash_layers": config.mlp_layer_types.count("hash_moe"),

@@ -10,8 +10,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +30,8 @@ Sampled = list[tuple[int, float]]  # token ids with their log-probabilities
 
 _STEP_WAIT = 0.05  # seconds; how long a preemption may go unnoticed while the servers are silent
 _CONNECT_TIMEOUT = 10.0
+_MOST_BIASES = 1024  # vLLM's limit for a request
+_LOWEST_BIAS = -100.0
 
 
 class Burst(NamedTuple):
@@ -44,6 +47,7 @@ class _Job:
     request: Request
     generated: list[int]  # belongs to the loop's thread, and runs ahead of what `step` has returned
     finished: bool = False
+    redraws: int = 0  # of padding ids
     task: Future[None] | None = None
 
 
@@ -70,6 +74,7 @@ class ServerEngine(ABC):
     double. A server may be silent for `timeout` seconds. `max_in_flight` is the number of requests for each replica.
     `exact_logprobs=False` allows settings for which the server reports another distribution than it samples.
     `keep_support` and `keep_routing` are as in `LocalEngine`; the second needs `model`, one of the served architecture.
+    `padding_ids` are the rows of the model's head that stand for no token. None of them is ever returned.
     """
 
     _default_in_flight = 256
@@ -88,6 +93,7 @@ class ServerEngine(ABC):
         keep_support: int | None = None,
         keep_routing: bool = False,
         model: Any = None,
+        padding_ids: range = range(0),
     ) -> None:
         self._urls = [url.rstrip("/") for url in ([urls] if isinstance(urls, str) else urls)]
         if not self._urls or not all(url.startswith(("http://", "https://")) for url in self._urls):
@@ -99,6 +105,9 @@ class ServerEngine(ABC):
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._max_in_flight, self._retries, self._backoff, self._timeout = max_in_flight, retries, backoff, timeout
         self._exact_logprobs, self._keeping = exact_logprobs, Keeping(keep_support, keep_routing, model)
+        self._padding_ids = padding_ids
+        bias = {str(token): _LOWEST_BIAS for token in padding_ids[:_MOST_BIASES]}
+        self._without_padding = {"logit_bias": bias} if bias else {}  # a sampling setting of vLLM and SGLang
         self._jobs: dict[str, _Job] = {}
         self._arrived: queue.SimpleQueue[_Delivery] = queue.SimpleQueue()
         self._held: deque[_Delivery] = deque()
@@ -112,12 +121,16 @@ class ServerEngine(ABC):
     def _sample(self, connection: Connection, request: Request, generated: list[int]) -> AsyncGenerator[Burst, None]:
         """The tokens after `generated`, with none left out. It may end early, or run past a stop id."""
 
-    def check(self, request: Request) -> None:
-        self._keeping.check(request)
+    def abilities(self) -> Abilities:
+        """What one of the replicas says of itself."""
         if self._abilities is None:
             self._start()
             self._abilities = self._wait(self._replicas.retry(self._prepare))
-        self._check_against(self._abilities, request)
+        return self._abilities
+
+    def check(self, request: Request) -> None:
+        self._keeping.check(request)
+        self._check_against(self.abilities(), request)
 
     def submit(self, request: Request, generated: Sequence[int] = ()) -> None:
         job = self._jobs[request.id] = _Job(request, list(generated))
@@ -183,6 +196,11 @@ class ServerEngine(ABC):
                 f"request {request.id!r} does not fit the server's context of {abilities.context} tokens: it has "
                 f"{len(request.prompt_ids)} prompt tokens and up to {request.max_new_tokens} new ones"
             )
+        if abilities.needs_top_k and not (request.top_k and request.temperature):
+            raise ValueError(
+                f"request {request.id!r}: a server that was started with --return-sampling-mask takes only requests "
+                "with a top_k and a temperature above 0; start it without that flag"
+            )
         if not self._exact_logprobs or not request.temperature:
             return
         for setting, is_used, is_reported in (
@@ -246,15 +264,30 @@ class ServerEngine(ABC):
     async def _attempt(self, job: _Job, replica: Replica) -> None:
         request, before, url = job.request, len(job.generated), replica.connection.url
         self._check_against(await self._prepare(replica), request)
+        if job.redraws:  # the same seed would draw the same id again
+            request = replace(request, seed=derived_seed(request, -job.redraws))
         async with contextlib.aclosing(self._sample(replica.connection, request, job.generated.copy())) as stream:
             async for burst in stream:
                 if not all(type(token) is int and token >= 0 and math.isfinite(value) for token, value in burst.tokens):
                     raise ServerError(f"{url} sent a bad token or log-probability: {burst.tokens[:8]}")
-                self._deliver(job, burst)
+                kept = self._before_padding(burst)
+                self._deliver(job, kept)
                 if job.finished:
                     return
+                if len(kept.tokens) < len(burst.tokens):
+                    job.redraws += 1
+                    raise ServerError(f"{url} sampled {burst.tokens[len(kept.tokens)][0]}, a padding row of the head")
         if len(job.generated) == before:
             raise ServerError(f"{url} ended a stream without a token")
+
+    def _before_padding(self, burst: Burst) -> Burst:
+        """For the padding ids that a request has no room to rule out. Drawing again gives the right distribution."""
+        padding = self._padding_ids
+        if not padding:
+            return burst
+        tokens = list(takewhile(lambda sampled: sampled[0] not in padding, burst.tokens))
+        masks = burst.masks and [[token for token in mask if token not in padding] for mask in burst.masks]
+        return Burst(tokens, masks, burst.experts)
 
     def _deliver(self, job: _Job, burst: Burst) -> None:
         request, keeping, left = job.request, self._keeping, job.request.max_new_tokens - len(job.generated)

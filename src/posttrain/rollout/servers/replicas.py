@@ -23,6 +23,11 @@ class Abilities:
     context: int  # the most tokens in a prompt and its completion together
     logprobs_after_temperature: bool = True
     logprobs_after_truncation: bool = True
+    needs_top_k: bool = False
+    # What it was started on and with, where it says so.
+    model: str | None = None
+    quantization: str | None = None
+    dtype: str | None = None
 
 
 @dataclass(eq=False)

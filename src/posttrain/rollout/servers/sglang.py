@@ -19,8 +19,13 @@ class SGLangEngine(ReloadingEngine):
     async def _inspect(self, connection: Connection) -> Abilities:
         info = await connection.json("/server_info")
         self._keeping.check_server(connection.url, info)
-        # A little under the model's context: a request that is resumed near its end must still fit as an input.
-        return Abilities(info["max_req_input_len"], logprobs_after_truncation=bool(self._keeping.support))
+        return Abilities(
+            # A little under the model's context: a request that is resumed near its end must still fit as an input.
+            info["max_req_input_len"],
+            logprobs_after_truncation=bool(self._keeping.support),
+            model=info.get("model_path"),
+            dtype=info.get("dtype"),
+        )
 
     async def _sample(
         self, connection: Connection, request: Request, generated: list[int]
@@ -38,6 +43,7 @@ class SGLangEngine(ReloadingEngine):
             "min_new_tokens": 0,
             "stop_token_ids": list(request.stop_ids),
             "ignore_eos": not request.stop_ids,  # it would switch off the stop ids too
+            **self._without_padding,
         }
         body = {
             "input_ids": [*request.prompt_ids, *generated],

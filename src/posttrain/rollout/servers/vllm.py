@@ -33,16 +33,23 @@ class VLLMEngine(ReloadingEngine):
         super().check(request)
 
     async def _inspect(self, connection: Connection) -> Abilities:
-        context = (await connection.json("/v1/models"))["data"][0]["max_model_len"]
+        card = (await connection.json("/v1/models"))["data"][0]
         try:
             config = (await connection.json("/server_info?config_format=json"))["vllm_config"]
-            mode = config["model_config"]["logprobs_mode"]
+            settings = config["model_config"]
             self._keeping.check_server(connection.url, config.get("aux_output_config", {}))
         except Refused:
-            mode = self._logprobs_mode
-        if mode not in ("raw_logprobs", "processed_logprobs"):
+            settings = {"logprobs_mode": self._logprobs_mode}
+        if (mode := settings["logprobs_mode"]) not in ("raw_logprobs", "processed_logprobs"):
             raise ValueError(f"{connection.url} reports {mode}; start it with --logprobs-mode processed_logprobs")
-        return Abilities(context, mode == "processed_logprobs", mode == "processed_logprobs")
+        return Abilities(
+            card["max_model_len"],
+            logprobs_after_temperature=mode == "processed_logprobs",
+            logprobs_after_truncation=mode == "processed_logprobs",
+            needs_top_k=settings.get("return_sampling_mask", False),
+            model=card.get("root"),
+            quantization=settings.get("quantization"),
+        )
 
     async def _sample(
         self, connection: Connection, request: Request, generated: list[int]
@@ -62,6 +69,7 @@ class VLLMEngine(ReloadingEngine):
             "stop_token_ids": list(request.stop_ids),
             "ignore_eos": True,
             "logprobs": 0,
+            **self._without_padding,
         }
         body: dict[str, Any] = {
             "cache_salt": self._label,  # the prefix cache outlives a reload

@@ -1,0 +1,86 @@
+"""The files beside a saved model's weights: the source's own, changed only where training made them untrue."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from posttrain.models.description import Description
+from posttrain.models.quantization import QUANTIZATION_FILES, config_sections
+
+# Copies of the weights in other formats would still hold the untrained model.
+_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".h5", ".msgpack", ".npz", ".ot"}
+_WEIGHTS |= {".gguf", ".onnx", ".onnx_data", ".tflite", ".mlmodel", ".nemo"}
+_RUN_FILES = {"posttrain.json", "run.json", "metrics.jsonl"}
+# `save_pretrained` does not replace these, and loaders would prefer them to what it writes.
+_OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
+
+
+def copy_side_files(source: Description, folder: Path) -> None:
+    """All but weights, hidden files, and subfolders that hold another model or a run."""
+    paths = [PurePosixPath(name) for name in source.weights.file_names()]
+    foreign = {path.parent for path in paths if _is_weights(path) or path.name in _RUN_FILES} - {PurePosixPath()}
+    for path in paths:
+        is_stale = _is_weights(path) or path.name in (*_RUN_FILES, *QUANTIZATION_FILES)
+        if not is_stale and path.parent not in foreign and not any(part.startswith(".") for part in path.parts):
+            (folder / path).parent.mkdir(exist_ok=True)
+            (folder / path).write_bytes(source.weights.read_bytes(str(path)) or b"")
+
+
+def save_tokenizer_if_changed(tokenizer: Any, source: Description, folder: Path) -> None:
+    """Otherwise the source's files stay: saving rewrites them in a form that older libraries may not read."""
+    if source.adapter is None and _traits(tokenizer) == _traits(source.load_tokenizer()):
+        return
+    for name in _OLDER_TOKENIZER_FILES:
+        (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    tokenizer.save_pretrained(folder)
+
+
+def write_config(
+    source: Description, folder: Path, trained: Any, dtype: torch.dtype, untied: bool, entries: Mapping[str, Any]
+) -> None:
+    """`trained` is the model's config, and `entries` declare a quantization."""
+    config, name = source.config_json(), str(dtype).removeprefix("torch.")
+    config.pop("transformers_weights", None)  # it names a file of the source's weights
+    for section in config_sections(config):
+        section.update({key: name for key in ("dtype", "torch_dtype") if section.get(key)})
+    text = config.get("text_config", config)
+    for key in ("vocab_size", "eos_token_id"):  # adding tokens changes these
+        value = getattr(trained.get_text_config(), key, None)
+        if value != getattr(source.config.get_text_config(), key, None):
+            text[key] = value
+            config.update({key: value} if key in config else {})
+    if untied:
+        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+    _write_json(folder / "config.json", config | {"dtype": name, **entries})
+
+
+def write_generation_config(source: Description, folder: Path, end_ids: int | Sequence[int]) -> None:
+    """As JSON, since transformers loads contradictory sampling settings but will not save them."""
+    found = (checkpoint.read_json("generation_config.json") for checkpoint in source.checkpoints)
+    settings = next(filter(None, found), None) or GenerationConfig.from_model_config(source.config).to_diff_dict()
+    if _as_set(settings.get("eos_token_id")) != _as_set(end_ids):
+        settings["eos_token_id"] = end_ids
+    _write_json(folder / "generation_config.json", settings)
+
+
+def _is_weights(path: PurePosixPath) -> bool:
+    return PurePosixPath(path.name.removesuffix(".index.json")).suffix in _WEIGHTS
+
+
+def _traits(tokenizer: Any) -> tuple[Any, ...]:
+    """All that a run or `add-tokens` may change."""
+    return tokenizer.chat_template, tokenizer.eos_token, len(tokenizer)
+
+
+def _as_set(ids: int | Sequence[int] | None) -> set[int]:
+    return {ids} if isinstance(ids, int) else set(ids or ())
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,167 @@
+"""A model's weights in the form of the checkpoint that it came from: the rules that loaded it, run backwards."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.stateless import _reparametrize_module
+
+from posttrain.models.architecture import plain_name, source_model, text_model
+from posttrain.models.description import Description
+from posttrain.models.loading import read_untrained
+from posttrain.models.weight_rules import Rule, dense_rules
+from posttrain.quant import layouts, quantize
+from posttrain.quant.export import WeightGroup, WeightWriter, linear_weights
+from posttrain.quant.qat import qat_setting
+from posttrain.quant.selection import join, named_modules
+from posttrain.quant.weights import Dense, Quantized, list_weights
+
+
+class SourceClass:
+    """The class that the source is for, on the meta device. The model in training may be only its text side."""
+
+    def __init__(self, description: Description, dtype: torch.dtype) -> None:
+        self.model = source_model(description.config, dtype)
+        names = (*dict(self.model.named_modules(remove_duplicate=False)), *self.model.state_dict())
+        self._names = {plain_name(name): name for name in names}
+
+    def name(self, name: str) -> str:
+        """What it calls one of the text side's modules or tensors."""
+        return self._names[plain_name(name)]
+
+
+class SourceWeights:
+    """Making one reads no weight, so `model` may be on the meta device. Adapters are merged as they are read."""
+
+    def __init__(self, model: Any, description: Description, dtype: torch.dtype, layout: layouts.Layout) -> None:
+        self._description, self._dtype, self._layout = description, dtype, layout
+        self._bare = text_model(description.config, dtype)
+        self._source = SourceClass(description, dtype)
+        self._shapes = self._bare.state_dict()
+        self._stored = description.weights.meta_tensors()
+        tensors, adapters = _plain_tensors(model), _adapters(model)
+        rules = list(dense_rules(self._bare, self._stored))
+        self._untrained = sorted(self._stored.keys() - {key for rule in rules for key in rule.sources})
+
+        tied, self.untied = self._bare.all_tied_weights_keys, is_untied(model)
+        unstored = tensors.keys() - {name for rule in rules for name in rule.targets}
+        if lost := unstored - {*tied, *tied.values()}:
+            raise ValueError(f"cannot save the student: {description.source} has no place for {min(lost)}")
+        if self.untied:
+            rules += [Rule((self._source.name(name),), (name,), list) for name in sorted(unstored)]
+        self._groups = [self._group(rule) for rule in rules]
+
+        weights: dict[str, Dense | Quantized] = {
+            name: _Merged(tensors[name], group.dtype, adapters[name])
+            if name in adapters
+            else Dense(tensors[name], group.dtype)
+            for group in self._groups
+            for name in group.names
+        }
+        if any(map(qat_setting, model.modules())):
+            weights |= {name: weight for name, weight in list_weights(model).items() if isinstance(weight, Quantized)}
+        self.quantized = {name for name, weight in weights.items() if isinstance(weight, Quantized)}
+        self.writer = WeightWriter(self._bare, weights, self._groups, layout)
+
+    @contextmanager
+    def tensors(self) -> Iterator[Iterator[tuple[str, Tensor]]]:
+        """As `WeightWriter.tensors`, followed by the parts of the source that the model does not have."""
+        with self.writer.tensors() as trained:
+            yield chain(trained, self._untrained_tensors())
+
+    def config_entries(self) -> dict[str, Any]:
+        """What declares the layout."""
+        if self._layout == "dense":
+            return {}
+        dense = linear_weights(self._source.model) - set(map(self._source.name, self.writer.packed))
+        dense |= {
+            layouts.stored_key(self._layout, key)
+            for key in self._untrained
+            if key.endswith(".weight") and self._stored[key].ndim == 2 and not layouts.must_pack(self._layout, key)
+        }
+        return self.writer.config_entries(dense)
+
+    def _group(self, rule: Rule) -> WeightGroup:
+        template = self._shapes[rule.targets[0]]
+        dtype = torch.float32 if self._is_kept_wide(rule.sources[0]) else template.dtype
+        if rule.build is list:
+            return WeightGroup(rule.targets, rule.sources, list, dtype)
+        shapes = [self._stored[key].shape for key in rule.sources]
+        convert = partial(_invert, rule, shapes)
+        if [tensor.shape for tensor in convert([self._shapes[name] for name in rule.targets])] != shapes:
+            raise ValueError(f"cannot save the student: transformers has no way back to {rule.sources[0]}")
+        return WeightGroup(rule.targets, rule.sources, convert, dtype)
+
+    def _is_kept_wide(self, key: str) -> bool:
+        """Whether the source singles it out for float32, as many do with routers' biases and decay rates."""
+        return key in self._stored and self._stored[key].dtype == torch.float32 != self._usual_dtype
+
+    @cached_property
+    def _usual_dtype(self) -> torch.dtype:
+        sizes: Counter[torch.dtype] = Counter()
+        for tensor in self._stored.values():
+            sizes[tensor.dtype] += tensor.numel()
+        return sizes.most_common(1)[0][0]
+
+    def _untrained_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for key in self._untrained:
+            tensor = read_untrained(self._description, [key])[key]
+            if layouts.must_pack(self._layout, key):
+                yield from layouts.packed_tensors(self._layout, key, key, quantize(tensor))
+            else:
+                keeps_dtype = self._is_kept_wide(key) or not tensor.is_floating_point()
+                yield layouts.stored_key(self._layout, key), tensor if keeps_dtype else tensor.to(self._dtype)
+
+
+def is_untied(model: Any) -> bool:
+    """Whether weights that its config ties differ, once its adapters are merged."""
+    tensors, adapters = _plain_tensors(model), _adapters(model)
+    pairs = model.all_tied_weights_keys.items()
+    return any(tensors[one] is not tensors[other] or one in adapters or other in adapters for one, other in pairs)
+
+
+@dataclass(frozen=True, eq=False)
+class _Merged(Dense):
+    """A weight with its LoRA layers added, in float32. The model itself stays as it is."""
+
+    adapters: Sequence[Any]
+
+    @torch.no_grad()
+    def read(self) -> Tensor:
+        total = Dense(self.tensor, torch.float32).read()
+        for layer in self.adapters:
+            factors = {
+                name: Dense(factor, torch.float32).read()
+                for name, factor in layer.named_parameters()
+                if name.startswith("lora_")
+            }
+            with _reparametrize_module(layer, factors):
+                total = layer.get_delta_weight(layer.active_adapters[0]).float().add_(total)
+        return total
+
+
+def _plain_tensors(model: Any) -> dict[str, Tensor]:
+    """By the names that they would have without adapters."""
+    state: Mapping[str, Tensor] = model.state_dict(keep_vars=True)
+    return {name.replace(".base_layer", ""): tensor for name, tensor in state.items() if ".lora_" not in name}
+
+
+def _adapters(model: Any) -> dict[str, list[Any]]:
+    """peft's layers, by the weight that they add to."""
+    adapters = defaultdict(list)
+    for name, module in named_modules(model):
+        if hasattr(module, "get_delta_weight"):
+            adapters[join(name.replace(".base_layer", ""), getattr(module, "parameter_name", "weight"))].append(module)
+    return dict(adapters)
+
+
+def _invert(rule: Rule, shapes: Sequence[torch.Size], tensors: list[Tensor]) -> list[Tensor]:
+    """Where transformers loads a tensor from either orientation, it does not turn it back."""
+    pairs = zip(rule.invert(tensors), shapes, strict=False)
+    return [tensor.mT if tensor.shape != shape and tensor.ndim > 1 else tensor for tensor, shape in pairs]
