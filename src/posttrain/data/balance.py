@@ -1,4 +1,4 @@
-"""Shares samples among ranks so that their costs are even."""
+"""Shares samples among ranks so that their costs are even, in all and in each micro-batch."""
 
 from heapq import heapreplace
 
@@ -27,6 +27,42 @@ def balance(costs: Integers, labels: Integers, ranks: int) -> Integers:
         if loads.max() <= _EVEN_ENOUGH * loads.mean():
             break
     return owners
+
+
+def waiting(layout: list[list[Integers]], costs: Integers) -> float:
+    """The time of ranks that go through their rows in step, over the mean rank's work."""
+    table = np.array([_row_costs(rows, costs) for rows in layout])
+    return float(table.max(0).sum() / table.sum(1).mean())
+
+
+def in_cost_order(rows: list[Integers], costs: Integers, labels: Integers) -> list[Integers]:
+    """Sorts the rows within each label, downwards and upwards in turn. Rows in which labels meet keep their place."""
+    filled = [row for row in rows if len(row)]
+    first, last = (labels[[row[end] for row in filled]] for end in (0, -1))
+    signs = np.where(np.unique(first, return_inverse=True)[1] % 2, 1, -1)
+    order = np.lexsort((signs * _row_costs(filled, costs), last, first))
+    return [filled[index] for index in order] + rows[len(filled) :]
+
+
+def deal_rows(rows: list[Integers], costs: Integers, labels: Integers, ranks: int) -> list[list[Integers]]:
+    """Neighbouring rows go to the ranks together, each to the free rank with least work, in all and of its label."""
+    layout: list[list[Integers]] = [[] for _ in range(ranks)]
+    row_costs, loads = _row_costs(rows, costs), np.zeros((labels.max() + 1, ranks), np.int64)
+    totals = np.zeros(ranks, np.int64)
+    for start in range(0, len(rows), ranks):
+        free = list(range(ranks))
+        for index in start + np.argsort(-row_costs[start : start + ranks], kind="stable"):
+            load = loads[labels[rows[index]].max(initial=0)]
+            rank = free.pop(int((load + totals)[free].argmin()))
+            load[rank] += row_costs[index]
+            totals[rank] += row_costs[index]
+            layout[rank].append(rows[index])
+    return layout
+
+
+def _row_costs(rows: list[Integers], costs: Integers) -> Integers:
+    ends = np.cumsum([0, *map(len, rows)])
+    return np.diff(np.append(0, costs[np.concatenate([ends[:0], *rows])].cumsum())[ends])
 
 
 def _deal(costs: Integers, order: Integers, ranks: int) -> Integers:

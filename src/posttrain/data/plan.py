@@ -11,9 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from posttrain.data.balance import balance
+from posttrain.data.balance import balance, deal_rows, in_cost_order, waiting
 from posttrain.data.bundles import bundle_groups
 from posttrain.data.packing import Integers, check_count, members, pack, stable_order
+
+_LITTLE_WAITING = 1.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,9 @@ class Plan:
 
     `share_prompts` is for a model that computes a common prompt once. A group then stays in one row as far as it fits,
     and its prompt counts once: the least `prompt_length` in the group, or else the least number of untrained tokens.
+
+    Samples with the same set of teachers are consecutive on a rank. If the heads of several sets fit on the device
+    together, `interleaved_sets` lets so many take turns, which makes the ranks wait less for one another.
     """
 
     def __init__(
@@ -61,16 +66,18 @@ class Plan:
         share_prompts: bool = False,
         allow_overlong: bool = False,
         attention_span: int = 24576,
+        interleaved_sets: int = 1,
     ) -> None:
         check_count("capacity", capacity)
         check_count("batch_size", 1 if batch_size is None else batch_size)
         check_count("world_size", world_size)
         check_count("seed", 0 if seed is None else seed, least=0)
         check_count("attention_span", attention_span)
+        check_count("interleaved_sets", interleaved_sets)
         if share_prompts and not keep_groups:
             raise ValueError("share_prompts needs keep_groups")
         self.metadata, self.capacity, self.world_size = metadata.combine_chunks(), capacity, world_size
-        self._attention_span = attention_span
+        self._attention_span, self._interleaved_sets = attention_span, interleaved_sets
         self._lengths = _checked_lengths(self.metadata, None if allow_overlong else capacity)
         has_counts = "trained_tokens" in metadata.column_names
         self._trained = self.metadata["trained_tokens"].to_numpy() if has_counts else self._lengths - 1
@@ -133,16 +140,32 @@ class Plan:
     def _share_out(
         self, items: Integers, sizes: Integers, costs: Integers, sets: Integers
     ) -> tuple[list[list[Integers]], list[int]]:
-        """Each rank's rows of items, and its cost."""
+        """Each rank's rows of items, and its cost.
+
+        Ranks that share a sharded model go through their i-th rows together, so a step lasts as long as the sum of the
+        costliest rows. Balancing the ranks first suits few rows, and packing first suits many.
+        """
+        ranks, families = self.world_size, sets // self._interleaved_sets
         clipped = np.minimum(sizes, self.capacity)  # an overlong sample fills a row
-        shares = members(balance(costs, sets, self.world_size), self.world_size)
-        packed = [_pack_by_teachers(clipped[share], sets[share], self.capacity) for share in shares]
-        steps = max(rows.max(initial=0) for rows in packed) + 1
-        rows = []
-        for share, labels in zip(shares, packed, strict=True):
-            order = np.lexsort((sets[share], labels))
-            rows.append(_spread(items[share[order]], sizes[share[order]], labels, int(steps)))
-        return rows, [int(costs[share].sum()) for share in shares]
+
+        def rows_of(shares: list[Integers], multiple: int) -> list[list[Integers]]:
+            """As many for each share. One family's rows rise in cost and the next one's fall, so neighbours match."""
+            packed = [_pack_by_teachers(clipped[share], sets[share], self.capacity) for share in shares]
+            count = (max(labels.max(initial=0) for labels in packed) // multiple + 1) * multiple
+            orders = [share[np.lexsort((sets[share], labels))] for share, labels in zip(shares, packed, strict=True)]
+            rows = [
+                _spread(order, sizes[order], labels, int(count)) for order, labels in zip(orders, packed, strict=True)
+            ]
+            return rows if ranks == 1 else [in_cost_order(own, costs, families) for own in rows]
+
+        layout = rows_of(members(balance(costs, sets, ranks), ranks), 1)
+        if ranks > 1 and waiting(layout, costs) > _LITTLE_WAITING:
+            dealt = deal_rows(rows_of([np.arange(len(items))], ranks)[0], costs, sets, ranks)
+            if waiting([[np.concatenate(rows)] for rows in dealt], costs) < _LITTLE_WAITING:  # the totals stay even
+                layout = min(layout, dealt, key=lambda rows: waiting(rows, costs))
+        return [[items[row] for row in rows] for rows in layout], [
+            int(costs[np.concatenate(rows)].sum()) for rows in layout
+        ]
 
 
 def _pack_by_teachers(sizes: Integers, sets: Integers, capacity: int) -> Integers:
