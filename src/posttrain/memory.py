@@ -4,14 +4,16 @@ import ctypes
 import math
 import mmap
 import platform
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
+
+from posttrain.host import available_memory, total_memory
 
 GIB = 1 << 30
 _LEAST_MAPPED = 1 << 20
@@ -20,23 +22,31 @@ _CACHE_LINE = 64
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_THRESHOLD = 32 << 20  # glibc raises the second to this by itself, and the first to twice that
 
-# A container's limit and its statistics, under cgroup v2 and v1. Page cache can be reclaimed, so it counts as free.
-_CGROUPS = [
-    (Path("/sys/fs/cgroup/memory.max"), "anon"),
-    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
-]
-
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
-    free = psutil.virtual_memory().available
-    for limit_file, used in _CGROUPS:
-        if limit_file.exists() and (limit := limit_file.read_text().strip()).isdigit():
-            statistics = dict(line.split() for line in limit_file.with_name("memory.stat").read_text().splitlines())
-            free = min(free, int(limit) - int(statistics.get(used, 0)))
-    return max(free, 0)
+    return available_memory()
+
+
+def total_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return total_memory()
+
+
+def peak_bytes(device: torch.device) -> int:
+    """Since the process began: of its tensors on a GPU, and of all its resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def return_cached_memory(device: torch.device) -> None:
+    """Between phases: a small tensor in a block that the last phase freed would keep all of that block."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, returnable: bool = False) -> Tensor:

@@ -116,7 +116,7 @@ def test_a_teacher_alone_reads_its_system_prompt(config, models, seen):
 
 @pytest.mark.parametrize("budget", [None, 0.00048], ids=["resident", "streamed"])
 def test_the_warm_up_is_forward_kl_on_given_or_teachers_completions(config, models, seen, budget):
-    prompts = [{"prompt": "ab", "teacher": "a"}, {"prompt": "cd", "teacher": "b", "completion": "yes<end>"}]
+    prompts = [{"prompt": "ab", "teacher": "a"}, {"prompt": "cd", "teacher": "b", "completion": "yes"}]
     distill(
         run := config(
             prompts=prompts, steps=2, batch_size=2, teacher_warmup_steps=1, temperature=0, teacher_memory_gb=budget
@@ -124,7 +124,7 @@ def test_the_warm_up_is_forward_kl_on_given_or_teachers_completions(config, mode
     )
     teachers = {name: load(models[name]) for name in "ab"}
     by_row = {sample.metadata["prompt"]: sample for sample in seen[0]}
-    assert [TOKENS[each] for each in by_row[1].token_ids] == [*"cdyes<end>", "<end>"]
+    assert [TOKENS[each] for each in by_row[1].token_ids] == [*"cdyes", "<end>"]
     assert plain_logits(teachers["a"], by_row[0])[:, :VOCAB].argmax(1).tolist() == by_row[0].token_ids[2:].tolist()
     expected = plain_loss(load(models["student"]), teachers, seen[0], "forward")
     assert column(run, "loss")[0] == pytest.approx(expected.item(), rel=1e-5)

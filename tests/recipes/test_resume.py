@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from posttrain.recipes import DistillConfig, Stopped, distill
 from posttrain.rollout import LocalEngine, read_wal
 from posttrain.training.checkpoints import Checkpoints
-from posttrain.training.optimizer import learning_rate
+from posttrain.training.optimizer import Optimizer, learning_rate
 from posttrain.training.run_folder import RunFolder
 from posttrain.training.student import Student
 from posttrain.training.world import World
@@ -26,10 +26,10 @@ from tests.saved_models import save_tiny
 LONG = {"steps": 7, "steps_per_rollout": 2, "checkpoint_every": 3, "keep_checkpoints": 1, "lr_schedule": "cosine"}
 
 
-def run_until(config, call):
+def run_until(config, call, places=None):
     """Is killed at the given one of its calls that sample, train or touch the disk."""
     torch.set_num_threads(1)
-    places = [
+    places = places or [
         (LocalEngine, "step"),
         (Student, "backward"),
         (os, "fsync"),
@@ -137,7 +137,7 @@ def test_raising_the_steps_continues_a_run(config, models, options):
     assert_same_run(whole, twice)
 
 
-def test_the_schedule_keeps_its_first_horizon_and_the_budget_its_first_size(config):
+def test_the_schedule_keeps_its_first_horizon(config):
     options = {"lr_schedule": "linear", "lr_warmup_steps": 2, "batch_size": 1, "max_new_tokens": 2}
     distill(run := config(steps=5, **options))
     choices = json.loads((run.out / "run.json").read_text())["choices"]
@@ -186,6 +186,7 @@ def test_a_folder_with_something_else_or_another_run_in_it_is_refused(config):
 def test_a_full_disk_gives_one_line_and_loses_nothing(config, steps, name):
     distill(whole := config("whole", steps=steps))
     distill(config(steps=1))
+    (config().out / "model" / "posttrain.json").unlink()  # so that it is written again
     run, limits = config(steps=steps), resource.getrlimit(resource.RLIMIT_FSIZE)
     job = PROCESSES.Pool(1, resource.setrlimit, (resource.RLIMIT_FSIZE, (100_000, limits[1])))
     with job, pytest.raises(OSError, match=rf"^cannot write \S+{name}: .*File too large.*$"):
@@ -208,13 +209,104 @@ def test_a_damaged_token_log_is_named_and_can_be_sampled_again(config):
     assert column(run, "loss")[0] == column(whole, "loss")[0]
 
 
-def test_a_damaged_checkpoint_is_named_and_the_one_before_still_works(config):
+def zero_a_page(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(4096))
+
+
+DAMAGES = {
+    "does not match its checksum": lambda shard: zero_a_page(shard),
+    "missing or truncated": lambda shard: shard.write_bytes(shard.read_bytes()[:-8]),
+    "state.json is missing or unreadable": lambda shard: shard.with_name("state.json").write_text("[" * 100_000),
+}
+
+
+@pytest.mark.parametrize("fault", DAMAGES)
+def test_a_damaged_checkpoint_is_passed_over_for_the_one_before(config, capsys, fault):
     distill(whole := config("whole", checkpoint_every=1))
     distill(run := config(steps=2, checkpoint_every=1))
-    shard = next(run.out.glob("checkpoints/step-000002/*.safetensors"))
-    shard.write_bytes(shard.read_bytes()[:-8])
-    with pytest.raises(OSError, match=r"step-000002.*missing or truncated"):
-        distill(run := replace(run, steps=3))
-    shutil.rmtree(shard.parent)
+    DAMAGES[fault](next(run.out.glob("checkpoints/step-000002/*.safetensors")))
+    before = contents(run.out)
     distill(run)
+    assert contents(run.out) == before
+    assert fault in capsys.readouterr().err
+    distill(run := replace(run, steps=3))
+    assert f"{fault}); falling back to the checkpoint of step 1" in capsys.readouterr().err
     assert_same_run(whole, run)
+    assert sorted(names_in(run.out / "checkpoints")) == ["step-000002", "step-000002.damaged", "step-000003"]
+
+
+def test_without_a_sound_checkpoint_a_run_stops_and_keeps_what_it_has(config):
+    distill(run := config(steps=2))
+    zero_a_page(next(run.out.glob("checkpoints/*/*.safetensors")))
+    before = contents(run.out)
+    with pytest.raises(ValueError, match=r"step-000002 is damaged .* start a new run with --student"):
+        distill(replace(run, steps=3))
+    assert contents(run.out) == before
+    shutil.rmtree(run.out / "model")
+    with pytest.raises(OSError, match="there is no earlier one"):
+        distill(run)
+
+
+@pytest.mark.parametrize("has_label", [True, False])
+def test_a_finished_run_whose_checkpoints_were_deleted_stays_finished(config, has_label):
+    distill(run := config(steps=2))
+    shutil.rmtree(run.out / "checkpoints")
+    if not has_label:
+        (run.out / "model" / "posttrain.json").unlink()
+    before = contents(run.out)
+    assert distill(replace(run, eval_prompts=PROMPTS[:1])) == run.out / "model"
+    with pytest.raises(ValueError, match="has no checkpoint, so it cannot resume"):
+        distill(replace(run, steps=3))
+    assert contents(run.out) == before
+
+
+def test_the_users_files_in_the_model_folder_outlast_new_models_and_kills(config):
+    distill(whole := config("whole", steps=2, max_new_tokens=2))
+    distill(run := config(steps=1, max_new_tokens=2))
+    model = run.out / "model"
+    (model / "notes").mkdir()
+    mine = {"README.md": "my card", "notes/eval.txt": "87%", "generation_config.json": '{"top_k": 3}'}
+    for name, text in mine.items():
+        (model / name).write_text(text)
+    (model / "link").symlink_to("nowhere")
+    call = 1
+    while in_a_process(replace(run, steps=2), call, [(Path, "rename")]) != 0:
+        call += 1
+        if model.exists():
+            step = json.loads((model / "posttrain.json").read_text())["step"]
+            assert (step == 2) == all(map(torch.equal, weights(run).values(), weights(whole).values()))
+    assert call > 2
+    assert {name: (model / name).read_text() for name in mine} == mine
+    assert (model / "link").is_symlink() and (model / "generation_config.json.new").exists()
+    assert_same_run(whole, replace(run, steps=2))
+
+
+def test_a_stopped_run_says_that_its_model_is_older(config, monkeypatch):
+    distill(run := config(steps=1))
+    signal_at(monkeypatch, [(Student, "backward")], 1, signal.SIGTERM)
+    with pytest.raises(Stopped, match="after step 2, and model/ still holds step 1"):
+        distill(replace(run, steps=3))
+
+
+def test_damaged_metrics_block_nothing(config, capsys):
+    distill(run := config(steps=2))
+    metrics = run.out / "metrics.jsonl"
+    damaged = b"\xff\0\0\n[]\n" + metrics.read_bytes()[20:]
+    metrics.write_bytes(damaged)
+    distill(run := replace(run, steps=3))
+    assert column(run, "step") == [2, 3]
+    assert "dropped the damaged lines" in capsys.readouterr().err
+    assert metrics.with_suffix(".jsonl.damaged").read_bytes() == damaged
+
+
+def test_a_step_without_a_gradient_leaves_weights_and_moments_alone(config):
+    weight = torch.nn.Parameter(torch.ones(2, 2))
+    optimizer = Optimizer({"w": weight}, config(weight_decay=0.1))
+    weight.grad = torch.ones(2, 2)
+    optimizer.step(1.0, 0.1)
+    with optimizer.tensors() as tensors:
+        before = {name: tensor.clone() for name, tensor in tensors.items()}
+        assert optimizer.step(0.0, 0.1) == 0
+        torch.testing.assert_close(tensors, before, rtol=0, atol=0)

@@ -21,26 +21,26 @@ def with_config_file(config_class: type[TrainingConfig], arguments: list[str]) -
         return arguments
     try:
         table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, RecursionError) as error:
         raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     flags = (word[2:].partition("=")[0].replace("_", "-").removeprefix("no-") for word in arguments if word[:2] == "--")
     given = {ALIASES.get(flag, flag) for flag in flags}
-    defaults = {each.name: each.default for each in fields(config_class)}
+    types = {each.name: each.type for each in fields(config_class)}
     return [
-        *(word for key, value in table.items() for word in _as_flags(path, key, value, defaults, given)),
+        *(word for key, value in table.items() for word in _as_flags(path, key, value, types, given)),
         *arguments,
     ]
 
 
-def _as_flags(path: str, key: str, value: Any, defaults: Mapping[str, Any], given: set[str]) -> Iterator[str]:
+def _as_flags(path: str, key: str, value: Any, types: Mapping[str, Any], given: set[str]) -> Iterator[str]:
     name = key.lower().replace("-", "_")
     name = ALIASES.get(name, name)
-    if name not in defaults:
-        close = difflib.get_close_matches(name, defaults, n=1)
+    if name not in types:
+        close = difflib.get_close_matches(name, types, n=1)
         raise ValueError(f"{path}: unknown setting {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
     repeated = REPEATED.get(name)
     flag = repeated.flag if repeated else name.replace("_", "-")
-    kind = (dict if repeated.convert else list) if repeated else bool if isinstance(defaults[name], bool) else None
+    kind = (dict if repeated.convert else list) if repeated else bool if types[name] in (bool, bool | None) else None
     if not isinstance(value, kind) if kind else isinstance(value, dict | list | bool):
         wanted = {dict: "a table", list: "a list", bool: "true or false", None: "a number or a string"}[kind]
         raise ValueError(f"{path}: {key} must be {wanted}, got {value!r}")

@@ -15,7 +15,7 @@ def _literal(text: str) -> Any:
     """JSON, with true, false and null also in Python's spelling; anything else is a string."""
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except json.JSONDecodeError:
+    except (json.JSONDecodeError, RecursionError):
         return text
 
 
@@ -74,7 +74,7 @@ def _flag_fields(config_class: type[TrainingConfig]) -> Iterator[tuple[str, Any,
             aliases = [f"--{alias}" for alias, name in ALIASES.items() if name == each.name]
             yield each.name, Annotated[str | None, arg(metavar=metavar, aliases=aliases)], field(default=each.default)
     yield "config", Annotated[str | None, arg(metavar="FILE", help="TOML settings, which flags override.")], None
-    check = arg(help="Check the inputs and estimate memory, then stop.")
+    check = arg(help="Check the inputs and print the memory plan, then stop.")
     yield "dry_run", Annotated[tyro.conf.FlagCreatePairsOff[bool], check], False
 
 

@@ -13,7 +13,7 @@ from posttrain_kernels.logits import ROW_ALIGNMENT
 
 _CPU_BUDGET = 512 << 20
 # With a bf16 head of 151936 x 4096, this and the fp32 sum of its gradient stay within 4 GiB beside that gradient.
-_CUDA_BUDGET = 2816 << 20
+CUDA_BUDGET = 2816 << 20
 # Taller chunks make CPU products no faster, and every new page has to be cleared.
 _CPU_MAX_ROWS = 512
 
@@ -24,7 +24,7 @@ _spare: dict[torch.device, Tensor] = {}
 def default_budget(device: torch.device) -> int:
     if device.type != "cuda":
         return _CPU_BUDGET
-    return min(_CUDA_BUDGET, torch.cuda.get_device_properties(device).total_memory // 16)
+    return min(CUDA_BUDGET, torch.cuda.get_device_properties(device).total_memory // 16)
 
 
 def chunk_height(

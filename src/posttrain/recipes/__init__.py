@@ -46,7 +46,10 @@ def grpo(config: GRPOConfig) -> Path:
 
 
 def estimate_memory(config: DistillConfig | SFTConfig | GRPOConfig) -> dict[str, float]:
-    """Check a run's inputs without loading weights or writing anything. Returns GiB per rank, by use."""
+    """Check a run's inputs without loading weights or writing anything.
+
+    Returns the memory plan in GiB per rank: the most that each use takes, and as "total" the peak of their sum.
+    """
     from posttrain.recipes import sizing
 
     return sizing.estimate_memory(config)

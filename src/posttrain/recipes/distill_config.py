@@ -1,6 +1,5 @@
 """The settings of a distillation run, which are also the flags of `posttrain distill`."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,11 +25,11 @@ class DistillConfig(SamplingConfig):
     """The first steps use the forward KL, on a row's completion or else on its teacher's samples."""
 
     teacher_memory_gb: float | None = None
-    """GiB for teachers' weights; what does not fit is streamed. By default half of what training leaves free."""
+    """GiB for teachers' weights; what does not fit is streamed. By default the memory plan chooses."""
     resident_heads: int | None = None
     """The most teacher heads on the device at once. By default as many as fit."""
     teacher_cache_gb: float | None = None
-    """GiB of host memory for teachers' hidden states; the rest go to disk. By default a quarter of what is free."""
+    """GiB of host memory for teachers' hidden states; the rest go to disk. By default half of what is spare."""
 
     FREE: ClassVar[frozenset[str]] = SamplingConfig.FREE | {"teacher_memory_gb", "resident_heads", "teacher_cache_gb"}
     RECIPE: ClassVar[str] = "distill"
@@ -41,8 +40,7 @@ class DistillConfig(SamplingConfig):
         self._require_counts(1, "resident_heads")
         self._require_counts(0, "teacher_warmup_steps")
         self._require_amounts("teacher_memory_gb", "teacher_cache_gb")
-        if not 0 < self.kl_temperature < math.inf:
-            raise ValueError(f"kl_temperature must be finite and above zero, got {self.kl_temperature!r}")
+        self._require_above_zero("kl_temperature")
         if not isinstance(self.teachers, Mapping) or not self.teachers:
             raise ValueError("teachers must map at least one name to a model")
         for name in self.teacher_system_prompts:

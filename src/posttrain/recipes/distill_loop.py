@@ -12,7 +12,7 @@ from posttrain.recipes.distill_checks import held_out_kl, logprob_gaps, unreacha
 from posttrain.recipes.distill_config import DistillConfig
 from posttrain.recipes.distill_inputs import DistillInputs
 from posttrain.recipes.distill_samples import SampleSource
-from posttrain.teachers import TeacherConfig, TeacherPool
+from posttrain.teachers import TeacherPool
 from posttrain.training.frozen import open_frozen
 from posttrain.training.run import Run, open_run
 from posttrain.training.statistics import length_metrics
@@ -20,12 +20,9 @@ from posttrain.training.statistics import length_metrics
 
 def distill(config: DistillConfig) -> Path:
     inputs = DistillInputs(config)
-    budgets = TeacherConfig(
-        memory_gb=config.teacher_memory_gb, resident_heads=config.resident_heads, cache_gb=config.teacher_cache_gb
-    )
     with open_run(config, inputs) as run:
         if run.has_work():
-            with open_frozen(run, budgets, inputs.seen_by) as pool:
+            with open_frozen(run, view=inputs.seen_by) as pool:
                 _train(run, config, inputs, pool)
         return run.save_model()
 
@@ -46,25 +43,30 @@ def _train(run: Run, config: DistillConfig, inputs: DistillInputs, pool: Teacher
                 pool.score(sample for batch in loader for each in batch for sample in each.samples)
             for batch in run.remaining(loader, start):
                 with run.timed("train"):
-                    metrics = _gather_gradients(run, config, pool, batch, inputs.vocabulary.size)
+                    metrics = _gather_gradients(run, config, inputs, pool, batch)
                 run.update(metrics)
             pool.clear()
 
 
 def _gather_gradients(
-    run: Run, config: DistillConfig, pool: TeacherPool, batch: LoadedBatch, vocab_size: int
+    run: Run, config: DistillConfig, inputs: DistillInputs, pool: TeacherPool, batch: LoadedBatch
 ) -> dict[str, float]:
     """The loss is a mean over all of the step's trained tokens, on all ranks."""
     tokens = batch.trained_tokens
     direction = "forward" if run.step < config.teacher_warmup_steps else config.kl_direction
     sums, gaps = torch.zeros(2, dtype=torch.float64, device=run.world.device), list[Tensor]()
 
+    def describe(sample: Sample) -> str:
+        teachers = ", ".join(map(repr, pool.not_finite.get(sample.id, sample.teachers)))
+        return f"{inputs.items[sample.metadata['prompt']].row.place}, scored by teacher {teachers}"
+
     def loss_of(samples: Sequence[Sample], hidden: Tensor, head: Head) -> Tensor:
         weight = hidden.new_full((len(hidden),), 1 / tokens, dtype=torch.float32)
         output = pool.kl(hidden, head, samples, weight, direction, config.kl_temperature)
+        run.watch(samples, output.per_token, describe)
         sums.add_(torch.stack([output.per_token.sum(), output.entropy.sum()]))
         if not gaps:
-            gaps.append(logprob_gaps(hidden, head, samples, config.temperature, vocab_size))
+            gaps.append(logprob_gaps(hidden, head, samples, config.temperature, inputs.vocabulary.size))
         return output.loss
 
     passes = run.passes(each.samples for each in batch)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from posttrain.data import Sample
+from posttrain.memory import GIB
 from posttrain.recipes.distill_config import DistillConfig
 from posttrain.recipes.distill_inputs import DistillInputs
 from posttrain.rollout import Engine, LocalEngine, Request, RolloutClient
@@ -24,7 +25,7 @@ class SampleSource:
         self._run, self._config, self._inputs, self._pool = run, config, inputs, pool
         self._student = StudentSampler(run, config, inputs)
         self._teacher_engines: dict[str, Engine] = {}
-        if config.teacher_warmup_steps:
+        if config.teacher_warmup_steps and config.teacher_memory_gb is not None:  # else the memory plan made room
             unanswered = (each for each in inputs.items[: inputs.training_count] if each.completion_ids is None)
             for name in sorted({name for prompt in unanswered for name in prompt.teachers}):
                 if not pool.fits(name):
@@ -75,7 +76,8 @@ class SampleSource:
     @contextmanager
     def _teacher(self, name: str) -> Iterator[Engine]:
         with self._pool.whole(name) as model:
-            engine = self._teacher_engines.get(name) or LocalEngine(model, self._inputs.vocabulary.size)
+            vocab_size, cache_gb = self._inputs.vocabulary.size, self._run.memory.choices.kv_cache / GIB
+            engine = self._teacher_engines.get(name) or LocalEngine(model, vocab_size, memory_gb=cache_gb)
             if self._pool.is_resident(name):
                 self._teacher_engines[name] = engine
             yield engine

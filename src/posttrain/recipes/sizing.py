@@ -1,71 +1,42 @@
-"""A dry run: every check that needs no weights, and an estimate of the memory that each rank will take."""
+"""A dry run: every check that needs no weights, and the memory plan."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from posttrain.losses.workspace import default_budget
-from posttrain.memory import GIB, free_bytes
-from posttrain.models.skeleton import Skeleton
+from posttrain.memory import GIB, total_bytes
 from posttrain.recipes.distill_inputs import DistillInputs
 from posttrain.recipes.grpo_inputs import GRPOInputs
 from posttrain.recipes.sft_inputs import SFTInputs
-from posttrain.teachers.teacher import Teacher
 from posttrain.training.config import TrainingConfig
+from posttrain.training.memory_plan import Limits, MemoryPlan, measure_limits, plan_memory
 from posttrain.training.run_folder import RunFolder
-from posttrain.training.sampling_config import SamplingConfig
-from posttrain.training.student import adapt, compute_dtype
-from posttrain.training.world import choose_device, planned_ranks
+from posttrain.training.student import compute_dtype
+from posttrain.training.world import World, choose_device, launched_as_rank, planned_ranks
 
-# Values kept for the backward pass per token and layer, in units of the model's width: a gated MLP of about 3.5 widths.
-_SAVED_WIDTHS = 24
 _INPUTS: dict[str, Any] = {"distill": DistillInputs, "sft": SFTInputs, "grpo": GRPOInputs}
 
 
+def dry_run(config: TrainingConfig) -> MemoryPlan:
+    """Nothing is written. A device that this machine does not have stands for another machine."""
+    inputs, given = _INPUTS[config.RECIPE](config), (config.device_memory_gb or 0) * GIB
+    lacks_gpu = config.device == "cuda" and not torch.cuda.is_available()
+    if given and (lacks_gpu or given > 1.1 * total_bytes(choose_device(config.device))):
+        device, limits = torch.device(config.device or "cuda"), Limits(given)
+    else:
+        device = choose_device(config.device)
+        limits = measure_limits(config, device)
+    RunFolder(config.out, inputs.fixed_settings(compute_dtype(config, device)))
+    if config.steps is None:
+        config = replace(config, steps=config.last_step(inputs.training_count), epochs=None)
+    return plan_memory(config, inputs, World(0, planned_ranks(), device, launched_as_rank()), limits)
+
+
 def estimate_memory(config: TrainingConfig) -> dict[str, float]:
-    """GiB by use, then "total" and "free now". Nothing is written."""
-    inputs, device, ranks = _INPUTS[config.RECIPE](config), choose_device(config.device), planned_ranks()
-    dtype, meta = compute_dtype(config, device), torch.device("meta")
-    RunFolder(config.out, inputs.fixed_settings(dtype))
-    skeleton = Skeleton(inputs.student.weights, inputs.student.config, torch.float32, meta)
-    model, size = skeleton.model, dtype.itemsize
-    adapt(model, config)
-    weights = sum(each.numel() for each in model.parameters())
-    trained = sum(each.numel() for each in model.parameters() if each.requires_grad) if config.lora_rank else weights
-
-    text, layers = model.config.get_text_config(), len(skeleton.layers)
-    longest = max(item.longest for item in inputs.items)
-    samples = -(-config.batch_size // ranks)
-    tokens = max(longest, min(config.micro_batch_tokens, samples * longest))
-    saved = layers + _SAVED_WIDTHS if config.gradient_checkpointing else layers * _SAVED_WIDTHS
-    heads = getattr(text, "num_attention_heads", 1)
-    key_width = (getattr(text, "num_key_value_heads", None) or heads) * (
-        getattr(text, "head_dim", None) or text.hidden_size // heads
-    )
-
-    teachers = [Teacher(description, dtype, meta) for description in inputs.frozen.values()]
-    teacher_bytes = sum(
-        {part.key: part.nbytes for each in teachers for part in each.body_parts + each.head_parts}.values()
-    )
-    sizes = {
-        "master weights": 4 * weights / ranks,
-        "gradients and Adam moments": 12 * trained / ranks,
-        "activations": tokens * text.hidden_size * saved * size,
-        "loss workspace and the head's gradient": default_budget(device) + skeleton.head.nbytes,
-    }
-    if ranks > 1:
-        sizes["gathered weights"] = (
-            (skeleton.embedding.nbytes + skeleton.head.nbytes + 2 * skeleton.layers[0].nbytes) / 2 * size
-        )
-    if isinstance(config, SamplingConfig) and config.engine == "local":
-        sizes["sampler's weights"] = size * weights if ranks > 1 or size < 4 or config.qat else 0
-        sizes["sampler's cache"] = samples * config.steps_per_rollout * longest * layers * 2 * key_width * size
-    if teachers:
-        name, setting = (
-            ("teachers", "teacher_memory_gb") if config.RECIPE == "distill" else ("reference", "reference_memory_gb")
-        )
-        given = getattr(config, setting)
-        budget = max(0, free_bytes(device) - sum(sizes.values())) / 2 if given is None else given * GIB
-        sizes[name if teacher_bytes <= budget else f"{name}, streamed"] = min(teacher_bytes, budget)
-    sizes |= {"total": sum(sizes.values()), "free now": free_bytes(device)}
-    return {name: count / GIB for name, count in sizes.items()}
+    plan = dry_run(config)
+    phases = plan.phases.values()
+    sizes = {use: max(phase.get(use, 0) for phase in phases) for uses in phases for use in uses}
+    sizes["gradients and Adam moments"] = sizes.pop("gradients") + sizes.pop("Adam moments")
+    sizes |= {"total": plan.peak, "free now": plan.limits.device}
+    return {use: size / GIB for use, size in sizes.items()}

@@ -23,6 +23,8 @@ class TeacherConfig:
     """Tokens that go through a streamed layer while it is loaded. Their activations wait on the device."""
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """For fsspec, such as an endpoint and keys."""
+    offload: bool = False
+    """Keep no weights on the device between uses, so that an idle pool takes none of it."""
 
     def __post_init__(self) -> None:
         least = {"memory_gb": 0, "cache_gb": 0, "resident_heads": 1, "batch_tokens": 1, "wave_tokens": 1}

@@ -28,7 +28,7 @@ from posttrain.teachers.schedule import split_by_teacher
 from posttrain.teachers.teacher import Teacher
 from posttrain.teachers.weights import PartStream
 
-_PARTS_AHEAD = 4
+PARTS_AHEAD = 4
 
 
 class TeacherPool:
@@ -65,6 +65,7 @@ class TeacherPool:
         self._group = group
         self._feed: Feed | None = None
         self.counters = Counters()
+        self.not_finite: dict[str, list[str]] = {}  # by sample id, the teachers whose hidden states were not finite
         cache_budget = free_bytes(torch.device("cpu")) / 4 if config.cache_gb is None else config.cache_gb * GIB
         self._cache = HiddenCache(cache_budget, config.cache_dir, self.counters)
 
@@ -78,7 +79,7 @@ class TeacherPool:
         self._check_vocabularies()
         budget = free_bytes(device) / 2 if config.memory_gb is None else config.memory_gb * GIB
         (budget,) = self._agree([int(budget)], dist.ReduceOp.MIN)
-        self._residency = divide_budget(self._teachers, budget, config.resident_heads)
+        self._residency = divide_budget(self._teachers, budget, config.resident_heads, config.offload)
         self._load_and_probe()
 
     @property
@@ -102,7 +103,7 @@ class TeacherPool:
             for name, wave in order:
                 teacher = self._teachers[name]
                 batches = waves[name][wave] if wave < len(waves[name]) else []
-                teacher.run([partial(self._forward, teacher, batch) for batch in batches], stream)
+                teacher.run([partial(self._forward, name, batch) for batch in batches], stream)
         self.counters.part_loads += len(parts)
         for _, need in needs:
             for key in need.keys.values():
@@ -186,6 +187,7 @@ class TeacherPool:
         """Drop the hidden states that have not been used."""
         self._end_feed()
         self._cache.clear()
+        self.not_finite.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -221,7 +223,7 @@ class TeacherPool:
         parts: Sequence[tuple[str, Part]],
         counters: Counters,
         budget: float | None = None,
-        depth: int = _PARTS_AHEAD,
+        depth: int = PARTS_AHEAD,
     ) -> PartStream:
         return PartStream(
             parts, self._device, budget or self._residency.window, counters, depth=depth, group=self._group
@@ -243,9 +245,13 @@ class TeacherPool:
         sizes = (self._teachers[name].backbone.tokens(list(batch.values())) for batch in batches)
         return [[batches[index] for index in wave] for wave in runs_within(sizes, self._config.wave_tokens)]
 
-    def _forward(self, teacher: Teacher, batch: Mapping[Key, Sample]) -> None:
-        hidden = teacher.backbone(list(batch.values())).cpu()
-        for key, states in zip(batch, hidden.split([each.trained_tokens for each in batch.values()]), strict=True):
+    def _forward(self, name: str, batch: Mapping[Key, Sample]) -> None:
+        hidden = self._teachers[name].backbone(list(batch.values()))
+        counts = [sample.trained_tokens for sample in batch.values()]
+        finite = hidden.sum(1, dtype=torch.float32).isfinite().cpu().split(counts)
+        for (key, sample), states, sound in zip(batch.items(), hidden.cpu().split(counts), finite, strict=True):
+            if not sound.all():
+                self.not_finite.setdefault(sample.id, []).append(name)
             if key not in self._cache:  # one checkpoint may go by two names
                 self._cache.put(key, states)
         self.counters.tokens_scored += len(hidden)

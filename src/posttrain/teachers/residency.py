@@ -17,7 +17,9 @@ class Residency(NamedTuple):
     head_slots: int  # heads that may be held beside the resident ones
 
 
-def divide_budget(teachers: Mapping[str, Teacher], budget: float, resident_heads: int | None) -> Residency:
+def divide_budget(
+    teachers: Mapping[str, Teacher], budget: float, resident_heads: int | None, offload: bool
+) -> Residency:
     """Heads come first, since every micro-batch needs them; then parts that the most teachers share."""
     owners: dict[object, str] = {}
     head_of = {
@@ -32,7 +34,9 @@ def divide_budget(teachers: Mapping[str, Teacher], budget: float, resident_heads
     largest_head = max(sum(map(loading_bytes, teacher.head_parts)) for teacher in teachers.values())
     window = 2 * max(largest_head, *(loading_bytes(part) for _, part in everything.values()))
     candidates = {key: part.nbytes for key, (_, part) in everything.items()}
-    if resident_heads is not None and resident_heads < len(owners):
+    if offload:
+        keys = set()
+    elif resident_heads is not None and resident_heads < len(owners):
         window = max(window, (resident_heads + 1) * largest_head)
         candidates = {key: size for key, size in candidates.items() if key not in heads}
         keys = choose_resident(candidates, budget - window, 0)

@@ -25,7 +25,7 @@ class Teacher:
     def __init__(self, description: Description, dtype: torch.dtype, device: torch.device) -> None:
         self.description, self._device = description, device
         self.fingerprint = "+".join(checkpoint.fingerprint for checkpoint in description.checkpoints)
-        self._skeleton = skeleton = Skeleton(description.weights, description.config, dtype, device)
+        self.skeleton = skeleton = Skeleton(description.weights, description.config, dtype, device)
         self._adapter = adapter = (
             None if description.adapter is None else Adapter(description.adapter, skeleton, device)
         )
@@ -53,11 +53,11 @@ class Teacher:
 
     def pass_parts(self, with_head: bool = False) -> list[Part]:
         """What `run` takes from its stream, in order."""
-        return self.missing([*self.body_parts, self._skeleton.head] if with_head else self.body_parts)
+        return self.missing([*self.body_parts, self.skeleton.head] if with_head else self.body_parts)
 
     def run(self, passes: Sequence[Callable[[], None]], stream: PartStream, with_head: bool = False) -> None:
         """Call functions that each make one forward pass."""
-        skeleton = self._skeleton
+        skeleton = self.skeleton
         gated: list[tuple[nn.Module | None, Part]] = list(zip(skeleton.layer_modules, skeleton.layers, strict=True))
         if with_head:
             gated.append((output_layer(skeleton.model), skeleton.head))
@@ -72,11 +72,11 @@ class Teacher:
         """Check the head against the model's own logits, and learn how the model takes batches."""
 
         def head() -> None:
-            found = probe_head(self._skeleton.model, self._device)
+            found = probe_head(self.skeleton.model, self._device)
             self._scale, self._softcap = found.scale, found.softcap
 
         def backbone() -> None:
-            self.backbone = Backbone(self._skeleton.model, self._device, replays_routing=False)
+            self.backbone = Backbone(self.skeleton.model, self._device, replays_routing=False)
 
         self.run([head, backbone], stream, with_head=True)
 
@@ -87,9 +87,7 @@ class Teacher:
             for part in parts:
                 self._attach(part, stream.take())
             with torch.no_grad():
-                return replace(
-                    linear_part(output_layer(self._skeleton.model)), scale=self._scale, softcap=self._softcap
-                )
+                return replace(linear_part(output_layer(self.skeleton.model)), scale=self._scale, softcap=self._softcap)
         finally:
             for part in parts:
                 self._detach(part)
@@ -99,7 +97,7 @@ class Teacher:
         with ExitStack() as held:
             for part in self.pass_parts(with_head=True):
                 held.enter_context(self._loaded(part, stream))
-            yield self._skeleton.model
+            yield self.skeleton.model
 
     @contextmanager
     def _loaded(self, part: Part, stream: PartStream) -> Iterator[None]:
@@ -114,10 +112,10 @@ class Teacher:
         if self._adapter is not None and part is self._adapter.part:
             self._adapter.attach(tensors)
         else:
-            self._skeleton.attach(part, tensors)
+            self.skeleton.attach(part, tensors)
 
     def _detach(self, part: Part) -> None:
         if self._adapter is not None and part is self._adapter.part:
             self._adapter.detach()
         else:
-            self._skeleton.detach(part)
+            self.skeleton.detach(part)

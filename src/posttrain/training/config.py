@@ -63,10 +63,15 @@ class TrainingConfig:
     """The compute dtype: by default bfloat16 on a GPU and float32 on CPU. Master weights are always float32."""
     save_dtype: Literal["float32", "bfloat16"] | None = None
     """The dtype of the saved model. By default the compute dtype."""
-    micro_batch_tokens: int = 4096
+
+    device_memory_gb: float | None = None
+    """GiB that one rank may use. By default what its device has free. The memory plan chooses the settings below."""
+    micro_batch_tokens: int | None = None
     """Tokens in one forward and backward pass, prompts included. It changes memory and speed, not the result."""
-    gradient_checkpointing: bool = False
-    """Recompute each layer's activations in the backward pass, to save memory."""
+    gradient_checkpointing: bool | None = None
+    """Recompute each layer's activations in the backward pass. By default only if they would not fit."""
+    offload_optimizer: bool | None = None
+    """Keep Adam's moments on the host between updates. By default only if training or the KV cache needs the room."""
 
     eval_every: int = 25
     """Steps between evaluations on held-out rows. There is also one before the first step and one after the last."""
@@ -79,7 +84,13 @@ class TrainingConfig:
 
     # Settings that may differ when a run goes on: they change its length, cost or reports, and at most its rounding.
     FREE: ClassVar[frozenset[str]] = frozenset(
-        {"out", "steps", "device", "save_dtype", "micro_batch_tokens", "gradient_checkpointing"}
+        {
+            "out",
+            "steps",
+            "device",
+            "save_dtype",
+        }
+        | {"device_memory_gb", "micro_batch_tokens", "gradient_checkpointing", "offload_optimizer"}
         | {"eval_every", "checkpoint_every", "keep_checkpoints", "report_to"}
         | {"chat_prose"}  # it counts by the tokens that it gives, so the file may move
     )
@@ -90,6 +101,7 @@ class TrainingConfig:
         self._require_counts(1, "eval_every", "checkpoint_every", "keep_checkpoints")
         self._require_counts(0, "lr_warmup_steps", "lora_rank")
         self._require_amounts("lr", "weight_decay")
+        self._require_above_zero("device_memory_gb")
         for effort, window in self._by_effort("effort_windows"):
             if not isinstance(window, int) or window < 2:
                 raise ValueError(f"the window of effort {effort!r} must be a whole number, at least 2; got {window!r}")
@@ -114,6 +126,9 @@ class TrainingConfig:
         own = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in self.FREE}
         return {"recipe": self.RECIPE} | own | replacements
 
+    def last_step(self, rows: int) -> int:
+        return self.steps or math.ceil((getattr(self, "epochs", None) or 1) * rows / self.batch_size)
+
     def window(self, effort: str) -> int:
         return self.effort_windows.get(effort, EFFORT_WINDOWS[effort])
 
@@ -132,6 +147,11 @@ class TrainingConfig:
         for name, value in self._given(names):
             if not isinstance(value, int | float) or not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, got {value!r}")
+
+    def _require_above_zero(self, *names: str) -> None:
+        for name, value in self._given(names):
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise ValueError(f"{name} must be finite and above zero, got {value!r}")
 
     def _given(self, names: Iterable[str]) -> list[tuple[str, Any]]:
         optional = {each.name for each in fields(self) if each.default is None}

@@ -1,9 +1,12 @@
 """Files and folders that appear whole or not at all, even after a power cut."""
 
+import json
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
@@ -11,6 +14,22 @@ from posttrain.disk import sync_path
 from posttrain.training.world import World
 
 UNFINISHED = ".partial"
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply") from None
+
+
+def checksum(path: Path) -> int:
+    """CRC-32."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -24,9 +43,12 @@ def write_atomically(path: Path, text: str) -> None:
 @contextmanager
 def publishing(folder: Path, world: World) -> Iterator[Path]:
     """An empty folder for all ranks to fill, which then takes the place of `folder`."""
-    partial = folder.with_name(folder.name + UNFINISHED)
+    partial, previous = (folder.with_name(folder.name + suffix) for suffix in (UNFINISHED, ".previous"))
     with world.together():
         if world.leads:
+            if previous.exists() and not folder.exists():  # a kill came between the two renames below
+                previous.rename(folder)
+            remove(previous)
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
     try:
@@ -40,11 +62,14 @@ def publishing(folder: Path, world: World) -> Iterator[Path]:
     world.wait()
     with world.together():
         if world.leads:
-            for path in [*partial.iterdir(), partial]:
-                sync_path(path)
-            remove(folder)
+            for path in [*partial.rglob("*"), partial]:
+                if not path.is_symlink():
+                    sync_path(path)
+            if folder.exists():
+                folder.rename(previous)
             partial.rename(folder)
             sync_path(folder.parent)
+            remove(previous)
 
 
 def remove(folder: Path) -> None:

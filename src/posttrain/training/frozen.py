@@ -1,34 +1,32 @@
 """The pool of the models that score a run's samples: its teachers, or its reference."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from posttrain.data import Sample
-from posttrain.memory import GIB, free_bytes
+from posttrain.memory import GIB
 from posttrain.teachers import TeacherConfig, TeacherPool
 from posttrain.training.run import Run
 
 
-def open_frozen(run: Run, settings: TeacherConfig, view: Callable[[str, Sample], Sample] | None = None) -> TeacherPool:
-    """Without a budget in `settings`, it takes half of what training leaves free at the run's first start."""
-    student, world = run.student, run.world
-    # The weights and their moments are in place. Their gradients and the copy that samples are still to come.
-    parameters = sum(each.numel() for each in student.trained_parameters().values())
-    to_come = parameters * (4 / world.size + student.dtype.itemsize)
-    left = max(0.0, free_bytes(world.device) - to_come) / (world.size if world.device.type == "cpu" else 1)
-    chosen = run.folder.choices.setdefault("teacher_memory_gb", left / 2 / GIB)
-    settings = replace(
-        settings,
-        memory_gb=chosen if settings.memory_gb is None else settings.memory_gb,
+def open_frozen(run: Run, _: object = None, view: Callable[[str, Sample], Sample] | None = None) -> TeacherPool:
+    choices, sizes = run.memory.choices, run.memory.job.footprint.teachers
+    assert sizes is not None
+    takes_turns = choices.offload_teachers and choices.teacher_heads < sizes.heads
+    settings = TeacherConfig(
+        memory_gb=min(choices.teacher_budget, sizes.resident + 2 * sizes.largest_part * sizes.heads) / GIB,
+        offload=choices.offload_teachers,
+        resident_heads=choices.teacher_heads if takes_turns else getattr(run.config, "resident_heads", None),
+        cache_gb=choices.teacher_cache / GIB,
         cache_dir=run.folder.path,
-        batch_tokens=run.config.micro_batch_tokens,
+        batch_tokens=choices.micro_batch_tokens,
+        wave_tokens=choices.wave_tokens,
     )
     return TeacherPool(
         run.inputs.frozen,
         settings,
-        device=world.device,
-        dtype=student.dtype,
+        device=run.world.device,
+        dtype=run.student.dtype,
         vocab_size=run.inputs.vocabulary.size,
-        group=world.group,
+        group=run.world.group,
         view=view,
     )

@@ -8,13 +8,23 @@ NAME = "metrics.jsonl"
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The whole rows. A line that a kill cut short is left out."""
-    path = folder / NAME
-    rows = []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(keepends=True), 1):
-        try:
-            rows += [json.loads(line)] if line.strip() else []
-        except json.JSONDecodeError as error:
-            if line.endswith("\n"):
-                raise ValueError(f"{path}, line {number}: not valid JSON ({error.msg})") from error
-    return rows
+    """The sound rows."""
+    return [row for row in map(_parse, _lines(folder)) if row is not None]
+
+
+def is_damaged(folder: Path) -> bool:
+    """A last line that a kill cut short does not count."""
+    return any(line.endswith("\n") and _parse(line) is None for line in _lines(folder))
+
+
+def _lines(folder: Path) -> list[str]:
+    with (folder / NAME).open(encoding="utf-8-sig", errors="replace") as file:
+        return [line for line in file if line.strip()]
+
+
+def _parse(line: str) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None

@@ -1,11 +1,14 @@
 """The optimizer step on FP32 master weights, and its learning rate."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from posttrain.quant.weights import is_sharded
 from posttrain.training.config import TrainingConfig
 from posttrain.training.sharding import whole
 
@@ -23,7 +26,10 @@ def learning_rate(config: TrainingConfig, step: int, horizon: int) -> float:
 
 
 class Optimizer:
-    """AdamW with gradient clipping, for a model that has had `step` steps."""
+    """AdamW with gradient clipping, for a model that has had `step` steps.
+
+    With `config.offload_optimizer`, the moments wait on the host whenever they are not in use.
+    """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], config: TrainingConfig, step: int = 0) -> None:
         self._parameters, self._max_grad_norm = parameters, config.max_grad_norm
@@ -36,13 +42,23 @@ class Optimizer:
         for parameter in parameters.values():
             count = torch.tensor(float(step), device=parameter.device)
             self._adam.state[parameter] = {"step": count, **{name: torch.zeros_like(parameter) for name in _MOMENTS}}
+        self._moments = {
+            f"{moment}.{name}": self._adam.state[parameter][moment]
+            for moment in _MOMENTS
+            for name, parameter in parameters.items()
+        }
+        self._offloaded = [_Offloaded(moment) for moment in self._moments.values() if config.offload_optimizer]
 
-    def tensors(self) -> dict[str, Tensor]:
-        """The weights and their moments themselves, to be saved or loaded in place."""
-        tensors = {f"weight.{name}": parameter.detach() for name, parameter in self._parameters.items()}
-        for moment in _MOMENTS:
-            tensors |= {f"{moment}.{name}": self._adam.state[each][moment] for name, each in self._parameters.items()}
-        return tensors
+    @contextmanager
+    def tensors(self) -> Iterator[dict[str, Tensor]]:
+        """The weights and their moments themselves, on the device, to be saved or changed in place."""
+        try:
+            for moment in self._offloaded:
+                moment.bring_back()
+            yield {f"weight.{name}": parameter.detach() for name, parameter in self._parameters.items()} | self._moments
+        finally:
+            for moment in self._offloaded:
+                moment.send_away()
 
     def step(self, loss: float, lr: float) -> float:
         """Update the weights, unless the loss or a gradient is not finite. Returns the norm before clipping."""
@@ -55,6 +71,30 @@ class Optimizer:
             raise FloatingPointError(f"the loss is {loss} and the gradient norm is {norm}")
         for group in self._adam.param_groups:
             group["lr"] = lr
-        self._adam.step()
+        if norm:
+            with self.tensors():
+                self._adam.step()
+        else:  # momentum and weight decay would move the weights. A resumed run takes its count from the step
+            for state in self._adam.state.values():
+                state["step"] += 1
         self._adam.zero_grad()
         return norm
+
+
+class _Offloaded:
+    """A tensor's values on the host. Its storage is emptied and refilled, so that all views of it stay good."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._local = tensor.to_local() if is_sharded(tensor) else tensor
+        self._nbytes = self._local.untyped_storage().nbytes()
+        self._host = torch.empty(self._local.shape, dtype=self._local.dtype, device="cpu")
+        self.send_away()
+
+    def send_away(self) -> None:
+        if self._local.untyped_storage().nbytes():
+            self._host.copy_(self._local)
+            self._local.untyped_storage().resize_(0)
+
+    def bring_back(self) -> None:
+        self._local.untyped_storage().resize_(self._nbytes)
+        self._local.copy_(self._host)

@@ -1,12 +1,15 @@
 """A run's sampling: a token log for each rollout batch, kept until a checkpoint covers it."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from posttrain.agents import forget_sandboxes
 from posttrain.rollout import Engine, Preempted, RolloutClient, WalBusy, WalDamaged
+from posttrain.sandbox import SandboxError
 from posttrain.training.stopping import StopSignal
 from posttrain.training.world import World
 
@@ -25,8 +28,8 @@ class RolloutLogs:
     A batch that was begun keeps its parts, so that another number of ranks finds every logged token.
     """
 
-    def __init__(self, folder: Path, world: World, stop: StopSignal) -> None:
-        self._folder, self._world, self._stop = folder, world, stop
+    def __init__(self, folder: Path, world: World, stop: StopSignal, has_agents: bool) -> None:
+        self._folder, self._world, self._stop, self._has_agents = folder, world, stop, has_agents
 
     def share(
         self,
@@ -52,11 +55,18 @@ class RolloutLogs:
         return results
 
     def release(self, step: int) -> None:
-        """Delete the logs that no step after `step` needs."""
+        """Delete the token logs that no step after `step` needs, and their episodes' trajectory logs."""
+        covered = [path for path in self._folder.glob("step-*") if int(path.name.split("-")[1]) <= step]
+        with self._world.together():  # the token logs hold the sandboxes' names, so they go last
+            if self._has_agents and os.environ.get("LOCAL_RANK", "0") == "0":  # each machine has an edge of its own
+                try:
+                    for path in covered:
+                        forget_sandboxes(path)
+                except SandboxError as error:
+                    raise OSError(str(error)) from error
         if self._world.leads:
-            for path in self._folder.glob("step-*"):
-                if int(path.name.split("-")[1]) <= step:
-                    shutil.rmtree(path)
+            for path in covered:
+                shutil.rmtree(path)
 
     @contextmanager
     def _client(self, folder: Path, engine: EngineSource) -> Iterator[RolloutClient]:

@@ -1,9 +1,11 @@
 """What surrounds any recipe's loop: going on from a checkpoint, the optimizer step, metrics, and the final model."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import astuple, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,15 +16,17 @@ from torch import Tensor
 
 from posttrain.data import LoadedBatch, Loader, Plan, Sample, Store
 from posttrain.losses import Head, release_workspace
-from posttrain.memory import keeping_freed_memory
+from posttrain.memory import GIB, keeping_freed_memory, peak_bytes
 from posttrain.training.checkpoints import Checkpoints
 from posttrain.training.config import TrainingConfig
 from posttrain.training.errors import Halted, Stopped
 from posttrain.training.export import export, export_names
-from posttrain.training.files import publishing
 from posttrain.training.inputs import Inputs
+from posttrain.training.memory_plan import Limits, MemoryPlan, measure_limits, plan_memory
+from posttrain.training.model_folder import holds, read_label, replacing_model
 from posttrain.training.optimizer import Optimizer, learning_rate
 from posttrain.training.progress import say, show_progress
+from posttrain.training.resuming import Start, find_start, saved_dtype
 from posttrain.training.rollouts import RolloutLogs
 from posttrain.training.run_folder import RunFolder
 from posttrain.training.stopping import StopSignal
@@ -40,35 +44,38 @@ def open_run(config: TrainingConfig, inputs: Inputs[Any]) -> Iterator["Run"]:
         folder = RunFolder(config.out, inputs.fixed_settings(compute_dtype(config, world.device)))
         folder.choices |= inputs.choices
         with folder.claimed(world):
-            yield Run(config, inputs, folder, Student(inputs.student, config, world), world)
+            start = find_start(config, folder, world)
+            limits = Limits(*world.min(astuple(measure_limits(config, world.device))))
+            memory = plan_memory(config, inputs, world, replace(limits, disk=math.inf) if start.is_saved else limits)
+            student = Student(inputs.student, memory.settings, world)
+            yield Run(inputs, folder, student, world, memory, start)
 
 
 class Run:
     """`step` counts the optimizer steps that are in the weights. All ranks call each method together."""
 
     def __init__(
-        self, config: TrainingConfig, inputs: Inputs[Any], folder: RunFolder, student: Student, world: World
+        self, inputs: Inputs[Any], folder: RunFolder, student: Student, world: World, memory: MemoryPlan, start: Start
     ) -> None:
-        self.config, self.inputs, self.folder, self.student, self.world = config, inputs, folder, student, world
+        self.inputs, self.folder, self.student, self.world, self.memory = inputs, folder, student, world, memory
+        self.config = config = memory.settings
+        self.gauges = {"planned_memory_gb": memory.peak / GIB}  # they go into every row of the metrics
         self._checkpoints = Checkpoints(folder.path / "checkpoints", world, config.keep_checkpoints)
-        self.step = self._saved_step = self._checkpoints.latest()
-        if not world.agrees(f"{self.step} {config.steps} {config.checkpoint_every}"):
-            raise ValueError(f"the ranks differ in their steps or checkpoints; all must share the folder {folder.path}")
-        if self.step > config.steps:
-            raise ValueError(
-                f"the run in {folder.path} has done {self.step} steps, more than the {config.steps} asked for"
-            )
+        self.step = self._saved_step = start.step
+        self._start = start
         self._horizon = folder.choices.setdefault("horizon", config.steps)
         self._optimizer = Optimizer(student.trained_parameters(), config, self.step)
-        if self.step:
-            self._checkpoints.load(self.step, self._optimizer.tensors())
+        if self.step and start.has_checkpoint:
+            with self._optimizer.tensors() as tensors:
+                self._checkpoints.load(self.step, tensors)
         with world.together():
             if world.leads and self.step:
                 folder.begin(self.step)
         self.stop = StopSignal(world)
-        self.logs = RolloutLogs(folder.path / "wal", world, self.stop)
+        self.logs = RolloutLogs(folder.path / "wal", world, self.stop, bool(getattr(config, "agent_turns", 0)))
         self._samples = folder.path / "samples"
         self._seconds: dict[str, float] = {}
+        self._watched: list[tuple[Sequence[Sample], Tensor, Callable[[Sample], str]]] = []
         self._initial: dict[str, float] = {}
         self._evaluate: Evaluation = dict
         self._tracked: Log = lambda metrics: None
@@ -99,14 +106,19 @@ class Run:
                 self.stop.check()  # a signal during the last step must not be lost
             except Stopped:
                 self._save()
-                raise Stopped(f"stopped after step {self.step}; the same command continues the run") from None
+                held = read_label(self.folder.path / "model").get("step", self.step)
+                older = f", and model/ still holds step {held}" * (held != self.step)
+                raise Stopped(f"stopped after step {self.step}{older}; the same command resumes the run") from None
             except Halted:
-                self._save()
+                if self.step > self._saved_step or not self.step:
+                    self._checkpoint(prune=False)  # the last steps may be the ones that went wrong
                 raise
             except FloatingPointError as error:
                 self._save()
+                culprits = self.world.gather(self._culprits()[:1])
                 raise FloatingPointError(
-                    f"step {self.step + 1}: {error}; the weights were left as they were"
+                    f"step {self.step + 1}: {error}{''.join(f', first in {name}' for name in culprits[:1])}; "
+                    "the weights were left as they were"
                 ) from error
 
     @contextmanager
@@ -140,18 +152,19 @@ class Run:
                 )
         plan = Plan(
             metadata,
-            config.micro_batch_tokens,
+            self.memory.choices.micro_batch_tokens,
             batch_size=config.batch_size,
             world_size=world.size,
             seed=None,
             allow_overlong=True,
+            interleaved_sets=self.memory.interleaved_sets,
             share_prompts=grouped and self.student.backbone.shares,
         )
         return Loader(store, plan, world.rank)
 
     def passes(self, micro_batches: Iterable[Sequence[Sample]]) -> list[list[Sample]]:
         """Groups that each take one forward pass. Every rank gets as many, so some may be empty."""
-        split, limit = self.student.backbone.split, self.config.micro_batch_tokens
+        split, limit = self.student.backbone.split, self.memory.choices.micro_batch_tokens
         groups = [[batch[index] for index in group] for batch in micro_batches for group in split(batch, limit)]
         return groups + [[] for _ in range(self.world.max(len(groups)) - len(groups))]
 
@@ -166,6 +179,10 @@ class Run:
             self.stop.check()
             self.student.backward(samples, partial(loss_of, samples), batch.plan.tokens)
 
+    def watch(self, samples: Sequence[Sample], losses: Tensor, describe: Callable[[Sample], str]) -> None:
+        """Note the losses at the samples' trained tokens, so that an error can say where one was not finite."""
+        self._watched.append((samples, losses.detach(), describe))
+
     def total(self, passes: Sequence[list[Sample]], measure: Callable[[list[Sample]], float]) -> float:
         """This rank's sum of a measure that runs the student, without gradients."""
         total = 0.0
@@ -178,14 +195,19 @@ class Run:
         """Of a loader whose first batch follows `after_step`, those that this run has yet to train on."""
         return islice(loader, self.step - after_step, self.config.steps - after_step)
 
-    def update(self, metrics: Mapping[str, float]) -> None:
-        """End a step: apply the gradients that have been gathered, evaluate if it is time, and record."""
+    def update(self, metrics: Mapping[str, float], checkpoint: bool = True) -> None:
+        """End a step: apply the gradients that have been gathered, evaluate if it is time, and record.
+
+        Without `checkpoint`, one that is due waits for a later step.
+        """
         lr = learning_rate(self.config, self.step + 1, self._horizon)
         with self.timed("update"):
             grad_norm = self._optimizer.step(metrics["loss"], lr)
         self.step += 1
+        self._watched.clear()
         row = {"step": self.step, **metrics, "lr": lr, "grad_norm": grad_norm, "seconds": sum(self._seconds.values())}
-        row, self._initial = row | self._seconds | self._initial, {}
+        self.gauges["peak_memory_gb"] = self.world.max(peak_bytes(self.world.device)) / GIB
+        row, self._initial = row | self._seconds | self.gauges | self._initial, {}
         try:
             if self._evaluation_is_due():
                 row |= self._evaluate()
@@ -193,6 +215,9 @@ class Run:
             self._record(row)
             raise
         self._record(row)
+        every = self.config.checkpoint_every
+        if checkpoint and self.step // every > self._saved_step // every:
+            self._save()
 
     def warn(self, message: str) -> None:
         if self.world.leads:
@@ -202,16 +227,20 @@ class Run:
         self.world.wait()
         if self.world.leads:
             shutil.rmtree(self._samples, ignore_errors=True)
-        for name in export_names(self.config):
-            with publishing(self.folder.path / name, self.world) as unfinished:
-                export(name, unfinished, self.student, self.inputs, self.config, self.world)
+        dtype = saved_dtype(self.config, self.world.device)
+        for name in export_names(self.config) if self._start.has_checkpoint else ():
+            folder = self.folder.path / name
+            if self.world.max(not holds(folder, self.step, dtype)):
+                with replacing_model(folder, self.step, dtype, self.world) as unfinished:
+                    export(name, unfinished, self.student, self.inputs, self.config, self.world)
         return self.folder.path / "model"
 
     def _begin(self, stack: ExitStack) -> None:
         config, folder = self.config, self.folder
         folder.begin(self.step)
+        say(f"memory plan: {self.memory.summary()}")
         if self.step:
-            say(f"continuing the run in {folder.path} after step {self.step}")
+            say(f"resuming the run in {folder.path} after step {self.step}")
         self._tracked = stack.enter_context(tracker(config.report_to, folder.path, folder.choices["id"], self.step + 1))
         self._shown = stack.enter_context(show_progress(self.step, config.steps))
 
@@ -221,7 +250,7 @@ class Run:
 
     def _owes_evaluation(self) -> bool:
         """Whether an earlier start was stopped between its last step and that step's evaluation."""
-        if not self.step or not self._evaluation_is_due():
+        if not (self.step and self._start.has_checkpoint and self._evaluation_is_due()):
             return False
         done = self.world.leads and any(name.startswith("eval_") for name in self.folder.logged(self.step))
         return not self.world.max(done)
@@ -231,8 +260,6 @@ class Run:
             if self.world.leads:
                 for report in (self.folder.log, self._tracked, self._shown):
                     report(metrics)
-        if self.step % self.config.checkpoint_every == 0:
-            self._save()
 
     def _amend(self, metrics: Mapping[str, float]) -> None:
         """Add to what an earlier start recorded for the last step."""
@@ -241,8 +268,20 @@ class Run:
                 self.folder.amend(self.step, metrics)
                 self._tracked({"step": self.step, **metrics})
 
+    def _culprits(self) -> list[str]:
+        return [
+            describe(sample)
+            for samples, losses, describe in self._watched
+            for sample, own in zip(samples, losses.split([sample.trained_tokens for sample in samples]), strict=False)
+            if not own.isfinite().all()
+        ]
+
     def _save(self) -> None:
         if self.step > self._saved_step:
-            self._checkpoints.save(self.step, self._optimizer.tensors())
-            self._saved_step = self.step
+            self._checkpoint(prune=True)
         self.logs.release(self.step)
+
+    def _checkpoint(self, prune: bool) -> None:
+        with self._optimizer.tensors() as tensors:
+            self._checkpoints.save(self.step, tensors, prune)
+        self._saved_step = self.step

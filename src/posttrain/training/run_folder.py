@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,8 @@ from typing import Any
 
 from posttrain.disk import sync_path
 from posttrain.training import metrics_file
-from posttrain.training.files import UNFINISHED, write_atomically
+from posttrain.training.files import UNFINISHED, read_json, write_atomically
+from posttrain.training.progress import say
 from posttrain.training.world import World
 
 _FORMAT = 1
@@ -55,6 +57,9 @@ class RunFolder:
         """Record the run, and drop the metrics of the steps after `step`, which will be done again."""
         record = {"format": _FORMAT, "settings": self._settings, "choices": self.choices}
         write_atomically(self.path / _RECORD, json.dumps(record, indent=2) + "\n")
+        if (metrics := self.path / metrics_file.NAME).exists() and metrics_file.is_damaged(self.path):
+            copy = shutil.copy(metrics, f"{metrics}.damaged")
+            say(f"warning: dropped the damaged lines of {metrics}; {copy} has the file as it was")
         self._write_rows([row for row in self._rows() if row["step"] <= step])
 
     def logged(self, step: int) -> dict[str, float]:
@@ -87,8 +92,8 @@ class RunFolder:
 
     def _read_record(self) -> None:
         try:
-            record = json.loads((self.path / _RECORD).read_text(encoding="utf-8-sig"))
-            version, settings, self.choices = record["format"], record["settings"], record["choices"]
+            record = read_json(self.path / _RECORD)
+            version, settings, self.choices = record["format"], dict(record["settings"]), dict(record["choices"])
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
                 f"{self.path / _RECORD} is not the record of a run; choose a new or empty folder"

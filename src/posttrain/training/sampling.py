@@ -71,7 +71,8 @@ class StudentSampler:
         def work(client: RolloutClient, own: Sequence[Sequence[Job]]) -> list[T]:
             return finish(client, self._complete(client, [job for group in own for job in group]))
 
-        return self._run.logs.share(step, log, self._engine.current(), groups, work)
+        with self._engine.current() as engine:
+            return self._run.logs.share(step, log, engine, groups, work)
 
     def request(self, job: Job) -> Request:
         return Request(

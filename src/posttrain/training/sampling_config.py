@@ -20,6 +20,8 @@ class SamplingConfig(TrainingConfig):
     """The sampling temperature; 0 is greedy."""
     steps_per_rollout: int = 1
     """Steps whose samples are drawn together, from the same weights."""
+    kv_cache_gb: float | None = None
+    """GiB for the local engine's KV cache. By default all that the other uses leave during a rollout."""
     engine: Literal["local", "vllm", "sglang"] = "local"
     """What samples. A server must be able to read the run's folder, for its weight updates."""
     servers: Sequence[str] = ()
@@ -34,7 +36,7 @@ class SamplingConfig(TrainingConfig):
     sandbox_timeout: float = 60.0
     """Seconds that one of an agent's commands may take."""
 
-    FREE: ClassVar[frozenset[str]] = TrainingConfig.FREE | {"eval_prompts", "engine", "servers"}
+    FREE: ClassVar[frozenset[str]] = TrainingConfig.FREE | {"eval_prompts", "kv_cache_gb", "engine", "servers"}
     PLAIN_NEW_TOKENS: ClassVar[int]  # for rows without an effort, unless max_new_tokens is given
 
     def __post_init__(self) -> None:
@@ -42,6 +44,7 @@ class SamplingConfig(TrainingConfig):
         self._require_counts(1, "max_new_tokens", "steps_per_rollout")
         self._require_counts(0, "agent_turns")
         self._require_amounts("temperature", "sandbox_timeout")
+        self._require_above_zero("kv_cache_gb")
         if (self.engine == "local") == bool(self.servers):
             raise ValueError("servers and an engine other than local go together")
 

@@ -27,7 +27,7 @@ class Root(nn.Module):
 
 def sharder(world: World, dtype: torch.dtype) -> Callable[[nn.Module], None]:
     """Shards a layer, or last of all the root. Gradients are averaged over the ranks, in fp32."""
-    if world.size == 1:
+    if not world.distributed:
         return lambda module: None
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

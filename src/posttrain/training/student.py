@@ -1,6 +1,7 @@
 """The model in training: its FP32 masters, and the copy that samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -10,11 +11,13 @@ from torch import Tensor, nn
 
 from posttrain.data import Sample
 from posttrain.losses import Head
+from posttrain.memory import allocate, return_cached_memory
 from posttrain.models.adapter import add_lora
 from posttrain.models.backbone import Backbone
 from posttrain.models.description import Description
 from posttrain.models.head import linear_part, output_layer, probe_head
 from posttrain.models.loading import load_model
+from posttrain.models.skeleton import placeholder, put
 from posttrain.prefetch import to_device
 from posttrain.quant import enable_qat, packed_copy, refresh_packed
 from posttrain.quant.indexer import attach_indexer, indexer_loss
@@ -57,7 +60,7 @@ class Student:
         self.description, self._config, self._world = description, config, world
         self.dtype = compute_dtype(config, world.device)
         # Sharded weights arrive in the compute dtype; whole ones are cast as they are used.
-        self._casts = world.size == 1 and self.dtype != torch.float32
+        self._casts = not world.distributed and self.dtype != torch.float32
         self._sampler: Any = None
         shard = sharder(world, self.dtype)
 
@@ -89,7 +92,7 @@ class Student:
         results = []
         with torch.no_grad():
             self._run(lambda: results.append(function()))
-        if self._world.size > 1:
+        if self._world.distributed:
             self._root.reshard()  # type: ignore[operator]
         return results[0]
 
@@ -109,19 +112,37 @@ class Student:
 
         self._run(loss).backward()
 
-    def sampler(self) -> Any:
-        """An unsharded model with the current weights, in the compute dtype, and packed under QAT."""
-        if self._config.qat and self._sampler is None:
-            self._sampler = packed_copy(self.model, self.dtype)
-        elif self._config.qat:
-            refresh_packed(self._sampler, self.model)
-        elif self._world.size == 1 and self.dtype == torch.float32:
-            return self.model
-        else:
-            if self._sampler is None:
-                self._sampler, _ = self._load(self.dtype, self._world.device)
-            self._copy_weights(self._sampler)
-        return self._sampler
+    @contextmanager
+    def sampler(self) -> Iterator[Any]:
+        """An unsharded model with the current weights, in the compute dtype, and packed under QAT.
+
+        It is the same object each time, and outside this block its weights take no memory.
+        """
+        config, device = self._config, self._world.device
+        if not (config.qat or self._world.distributed or self.dtype != torch.float32):
+            yield self.model
+            return
+        return_cached_memory(device)
+        if self._sampler is None:
+            self._sampler = packed_copy(self.model, self.dtype) if config.qat else self._load(self.dtype, device)[0]
+            for name, buffer in self._sampler.named_buffers():  # a view would keep its base's memory
+                owner, _, attribute = name.rpartition(".")
+                put(self._sampler.get_submodule(owner), attribute, buffer.data)
+        weights = {tensor: name for name, tensor in self._sampler.state_dict(keep_vars=True).items()}
+        try:
+            for tensor in weights:
+                tensor.data = allocate(tensor.shape, tensor.dtype, device, returnable=True)
+            if config.qat:
+                refresh_packed(self._sampler, self.model)
+            else:
+                masters = self.model.state_dict()
+                for tensor, name in weights.items():
+                    tensor.data.copy_(whole(masters[name].to(tensor.dtype)))
+            yield self._sampler
+        finally:
+            for tensor in weights:
+                tensor.data = placeholder(tensor, device)
+            return_cached_memory(device)
 
     def _run(self, function: Callable[[], T]) -> T:
         with torch.autocast(self._world.device.type, self.dtype if self._casts else None, enabled=self._casts):

@@ -21,6 +21,7 @@ class World:
     rank: int
     size: int
     device: torch.device
+    distributed: bool = False  # there is a process group, if only of one rank, and the student is sharded over it
 
     @property
     def leads(self) -> bool:
@@ -37,10 +38,13 @@ class World:
     def max(self, value: int) -> int:
         return int(self._reduce([value], dist.ReduceOp.MAX)[0])
 
+    def min(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MIN)
+
     def gather(self, items: Sequence[Any]) -> list[Any]:
         """All ranks' items, rank after rank, as JSON gives them back."""
         own = bytearray(json.dumps(items).encode())
-        if self.size == 1:
+        if not self.distributed:
             return json.loads(own)
         padded = torch.frombuffer(own.ljust(self.max(len(own))), dtype=torch.uint8).to(self.device)
         parts = [torch.empty_like(padded) for _ in range(self.size)]
@@ -68,7 +72,7 @@ class World:
         return self.max(checksum) == -self.max(-checksum)
 
     def _reduce(self, values: Sequence[float], operation: dist.ReduceOp.RedOpType) -> list[float]:
-        if self.size == 1:
+        if not self.distributed:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor, operation)
@@ -93,15 +97,19 @@ def planned_ranks() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
+def launched_as_rank() -> bool:
+    return dist.is_initialized() or planned_ranks() > 1 or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
 @contextmanager
 def join_world(device_name: str | None) -> Iterator[World]:
     """Uses the caller's process group if there is one, and otherwise starts one under torchrun."""
     device = choose_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    starts = planned_ranks() > 1 and not dist.is_initialized()
+    starts = launched_as_rank() and not dist.is_initialized()
     if starts:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-    yield World(dist.get_rank() if dist.is_initialized() else 0, planned_ranks(), device)
+    yield World(dist.get_rank() if dist.is_initialized() else 0, planned_ranks(), device, dist.is_initialized())
     if starts:  # not after an error, when the other ranks may never arrive
         dist.destroy_process_group()

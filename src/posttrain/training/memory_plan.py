@@ -1,0 +1,290 @@
+"""Chooses the settings that make a job fit its memory, or refuses it with what would."""
+
+import math
+import os
+import shutil
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from posttrain.memory import GIB, free_bytes
+from posttrain.teachers import TeacherConfig
+from posttrain.training.config import TrainingConfig
+from posttrain.training.footprint import measure_footprint
+from posttrain.training.inputs import Inputs
+from posttrain.training.memory_use import Choices, Job, Uses
+from posttrain.training.student import compute_dtype
+from posttrain.training.world import World
+
+# Tokens in a micro-batch: fewer than the first leave the device idle, and more than the second gain nothing.
+_MICRO_BATCH = {"cpu": (4096, 4096), "cuda": (8192, 32768)}
+# Held back for CUDA's context, NCCL and cuBLAS, and as a share for the gaps between allocations.
+_CUDA_CONTEXT, _GAPS = 1.5 * GIB, 0.04
+# Samples of many lengths leave more gaps, so training takes no more than this share for the sake of speed alone.
+_COMFORTABLE = 0.9
+_MEMORY_FLAGS = (
+    "micro_batch_tokens",
+    "gradient_checkpointing",
+    "offload_optimizer",
+    "kv_cache_gb",
+    "teacher_memory_gb",
+    "reference_memory_gb",
+    "resident_heads",
+    "teacher_cache_gb",
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """In bytes. `host` is one rank's share of its machine."""
+
+    device: float
+    host: float = math.inf
+    disk: float = math.inf
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    job: Job
+    limits: Limits
+    choices: Choices
+
+    @property
+    def settings(self) -> TrainingConfig:
+        """The job's, with what the plan chose for the student and its optimizer."""
+        chosen = ("micro_batch_tokens", "gradient_checkpointing", "offload_optimizer")
+        return replace(self.job.config, **{name: getattr(self.choices, name) for name in chosen})
+
+    @property
+    def phases(self) -> dict[str, Uses]:
+        return self.job.phases(self.choices)
+
+    @property
+    def peak(self) -> float:
+        return max(sum(uses.values()) for uses in self.phases.values())
+
+    @property
+    def usable(self) -> float:
+        return self.limits.device * (1 - _GAPS) - _CUDA_CONTEXT * self.job.on_gpu
+
+    @property
+    def host(self) -> Uses:
+        return self.job.host(self.choices)
+
+    @property
+    def disk(self) -> Uses:
+        config = self.job.config
+        # The oldest checkpoint is deleted only once the newest is whole.
+        checkpoints = min(config.keep_checkpoints + 1, math.ceil(config.steps / config.checkpoint_every))
+        return self.job.disk(self.choices, checkpoints)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.usable and sum(self.host.values()) <= self.limits.host
+
+    @property
+    def interleaved_sets(self) -> int:
+        """How many sets of teachers can take turns on a rank without their heads being loaded again."""
+        teachers, held = self.job.footprint.teachers, self.choices.teacher_heads
+        if teachers is None or held >= teachers.heads:
+            return self.job.config.batch_size * getattr(self.job.config, "steps_per_rollout", 1)
+        return max(1, held // teachers.per_sample)
+
+    def with_choices(self, **choices: Any) -> "MemoryPlan":
+        return replace(self, choices=replace(self.choices, **choices))
+
+    def summary(self) -> str:
+        choices, job = self.choices, self.job
+        parts = [
+            f"micro-batches of {choices.micro_batch_tokens:,} tokens",
+            f"gradient checkpointing {'on' if choices.gradient_checkpointing else 'off'}",
+            *[f"a KV cache of {_gib(self.phases.get('rollout', {}).get('KV cache', 0))}"] * job.samples_here,
+            *["teachers offloaded" if choices.offload_teachers else "teachers resident"] * bool(job.footprint.teachers),
+            *["Adam's moments offloaded"] * choices.offload_optimizer,
+        ]
+        return f"{_gib(self.peak)} of {_gib(self.limits.device)} at the peak, with {', '.join(parts)}"
+
+    def table(self) -> str:
+        job, phases = self.job, self.phases
+        uses = dict.fromkeys(use for phase in phases.values() for use, size in phase.items() if size)
+        rows = {use: [phase.get(use, 0) for phase in phases.values()] for use in uses}
+        rows["total"] = [sum(phase.values()) for phase in phases.values()]
+        lines = [
+            f"GiB on each of {job.ranks} {job.device.type} ranks, in {str(job.dtype).removeprefix('torch.')}, "
+            f"for samples of up to {job.footprint.longest:,} tokens:",
+            "".join(f"{name:>10}" for name in phases),
+            *("".join(f"{size / GIB:10.2f}" for size in sizes) + f"  {use}" for use, sizes in rows.items()),
+            f"Plan: {self.summary()}.",
+            *[f"Host memory of a rank: {_listed(self.host)}."] * job.on_gpu,
+            f"Disk: {_listed(self.disk)}.",
+        ]
+        if math.isinf(self.limits.host):
+            lines.append("This plan is for another machine, so this one's memory and disk were not checked.")
+        return "\n".join(lines)
+
+
+def plan_memory(config: TrainingConfig, inputs: Inputs[Any], world: World, limits: Limits) -> MemoryPlan:
+    """Raises ValueError if the job cannot fit."""
+    dtype = compute_dtype(config, world.device)
+    footprint = measure_footprint(config, inputs, dtype, world.device)
+    plan = _leanest(Job(config, footprint, world.device, dtype, world.size, world.distributed), limits)
+    if not plan.fits:
+        raise ValueError(_refusal(plan))
+    plan = _use_what_is_left(plan)
+    if sum(plan.disk.values()) > limits.disk:
+        fewer = ", or lower --keep-checkpoints" * (min(config.keep_checkpoints, config.steps) > 1)
+        raise ValueError(
+            f"the run needs more disk than the {_gib(limits.disk)} that {config.out} has: {_listed(plan.disk)}. "
+            f"Give --out a folder with more room, or train adapters with --lora-rank{fewer}"
+        )
+    return plan
+
+
+def measure_limits(config: TrainingConfig, device: torch.device) -> Limits:
+    """What this rank may use now."""
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    host = free_bytes(torch.device("cpu")) / local_ranks + Job.python_bytes(device)  # which it has taken already
+    given, out = config.device_memory_gb, Path(config.out).expanduser().absolute()
+    # Newer checkpoints and a newer model take the place of these.
+    replaced = sum(path.stat().st_size for path in out.glob("checkpoints/*/*.safetensors"))
+    disk = shutil.disk_usage(next(folder for folder in (out, *out.parents) if folder.exists())).free + replaced
+    return Limits(given * GIB if given else free_bytes(device) if device.type == "cuda" else host, host, disk)
+
+
+def _flag(config: TrainingConfig, *names: str) -> Any:
+    """The value of whichever of these settings the recipe has."""
+    return next((getattr(config, name) for name in names if hasattr(config, name)), None)
+
+
+def _leanest(job: Job, limits: Limits) -> MemoryPlan:
+    """The choices that need the least, as far as the flags leave them open. They may still not fit."""
+    config, teachers = job.config, job.footprint.teachers
+    budget, cache, heads = (
+        _flag(config, *names)
+        for names in (("teacher_memory_gb", "reference_memory_gb"), ("teacher_cache_gb",), ("resident_heads",))
+    )
+    kv_cache = _flag(config, "kv_cache_gb")
+    choices = Choices(
+        gradient_checkpointing=config.gradient_checkpointing is not False,
+        micro_batch_tokens=config.micro_batch_tokens or job.footprint.longest,
+        kv_cache=job.kv_cache(1) if kv_cache is None else kv_cache * GIB,
+        offload_optimizer=False,
+        offload_teachers=False,
+        teacher_budget=math.inf if budget is None else budget * GIB,
+        teacher_heads=min(heads or 1, teachers.heads) if teachers else 0,
+        wave_tokens=job.footprint.longest,
+        teacher_cache=(cache or 0) * GIB,
+    )
+    # On a CPU, the host's memory is the device's.
+    optimizer = {False, job.on_gpu} if config.offload_optimizer is None else {config.offload_optimizer}
+    plans = [
+        MemoryPlan(job, limits, replace(choices, offload_optimizer=moments, offload_teachers=weights))
+        for moments, weights in product(optimizer, {False, bool(teachers)})
+    ]
+
+    def need(plan: MemoryPlan) -> tuple[bool, float]:
+        return not plan.fits, sum(sum(uses.values()) for uses in plan.phases.values())
+
+    return min(plans, key=need)
+
+
+def _use_what_is_left(plan: MemoryPlan) -> MemoryPlan:
+    """Spends memory on speed, first where that gains most."""
+    job, config, teachers = plan.job, plan.job.config, plan.job.footprint.teachers
+    efficient, ample = _MICRO_BATCH[job.device.type]
+    sizes = [size for size in (1 << power for power in range(8, 31)) if size > job.footprint.longest]
+
+    def attempt(choice: str, values: Sequence[Any], *flags: str, share: float = 1.0) -> None:
+        """Takes the last of the values that fits, unless a flag has decided."""
+        nonlocal plan
+        for value in reversed(values) if _flag(config, *flags) is None else ():
+            better = plan.with_choices(**{choice: value})
+            if better.fits and sum(better.phases["training"].values()) <= share * plan.usable:
+                plan = better
+                return
+
+    def room_for_cache() -> float:
+        return plan.usable - sum(plan.with_choices(kv_cache=0).phases["rollout"].values()) - 1
+
+    if job.samples_here:  # the cache decides how many sequences decode together, and rollouts take most of a step
+        attempt("kv_cache", [min(job.kv_cache(), room_for_cache())], "kv_cache_gb")
+    attempt("micro_batch_tokens", [size for size in sizes if size <= efficient], "micro_batch_tokens")
+    if teachers:
+        budget = plan.choices.teacher_budget
+        heads = teachers.heads if budget >= teachers.resident else min(teachers.heads, budget // teachers.loading_head)
+        attempt("teacher_heads", range(1, int(heads) + 1), "resident_heads")
+        attempt("wave_tokens", [size for size in sizes if size <= TeacherConfig.wave_tokens])
+    attempt("offload_optimizer", [False], "offload_optimizer")
+    attempt("offload_teachers", [False])
+    attempt("gradient_checkpointing", [False], "gradient_checkpointing", share=_COMFORTABLE)
+    larger = [size for size in sizes if plan.choices.micro_batch_tokens < size <= ample]
+    attempt("micro_batch_tokens", larger, "micro_batch_tokens", share=_COMFORTABLE)
+    if teachers:
+        spare = min(plan.limits.host - sum(plan.host.values()), math.inf if job.on_gpu else plan.usable - plan.peak)
+        attempt("teacher_cache", [min(spare / 2, 2 * job.teacher_states(job.rollout_tokens))], "teacher_cache_gb")
+    if job.samples_here:  # a judge's prompts, and decoders that are not paged, need more than was counted
+        attempt("kv_cache", [room_for_cache()], "kv_cache_gb")
+    return plan
+
+
+def _refusal(plan: MemoryPlan) -> str:
+    job, limits = plan.job, plan.limits
+    if plan.peak > plan.usable:
+        phase, uses = max(plan.phases.items(), key=lambda item: sum(item[1].values()))
+        need = f"{phase} needs {_listed(uses)}, and {_gib(max(0, plan.usable))} of {_gib(limits.device)} are usable"
+    else:
+        need = f"it needs host memory of {_listed(plan.host)}, and has {_gib(limits.host)}"
+    remedies = "; or ".join(_remedies(plan))
+    return (
+        f"the job does not fit, with {job.ranks} rank(s) and samples of up to {job.footprint.longest:,} tokens: "
+        f"{need}. It would fit {remedies}"
+    )
+
+
+def _remedies(plan: MemoryPlan) -> Iterator[str]:
+    job, config, footprint = plan.job, plan.job.config, plan.job.footprint
+
+    def fits(**changes: Any) -> bool:
+        return _leanest(replace(job, **changes), plan.limits).fits
+
+    def cut(length: int) -> Any:
+        return replace(footprint, longest=length, typical=min(length, footprint.typical))
+
+    given = [name for name in _MEMORY_FLAGS if _flag(config, name) is not None]
+    for names in [*([name] for name in given), given]:
+        if names and fits(config=replace(config, **dict.fromkeys(names))):  # type: ignore[arg-type]
+            yield "without " + " and ".join(f"--{name.replace('_', '-')}" for name in names)
+            break
+    doubled = [job.ranks << power for power in range(1, 11)]
+    if ranks := next((ranks for ranks in doubled if fits(ranks=ranks, sharded=True)), None):
+        yield f"on {ranks} ranks" + ("" if job.on_gpu else " with this much memory each")
+    if length := _largest(range(1, footprint.longest), lambda length: fits(footprint=cut(length))):
+        flag = "--max-length" if config.RECIPE == "sft" else "--max-new-tokens, or --effort-window"
+        yield f"with samples of up to {length:,} tokens ({flag})"
+    if job.has_sampler and fits(config=replace(config, engine="vllm", servers=["URL"])):  # type: ignore[call-arg]
+        yield "with servers that sample (--engine vllm)"
+    if plan.peak > plan.usable:
+        yield f"with {_gib((plan.peak + _CUDA_CONTEXT * job.on_gpu) / (1 - _GAPS) * 1.005)} for each rank"
+    else:
+        yield f"with {_gib(sum(plan.host.values()))} of host memory for each rank"
+
+
+def _largest(values: range, fits: Callable[[int], bool]) -> int | None:
+    count = bisect_left(values, True, key=lambda value: not fits(value))
+    return values[count - 1] if count else None
+
+
+def _gib(size: float, unit: str = " GiB") -> str:
+    return (f"{size / GIB:.3g}" if size < 100 * GIB else f"{size / GIB:,.0f}") + unit
+
+
+def _listed(uses: Uses) -> str:
+    total = sum(uses.values())
+    large = sorted((use for use in uses if uses[use] > total / 50), key=lambda use: -uses[use])
+    parts = ", ".join(f"{use} {_gib(uses[use], '')}" for use in large)
+    return f"{_gib(total)} ({parts})"

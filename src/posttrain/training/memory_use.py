@@ -1,0 +1,242 @@
+"""The bytes that one rank needs in each phase of a step, on its device, its host and the disk."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from posttrain.losses.workspace import CUDA_BUDGET, chunk_height, default_budget, padded
+from posttrain.memory import GIB
+from posttrain.models.decoding.pages import PAGE
+from posttrain.rollout.local.engine import _CPU_DEFAULTS, _GPU_DEFAULTS
+from posttrain.teachers.pool import PARTS_AHEAD
+from posttrain.training.checkpoints import FILE_BYTES
+from posttrain.training.config import TrainingConfig
+from posttrain.training.footprint import Footprint, TeachersFootprint
+
+Uses = dict[str, float]  # bytes, by what they hold
+
+SHARD_BYTES = 5 * GIB
+_MXFP4_BYTES = 17 / 32
+# A layer's forward pass holds this many of its largest tensor at once, and its backward pass this many gradients.
+_FORWARD_TENSORS, _BACKWARD_TENSORS = 4.5, 2
+_AUTOCAST_GROWTH = 1.2  # without FSDP2 the residual stream stays in fp32, and each matmul keeps its own cast of it
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the memory plan decides. Sizes are in bytes."""
+
+    gradient_checkpointing: bool
+    micro_batch_tokens: int
+    kv_cache: float  # the engine's budget; it takes less if its requests cannot fill that
+    offload_optimizer: bool  # Adam's moments wait on the host between updates
+    offload_teachers: bool  # none of their weights stay on the device between uses
+    teacher_budget: float
+    teacher_heads: int  # held at once while training
+    wave_tokens: int
+    teacher_cache: float  # of the host's memory, for the teachers' hidden states
+
+
+@dataclass(frozen=True)
+class Job:
+    config: TrainingConfig
+    footprint: Footprint
+    device: torch.device
+    dtype: torch.dtype
+    ranks: int
+    sharded: bool
+
+    @staticmethod
+    def python_bytes(device: torch.device) -> float:
+        """The host memory of a process that has imported the libraries."""
+        return (2.0 if device.type == "cuda" else 0.55) * GIB
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def has_sampler(self) -> bool:
+        return getattr(self.config, "engine", None) == "local"
+
+    @property
+    def samples_here(self) -> bool:
+        return self.has_sampler or bool(self.footprint.teachers and self.footprint.teachers.sample_themselves)
+
+    @property
+    def step_tokens(self) -> int:
+        """The most that this rank trains on in a step."""
+        samples = math.ceil(self.config.batch_size / self.ranks)
+        return max(self.footprint.longest, math.ceil(samples * self.footprint.typical))
+
+    @property
+    def rollout_tokens(self) -> int:
+        return self.step_tokens * getattr(self.config, "steps_per_rollout", 1)
+
+    def kv_cache(self, sequences: int | None = None) -> float:
+        """For so many of the longest samples, by default as many as the engine would decode together."""
+        length = -(-self.footprint.longest // PAGE) * PAGE
+        tokens = (sequences or self._decoded_together()) * length + PAGE
+        return tokens * self.footprint.student.activations.kv_cache.per_token
+
+    def teacher_states(self, tokens: int) -> float:
+        teachers = self.footprint.teachers
+        return tokens * teachers.per_sample * teachers.width * self.dtype.itemsize if teachers else 0
+
+    def phases(self, choices: Choices) -> dict[str, Uses]:
+        """On the device."""
+        student, teachers = self.footprint.student, self.footprint.teachers
+        shard = 4 * student.whole.trained / self.ranks
+        moments = 0 if choices.offload_optimizer else 2 * shard
+        phases = {}
+        if self.samples_here:
+            phases["rollout"] = self._rollout(choices)
+        if teachers:
+            phases["scoring"] = self._scoring(choices, teachers)
+        phases["training"] = max(self._training(choices), key=lambda uses: sum(uses.values()))
+        phases["update"] = {"gradients": shard, "Adam moments": 2 * shard}
+        always = {"master weights": 4 * student.whole.total / self.ranks, "Adam moments": moments}
+        if teachers and not choices.offload_teachers:
+            always[self._frozen] = min(teachers.resident, max(choices.teacher_budget, teachers.head))
+        if not self.on_gpu:
+            always |= self._host_at_all_times(choices)
+        return {name: always | uses for name, uses in phases.items()}
+
+    def host(self, choices: Choices) -> Uses:
+        """For one of the ranks on a machine."""
+        student, teachers = self.footprint.student, self.footprint.teachers
+        if not self.on_gpu:
+            return {"the plan's peak": max(sum(uses.values()) for uses in self.phases(choices).values())}
+        loading = max(student.largest_part, 2 * teachers.largest_part if teachers else 0)
+        saving = max(3 * (FILE_BYTES + 4 * student.largest_tensor / self.ranks), SHARD_BYTES)
+        moments = 8 * student.whole.trained / self.ranks if choices.offload_optimizer else 0
+        return self._host_at_all_times(choices) | {"Adam moments": moments, "files in transit": max(loading, saving)}
+
+    def disk(self, choices: Choices, checkpoints: int) -> Uses:
+        """For all ranks."""
+        config, whole = self.config, self.footprint.student.whole
+        dense = whole.total * (getattr(torch, config.save_dtype) if config.save_dtype else self.dtype).itemsize
+        packed = self._sampler_weights() if config.qat else 0
+        spilled = max(0, self.teacher_states(self.rollout_tokens) - choices.teacher_cache)
+        return {
+            "checkpoints": checkpoints * 12 * whole.trained,
+            "the saved model": dense + packed,
+            "weights for the servers": 2 * (packed or dense) if getattr(config, "servers", None) else 0,
+            "teachers' hidden states": self.ranks * spilled,
+        }
+
+    @property
+    def _frozen(self) -> str:
+        return "teachers" if self.config.RECIPE == "distill" else "reference"
+
+    def _host_at_all_times(self, choices: Choices) -> Uses:
+        # A token is a Python integer and a float in its rollout, and its fields are in the log, a sample and the store.
+        token = 100 + 3 * 4 * (getattr(self.config, "support_width", None) or 0)
+        return {
+            "Python and its libraries": self.python_bytes(self.device),
+            "samples": token * self.rollout_tokens,
+            "teachers' hidden states": min(self.teacher_states(self.rollout_tokens), choices.teacher_cache),
+        }
+
+    def _decoded_together(self) -> int:
+        samples = math.ceil(self.config.batch_size * getattr(self.config, "steps_per_rollout", 1) / self.ranks)
+        return min(samples, (_GPU_DEFAULTS if self.on_gpu else _CPU_DEFAULTS)[0])
+
+    def _sampler_weights(self) -> float:
+        whole = self.footprint.student.whole
+        return (whole.total - whole.quantized) * self.dtype.itemsize + whole.quantized * _MXFP4_BYTES
+
+    def _forward_pass(self, tokens: int) -> float:
+        return _FORWARD_TENSORS * self.footprint.student.activations.one_tensor.at(tokens, self.footprint.longest)
+
+    def _rollout(self, choices: Choices) -> Uses:
+        student, teachers, longest = self.footprint.student, self.footprint.teachers, self.footprint.longest
+        # A student that is whole and in fp32 samples itself. On a CPU, the engine rearranges a copy for matmuls.
+        has_copy = self.sharded or self.config.qat or self.dtype != torch.float32
+        copies = has_copy + (not self.on_gpu and self.dtype == torch.float32)
+        weights = copies * self._sampler_weights() if self.has_sampler else 0
+        if teachers and teachers.sample_themselves and choices.offload_teachers:
+            weights = max(weights, teachers.largest)
+        rows = self._decoded_together()
+        prefill = min((_GPU_DEFAULTS if self.on_gpu else _CPU_DEFAULTS)[1], rows * longest)
+        graphs = 8 * rows * (student.vocab_size * self.dtype.itemsize + self._forward_pass(1)) if self.on_gpu else 0
+        # A chunk of a long prompt attends through a mask, to keys and values that are gathered for it.
+        attention = longest * (11 * min(prefill, longest) + 3 * student.width * self.dtype.itemsize)
+        # A pool that could reach a quarter of its budget is allocated whole; a CPU backs only the pages in use.
+        is_whole = self.on_gpu and 4 * self.kv_cache() > choices.kv_cache
+        return {
+            "sampler's weights": weights,
+            "KV cache": choices.kv_cache if is_whole else min(choices.kv_cache, self.kv_cache()),
+            "activations": self._forward_pass(prefill + rows) + attention + graphs + 16 * rows * student.vocab_size,
+        }
+
+    def _scoring(self, choices: Choices, teachers: TeachersFootprint) -> Uses:
+        activations = _FORWARD_TENSORS * teachers.activations.one_tensor.at(
+            self._pass_tokens(choices), self.footprint.longest
+        )
+        if choices.offload_teachers or choices.teacher_budget < teachers.resident:
+            # A pass that waits for the next layer holds its embeddings and the last layer's output.
+            activations += 2 * min(choices.wave_tokens, self.rollout_tokens) * teachers.width * self.dtype.itemsize
+        weights = min(choices.teacher_budget, teachers.resident)
+        if choices.offload_teachers:
+            # One layer runs and one is gathered. Of those that load ahead, each rank holds its share.
+            weights = min(weights, 2 * teachers.layer + (PARTS_AHEAD * teachers.layer + teachers.head) / self.ranks)
+        if weights < teachers.resident:
+            weights = max(weights, teachers.largest_part - activations)
+        return {self._frozen: weights, "activations": activations}
+
+    def _pass_tokens(self, choices: Choices) -> int:
+        return max(self.footprint.longest, min(choices.micro_batch_tokens, self.step_tokens))
+
+    def _training(self, choices: Choices) -> list[Uses]:
+        """At each of the moments at which a micro-batch may peak."""
+        student, teachers, size = self.footprint.student, self.footprint.teachers, self.dtype.itemsize
+        whole, layer, root, head = student.whole, student.layer, student.root, student.head
+        tokens, casts = self._pass_tokens(choices), not self.sharded and size < 4
+        all_layers, inputs, one_layer, one_tensor, _ = (
+            growth.at(tokens, self.footprint.longest) * (_AUTOCAST_GROWTH if casts else 1)
+            for growth in student.activations
+        )
+        in_a_layer = one_layer + _BACKWARD_TENSORS * one_tensor
+        if choices.gradient_checkpointing:
+            kept, rounded = inputs * (2 / _AUTOCAST_GROWTH if casts else 1), layer.quantized * size
+        else:
+            kept, rounded = all_layers - one_layer, layer.quantized * size if self.sharded else whole.quantized * 4
+        gradients = 4 * whole.trained / self.ranks
+        # The first micro-batch of a step makes the gradients; the later ones find them there.
+        earlier = gradients if self.step_tokens > tokens else 0
+
+        copies = rounded + (size * whole.total if casts else 0)
+        in_backward = reducing = at_root = 0.0
+        if self.sharded:
+            copies += size * (root.total + 2 * layer.total)  # one layer runs while the next is gathered
+            # Gradients are reduced from an fp32 buffer, which lives until the next layer's is made.
+            in_backward, reducing = (size + 4) * layer.trained, (size + 8) * layer.trained
+            at_root = 4 * layer.trained + (size + 4 + 4 / self.ranks) * root.trained
+
+        held, turns = {}, bool(teachers and choices.offload_teachers and choices.teacher_heads < teachers.heads)
+        if teachers and self.config.RECIPE == "distill":
+            held["teachers' hidden states, in use"] = 2 * self.teacher_states(tokens)
+        if teachers and choices.offload_teachers:
+            held[self._frozen] = choices.teacher_heads * teachers.head + turns * (teachers.loading_head - teachers.head)
+        # Heads that take turns in a micro-batch each give gradients, which are added to the first one's.
+        loss = self._loss_workspace(tokens) + (1 + turns) * 4 * (head.trained + tokens * student.width)
+        head_gradient = (size if self.sharded else 4) * head.trained
+        at_loss = kept + (6 * tokens * student.width * size if choices.gradient_checkpointing else one_layer)
+        moments = [
+            (earlier, at_loss, copies, loss),
+            (earlier, kept + in_a_layer, copies + in_backward, head_gradient),  # in the last layer's backward pass
+            (earlier, kept, copies + reducing, head_gradient),  # just after it
+            (gradients, in_a_layer, copies + in_backward, head_gradient),  # in the first layer's
+            (gradients, 0, at_root, 0),
+        ]
+        uses = "gradients", "activations", "copies of weights", "loss"
+        return [held | dict(zip(uses, sizes, strict=True)) for sizes in moments]
+
+    def _loss_workspace(self, tokens: int) -> float:
+        student = self.footprint.student
+        buffers = [torch.float32] * (2 if self.config.RECIPE == "distill" else 1) + [self.dtype] * self.on_gpu
+        budget = CUDA_BUDGET if self.on_gpu else default_budget(self.device)
+        rows = min(tokens, chunk_height(budget, student.vocab_size, student.width, buffers, self.device))
+        return rows * padded(student.vocab_size) * sum(dtype.itemsize for dtype in buffers)
