@@ -45,5 +45,5 @@ def extended(tokenizer):
 def for_template(template):
     """With the tokens that the template spells. As in Qwen's, those for reasoning and calls are not special."""
     special = re.findall(r"<[|\uff5c][\w▁/]+[|\uff5c]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]", template)
-    added = re.findall(r"</?(?:think|tool_call|tool_response)>", template)
+    added = re.findall(r"</?(?:think|tool_call|tool_response)>|</assistant>", template)
     return byte_level(template, sorted(set(special)), sorted(set(added)))

@@ -1,3 +1,5 @@
+import copy
+import datetime
 import importlib.util
 import json
 from pathlib import Path
@@ -41,8 +43,8 @@ NUMBERS_TURNS = (
 )
 
 
-def talk(turns):
-    return [each for turn in range(turns) for each in (user(f"q{turn}"), assistant(f"a{turn}", f"r{turn}"))]
+def talk(turns, reasons=True):
+    return [each for turn in range(turns) for each in (user(f"q{turn}"), assistant(f"a{turn}", f"r{turn}" * reasons))]
 
 
 def tool_loop(turns):
@@ -63,7 +65,7 @@ def trained(tokenizer, messages, tools=None, effort=None):
 @pytest.mark.parametrize("turns", [2, 12])
 def test_a_real_template_without_generation_marks(turns):
     tokenizer = AutoTokenizer.from_pretrained(hub.download(hub.INSTRUCT))
-    messages = talk(turns)
+    messages = talk(turns, reasons=False)
     messages[1]["weight"] = 0
     assert trained(tokenizer, messages) == (1, [f"a{turn}<|im_end|>" for turn in range(1, turns)])
     chat = chat_format(tokenizer)
@@ -74,7 +76,7 @@ def test_a_real_template_without_generation_marks(turns):
     )
     assert chat.stop_ids == (2,)
     # The newlines would merge with the one that ends the prompt.
-    assert trained(tokenizer, [user("q"), assistant("\n\n a"), *talk(2)]) == (
+    assert trained(tokenizer, [user("q"), assistant("\n\n a"), *talk(2, reasons=False)]) == (
         2,
         [f"{each}<|im_end|>" for each in ("\n\n a", "a0", "a1")],
     )
@@ -105,19 +107,19 @@ def test_a_call_is_written_or_refused():
     def calling(content):
         return [user("q"), assistant(content, calls=[("f", '{"x": 1}')])]
 
-    call = "m.tool_calls[0].function.arguments"
+    call = "(m.tool_calls[0].function.name + m.tool_calls[0].function.arguments)"
     both = template("{{ m.content + (" + call + " if m.tool_calls else '') }}")
     either = template("{{ m.content or " + call + " }}")
-    assert trained(both, calling("a")) == (1, ['a{"x": 1}<eos>'])
-    assert trained(both, calling(None)) == trained(either, calling(None)) == (1, ['{"x": 1}<eos>'])
+    assert trained(both, calling("a")) == (1, ['af{"x": 1}<eos>'])
+    assert trained(both, calling(None)) == trained(either, calling(None)) == (1, ['f{"x": 1}<eos>'])
     with pytest.raises(ValueError, match="would drop the tool calls"):
         chat_format(either).sequences(calling("a"))
 
 
 def test_spellings_in_documents_stay_text():
-    tokenizer = for_template("{{ documents[0].text }}")
+    tokenizer = for_template("{{ documents[0].text }}{{ messages[0].content }}")
     chat = chat_format(tokenizer, template_arguments={"documents": [{"text": "<eos>"}]})
-    assert chat.prompt([user("q")]) == chat.completion("<eos>")
+    assert chat.prompt([user("q")]) == chat.completion("<eos>q")
 
 
 @pytest.mark.parametrize("turns", [2, 10])
@@ -145,9 +147,9 @@ def test_reasoning_that_the_template_leaves_out_is_trained_after_a_prompt_that_o
 
 def test_other_shapes_of_template():
     expected = [f"a{turn}<eos>" for turn in range(10)]
-    assert trained(for_template(NUMBERS_TURNS), talk(10)) == (1, expected)
-    assert trained(sentencepiece(NUMBERS_TURNS, ["<|open|>"]), talk(10)) == (10, expected)  # " a" is a token
-    assert trained(tiny_tokenizer(), talk(2)) == (2, ["a0<end>", "a1<end>"])
+    assert trained(for_template(NUMBERS_TURNS), talk(10, False)) == (1, expected)
+    assert trained(sentencepiece(NUMBERS_TURNS, ["<|open|>"]), talk(10, False)) == (10, expected)  # " a" is a token
+    assert trained(tiny_tokenizer(), talk(2, False)) == (2, ["a0<end>", "a1<end>"])
 
 
 def test_the_work_grows_linearly_with_the_conversation(monkeypatch):
@@ -192,8 +194,74 @@ def test_a_reply_keeps_its_own_markup_but_cannot_end_itself():
     ],
 )
 def test_an_effort_sets_the_usual_switches(template, expected):
-    chat = chat_format(tokenizer := for_template(template))
-    assert [tokenizer.decode(chat.prompt([user("q")], effort=each)) for each in (None, "none", "high")] == expected
+    chat = chat_format(tokenizer := for_template("{{ messages[0].content }}" + template))
+    prompts = [tokenizer.decode(chat.prompt([user("q")], effort=effort)) for effort in (None, "none", "high")]
+    assert prompts == [f"q{text}" for text in expected]
+
+
+def test_a_template_with_a_highest_effort_of_its_own_gets_no_instruction():
+    chat = chat_format(
+        tokenizer := for_template("{{ messages[0].content }}{{ {'max': 9, 'high': 5}[reasoning_effort] }}")
+    )
+    assert [tokenizer.decode(chat.prompt([user("q")], effort=effort)) for effort in ("high", "max")] == ["q5", "q9"]
+
+
+@pytest.mark.parametrize("names", [("default", "tool_use"), ("tool_use",)])
+def test_named_templates_are_chosen_as_transformers_chooses_them(names):
+    with_tools = "{% for tool in tools %}{{ tool.type }}{% endfor %}" + DROPS_REASONING
+    tokenizer = for_template(with_tools + NUMBERS_TURNS)
+    templates = {"default": NUMBERS_TURNS, "tool_use": with_tools}
+    tokenizer.chat_template = {name: templates[name] for name in names} | {"rag": "!" + NUMBERS_TURNS}
+    chat, messages = chat_format(tokenizer), [user("q"), assistant("", "r", [("add", {"x": 1})])]
+
+    def expected(messages, **options):
+        return tokenizer.apply_chat_template(messages, return_dict=False, **options)
+
+    assert chat.sequences(messages, TOOLS)[0].token_ids == expected(messages, tools=TOOLS)[:-1]
+    assert tokenizer.convert_tokens_to_ids("<|close|>") in chat.stop_ids
+    rag = chat_format(tokenizer, template_arguments={"chat_template": "rag"})
+    assert rag.prompt(messages[:1]) == expected(messages[:1], chat_template="rag", add_generation_prompt=True)
+    if "default" in names:
+        assert chat.prompt(messages[:1]) == expected(messages[:1], add_generation_prompt=True)
+    else:
+        with pytest.raises(ValueError, match="no default"):
+            chat.prompt(messages[:1])
+
+
+def test_a_turn_without_an_end_token_ends_with_the_token_that_opens_the_next():
+    template = (
+        "{% for m in messages %}{{ {'user': '<|user|>', 'tool': '<|result|>'}.get(m.role, '<|bot|>') }}{{ m.content }}"
+        "{{ m.tool_calls[0].function | tojson if m.tool_calls }}{% endfor %}{{ '<|bot|>' if add_generation_prompt }}"
+    )
+    tokenizer = for_template(template)
+    messages = [user("q"), *[assistant("look"), result("1")] * 9, assistant("a"), user("q"), assistant("b")]
+    assert trained(tokenizer, messages) == (1, [*["look<|result|>"] * 9, "a<|user|>", "b<|user|>"])
+    assert chat_format(tokenizer).reply(tokenizer.encode("a<|user|>")).message["content"] == "a"
+
+
+def test_history_that_depends_on_the_reply_is_never_trained():
+    template = (
+        "{{ 'Long.' if messages[-1].content == 'long' }}"
+        "{% for m in messages %}<|open|>{{ m.content }}<eos>{% endfor %}{{ '<|open|>' if add_generation_prompt }}"
+    )
+    with pytest.raises(ValueError, match=r"rewrites what precedes messages\[1\]"):
+        chat_format(for_template(template)).sequences([user("q"), assistant("long")])
+
+
+@pytest.mark.parametrize("form", ["%d %b %Y", "%A, %B %-d at %H:%M, 100%% %Y年", ""])
+@pytest.mark.parametrize("start", ["\n", "  {% if true %} {% endif %}"])
+def test_a_template_writes_the_given_date_as_todays(form, start):
+    def prompt(today, **options):
+        template = f"{start}{{% macro day() %}}{{{{ {today} }}}}{{% endmacro %}}{{{{ day() + messages[0].content }}}}"
+        return chat_format(for_template(template), **options).prompt([user("q")])
+
+    date = datetime.date(2024, 2, 9)
+    assert prompt(f"strftime_now('{form}')", date=date) == prompt(f"'{date.strftime(form)}'")
+
+
+def test_a_format_can_be_copied_for_another_process():
+    chat = chat_format(for_template(DROPS_REASONING), template_arguments={"enable_thinking": False})
+    assert chat.sequences(talk(1)) == copy.deepcopy(chat).sequences(talk(1))
 
 
 def test_think_max_goes_before_the_first_message():

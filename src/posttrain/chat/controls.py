@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Effort = Literal["none", "high", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
@@ -26,6 +26,11 @@ DSML = Control(f"{_BAR}DSML{_BAR}")
 TASKS = {name: _barred(name) for name in ("action", "query", "authority", "domain", "read_url", "title")}
 EXTRACTED_URL = _barred("extracted_url")
 CONTROLS = (BEGIN, END, USER, ASSISTANT, REMINDER, THINK, END_THINK, DSML, *TASKS.values(), EXTRACTED_URL)
+
+
+def missing_controls(tokenizer: Any) -> list[str]:
+    added = {token.content for token in tokenizer.added_tokens_decoder.values()}
+    return [str(control) for control in CONTROLS if control not in added]
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:

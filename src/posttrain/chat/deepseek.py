@@ -6,24 +6,19 @@ from functools import cache
 from typing import Any
 
 from posttrain.chat.codec import Codec
-from posttrain.chat.controls import CONTROLS, END, END_THINK, or_high, thinks
-from posttrain.chat.interface import NOTHING_TO_TRAIN, Reply, TrainingSequence, check_text_prompt
+from posttrain.chat.controls import END, END_THINK, missing_controls, or_high, thinks
+from posttrain.chat.interface import NOTHING_TO_TRAIN, Reply, TrainingSequence, check_text_prompt, text_sequence
 from posttrain.chat.messages import Message, Messages, Tools
 from posttrain.chat.parsing import StreamParser
-from posttrain.chat.prose import Prose
+from posttrain.chat.prose import AnyProse
 from posttrain.chat.rendering import lay_out, pieces_of, task_pieces
 from posttrain.chat.saved_template import prose_of
-
-
-def missing_controls(tokenizer: Any) -> list[str]:
-    added = {token.content for token in tokenizer.added_tokens_decoder.values()}
-    return [str(each) for each in CONTROLS if each not in added]
 
 
 class DeepSeekFormat:
     """See `ChatFormat`."""
 
-    def __init__(self, tokenizer: Any, prose: Prose | None = None) -> None:
+    def __init__(self, tokenizer: Any, prose: AnyProse | None = None) -> None:
         if missing := missing_controls(tokenizer):
             raise ValueError(
                 f"the tokenizer lacks {len(missing)} control tokens of the deepseek-v4 format, such as {missing[0]}; "
@@ -65,6 +60,9 @@ class DeepSeekFormat:
                 sequence.extend(prompt_ids, False)
                 sequence.extend(reply_ids, exchanges[index].trained and exchanges[index].remembers_from == first)
         return [sequences[last] for last in sorted(sequences)]
+
+    def text_sequence(self, prompt: str, completion: str, end_id: int | None) -> TrainingSequence:
+        return text_sequence(self._codec, prompt, completion, end_id, self.stop_ids)
 
     def completion(self, text: str) -> list[int]:
         return self._codec.plain(text)

@@ -1,8 +1,10 @@
 """What a recipe needs from a chat format."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from posttrain.chat.codec import Codec
 from posttrain.chat.messages import Messages, Tools
 
 NOTHING_TO_TRAIN = "the conversation has no assistant message to train on"
@@ -37,6 +39,9 @@ class ChatFormat(Protocol):
     ) -> list[TrainingSequence]:
         """Each reply is trained once, with its end token, after the very ids that `prompt` gives for it."""
 
+    def text_sequence(self, prompt: str, completion: str, end_id: int | None) -> TrainingSequence:
+        """The tokens of the two texts together, and `end_id` unless the completion ends itself."""
+
     def completion(self, text: str) -> list[int]:
         """Plain text, in which the spelling of a control token stays text."""
 
@@ -50,3 +55,18 @@ class ChatFormat(Protocol):
 def check_text_prompt(tools: Tools | None) -> None:
     if tools:
         raise ValueError("tools need a prompt that is a list of messages; text is used as it is")
+
+
+def text_sequence(
+    codec: Codec, prompt: str, completion: str, end_id: int | None, stop_ids: Sequence[int]
+) -> TrainingSequence:
+    """A token that reaches from the prompt into the completion is trained. Blank space after the end is not."""
+    ids = codec.raw(prompt + completion)
+    start = max(1, len(os.path.commonprefix([ids, codec.raw(prompt)])))  # noqa: RUF071
+    filled = codec.raw(prompt + completion.rstrip()) if completion[-1:].isspace() else ids
+    if len(filled) > start and filled[-1] in (end_id, *stop_ids):
+        stop = len(filled)
+    else:
+        ids += [] if end_id is None else [end_id]
+        stop = len(ids)
+    return TrainingSequence(ids, [start <= place < stop for place in range(len(ids))])

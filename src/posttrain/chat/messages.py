@@ -10,6 +10,16 @@ Messages = Sequence[Message]
 Tools = Sequence[Mapping[str, Any]]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# Other keys that hold something for a model to read or write. The rest, such as ids and ratings, are only labels.
+RARE_KEYS = (
+    "function_call",
+    "function_calls",
+    "functions",
+    "refusal",
+    "response_format",
+    "tool_plan",
+    "tool_responses",
+)
 
 
 def objects(name: str, values: Any) -> Sequence[Mapping[str, Any]]:
@@ -39,7 +49,9 @@ def text_of(message: Message, key: str = "content") -> str:
     if isinstance(value, list | tuple):
         if other := [part.get("type") for part in objects(key, value) if part.get("type") != "text"]:
             raise ValueError(f"{key} has a part of type {other[0]!r}; only text is supported")
-        return "\n\n".join(text_of(part, "text") for part in value)
+        if not all(isinstance(part.get("text"), str) for part in value):
+            raise ValueError(f'each text part of {key} needs a "text", got {value!r:.80}')
+        return "\n\n".join(part["text"] for part in value)
     if not isinstance(value, str | None):
         raise ValueError(f"{key} must be text or a list of text parts, got {type(value).__name__}")
     return str(value or "")  # an exact str, which is never taken for a control token
@@ -50,13 +62,15 @@ def text_part(text: str) -> dict[str, str]:
 
 
 def reasoning_of(message: Message) -> str:
-    return next(filter(None, (text_of(message, key) for key in REASONING_KEYS)), "")
+    return next(filter(None, (text_of(message, key) for key in REASONING_KEYS if key in message)), "")
 
 
 def is_trained(message: Message) -> bool:
     if (weight := message.get("weight")) not in (None, 0, 1):
         raise ValueError(f"weight must be 0 or 1, got {weight!r}")
-    return message.get("role") == "assistant" and weight != 0
+    if (loss := message.get("loss")) not in (None, False, True):
+        raise ValueError(f"loss must be true or false, got {loss!r}")
+    return message.get("role") == "assistant" and 0 not in (weight, loss)
 
 
 def function_of(item: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,13 +1,29 @@
 """The two passages of a prompt that are wording rather than structure."""
 
+import ast
 import json
+import string
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from posttrain.chat.controls import DSML, END_THINK, THINK
 
 SCHEMAS = "{tool_schemas}"
 _FORMAT = 1
+_ENCODER = "encoding/encoding_dsv4.py"
+_PLACEHOLDERS = {
+    "dsml_token": DSML,
+    "thinking_start_token": THINK,
+    "thinking_end_token": END_THINK,
+    "tool_schemas": SCHEMAS,
+}
+_UNREADABLE = (OSError, SyntaxError, KeyError, TypeError, ValueError)
+
+ReadFile = Callable[[str], bytes | None]  # a checkpoint's file by its name, or None if there is none
 
 _TOOLS = f"""# Tools
 
@@ -68,3 +84,53 @@ class Prose:
 
     def save(self, path: str | Path) -> None:
         Path(path).write_text(json.dumps({"format": _FORMAT, **asdict(self)}, ensure_ascii=False, indent=1), "utf-8")
+
+
+class CheckpointProse:
+    """What a DeepSeek-V4 checkpoint was trained on: constants in the encoder that it ships, which is never run.
+
+    A passage is read when a conversation first needs it, so that other conversations do without the file.
+    """
+
+    def __init__(self, read_file: ReadFile) -> None:
+        self._read_file = read_file
+
+    @cached_property
+    def tools(self) -> str:
+        try:
+            pieces = string.Formatter().parse(self._constants["TOOLS_TEMPLATE"])
+            return Prose(tools="".join(text + (_PLACEHOLDERS[name] if name else "") for text, name, *_ in pieces)).tools
+        except _UNREADABLE as error:
+            raise _unavailable("tool instructions", error) from error
+
+    @cached_property
+    def think_max_paragraph(self) -> str:
+        try:
+            by_effort = self._constants.get("REASONING_EFFORT_PROMPTS")  # in later releases
+            instruction = by_effort["max"] if by_effort else self._constants["REASONING_EFFORT_MAX"]
+            return Prose(think_max=instruction).think_max_paragraph
+        except _UNREADABLE as error:
+            raise _unavailable("Think Max instruction", error) from error
+
+    @cached_property
+    def _constants(self) -> dict[str, Any]:
+        if (source := self._read_file(_ENCODER)) is None:
+            raise ValueError("there is no such file")
+        constants = {}
+        for statement in ast.parse(source).body:
+            match statement:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                    with suppress(ValueError, TypeError):  # code, not data
+                        constants[name] = ast.literal_eval(value)
+        return constants
+
+
+AnyProse = Prose | CheckpointProse
+
+
+def _unavailable(passage: str, error: Exception) -> ValueError:
+    cause = f"it does not give {error} as a constant" if isinstance(error, KeyError) else error
+    return ValueError(
+        f"cannot read the {passage} that this DeepSeek-V4 checkpoint was trained on from its {_ENCODER}: {cause}. "
+        "Copy that file from the model's repository, or give the text with --chat-prose"
+    )

@@ -1,5 +1,6 @@
 """Quick Instruction: short side tasks that a model answers from the cache of the conversation itself."""
 
+import itertools
 import re
 import uuid
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from posttrain.chat.controls import TASKS
 from posttrain.chat.deepseek import DeepSeekFormat
 from posttrain.chat.interface import ChatFormat
-from posttrain.chat.messages import Message, Messages, Tools, objects, text_of
+from posttrain.chat.messages import Message, Messages, Tools, is_trained, objects, reasoning_of, text_of
 from posttrain.chat.rendering import task_roles
 
 if TYPE_CHECKING:
@@ -107,6 +108,13 @@ def quick_example(messages: Messages, task: str, answer: str, url: str | None = 
     asking: Message = {**last, "task": task} | ({} if url is None else {"url": url})
     untrained = [{**each, "weight": 0} if each.get("role") == "assistant" else {**each} for each in (*earlier, asking)]
     return [*untrained, {"role": "assistant", "content": answer}]
+
+
+def check_answers(messages: Messages) -> None:
+    """A task is answered at once, so the format has no place for reasoning there."""
+    for index, (asking, answer) in enumerate(itertools.pairwise(messages), 1):
+        if str(asking.get("task")) in TASKS and is_trained(answer) and reasoning_of(answer).strip():
+            raise ValueError(f"messages[{index}] answers a Quick Instruction, which would drop its reasoning")
 
 
 def _subject(messages: Messages, task: str) -> int:

@@ -18,7 +18,10 @@ from posttrain.chat.controls import (
     split_controls,
     thinks,
 )
+from posttrain.chat.equivalents import standardized
 from posttrain.chat.messages import (
+    RARE_KEYS,
+    REASONING_KEYS,
     Message,
     Messages,
     Tools,
@@ -32,10 +35,11 @@ from posttrain.chat.messages import (
     text_of,
     to_json,
 )
-from posttrain.chat.prose import SCHEMAS, Prose
+from posttrain.chat.prose import SCHEMAS, AnyProse, Prose
 
 _ROLES = {"system": [], "developer": [USER], "latest_reminder": [REMINDER]}
-_ONLY_FOR = {"tools": ("system", "developer"), "tool_calls": ("assistant",), "function_call": (), "response_format": ()}
+_ONLY_FOR: dict[str, tuple[str, ...]] = {"tools": ("system", "developer"), "tool_calls": ("assistant",)}
+_ONLY_FOR |= dict.fromkeys(REASONING_KEYS, ("assistant",)) | dict.fromkeys(RARE_KEYS, ())
 
 
 @dataclass
@@ -75,10 +79,12 @@ def pieces_of(exchanges: Sequence[Exchange], effort: str, for_reply: bool) -> It
     yield from last.prompt(thinks(effort)) if for_reply else last.context
 
 
-def lay_out(messages: Messages, tools: Tools | None, effort: str, prose: Prose, start: bool = True) -> list[Exchange]:
+def lay_out(
+    messages: Messages, tools: Tools | None, effort: str, prose: AnyProse, start: bool = True
+) -> list[Exchange]:
     """One exchange for each reply, and one for the reply to come. Without `start`, earlier turns are taken as given."""
     thinking, exchanges = thinks(effort), [Exchange()]
-    check_conversation(messages)
+    check_conversation(messages := standardized(messages, _ROLES.__contains__))
     if start:
         exchanges[0].context += [BEGIN, *split_controls(prose.think_max_paragraph if effort == "max" else "")]
     if tools and messages[0].get("role") != "system":
@@ -132,7 +138,7 @@ def _user_text(message: Message) -> str:
     return f"<tool_result>{result}</tool_result>"
 
 
-def _tools(tools: Tools | None, prose: Prose) -> list[str]:
+def _tools(tools: Tools | None, prose: AnyProse) -> list[str]:
     if not tools:
         return []
     before, after = prose.tools.split(SCHEMAS)

@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from posttrain.chat.codec import Codec
-from posttrain.chat.controls import BEGIN, CONTROLS, DSML, END, END_THINK, THINK
-from posttrain.chat.deepseek import missing_controls
+from posttrain.chat.controls import BEGIN, CONTROLS, DSML, END, END_THINK, THINK, missing_controls
 from posttrain.chat.prose import Prose
 from posttrain.chat.saved_template import prose_of, template_with
 
@@ -20,10 +19,11 @@ def add_special_tokens(tokenizer: Any, model: Any = None, *, prose: Prose | None
     from tokenizers import AddedToken
 
     known, added, like = tokenizer.get_vocab(), missing_controls(tokenizer), _likes(tokenizer)
+    template = template_with(prose or prose_of(tokenizer))  # first, since new tokens would look like DeepSeek's own
     # Decoding that skips special tokens must leave what the parser needs.
     tokens = [AddedToken(each, special=each not in (THINK, END_THINK, DSML), normalized=False) for each in added]
     tokenizer.add_tokens(tokens)
-    tokenizer.eos_token, tokenizer.chat_template = str(END), template_with(prose or prose_of(tokenizer))
+    tokenizer.eos_token, tokenizer.chat_template = str(END), template
     if model is not None:
         rows = model.get_input_embeddings().weight.shape[0]
         ids = {each: tokenizer.convert_tokens_to_ids(str(each)) for each in CONTROLS}

@@ -22,7 +22,7 @@ class ReplyReader:
         head = ids[: len(opening) + 8]
         start = self._find(head, opening) if self._decode(head).lstrip().startswith(opening) else None
         if start is None and not self._prompt_opens[effort]:
-            return Reply(assistant_message(self._decode(ids).removeprefix(self._before_content[effort]), ""), 0)
+            return Reply(assistant_message(self._decode(ids).removeprefix(self._text.before_content(effort)), ""), 0)
         if (end := self._find(ids, closing)) is None:
             raise ValueError(f"malformed reply: the reasoning is not closed by {closing} before the reply ends")
         reasoning, _, rest = self._decode(ids[: end.stop]).rpartition(closing)
@@ -34,19 +34,6 @@ class ReplyReader:
     @cached_property
     def _prompt_opens(self) -> dict[str | None, bool]:
         return {effort: self._text.opens_reasoning(self._text.probe(effort=effort)) for effort in (None, *EFFORTS)}
-
-    @cached_property
-    def _before_content(self) -> dict[str | None, str]:
-        """What the template puts between the prompt and a reply that has no reasoning."""
-        text = self._text
-        found: dict[str | None, str] = {}
-        for effort in (None, *EFFORTS):
-            prompt, whole = (
-                text.probe(effort=effort),
-                text.probe({"role": "assistant", "content": text.secret}, effort=effort),
-            )
-            found[effort] = whole[len(prompt) :].partition(text.secret)[0] if whole.startswith(prompt) else ""
-        return found
 
     def _find(self, ids: list[int], tag: str) -> range | None:
         """The places of the tag's first tokens: by id if it has control tokens, and else by its spelling."""

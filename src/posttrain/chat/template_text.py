@@ -1,210 +1,365 @@
-"""Runs a model's own chat template so that only the template can produce a control token."""
+"""Runs one of a model's chat templates so that only the template can produce a control token.
 
+What the template wants to be given, and what it writes, is found by rendering small conversations: probes.
+"""
+
+import datetime
 import re
 import uuid
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
 from posttrain.chat.codec import Codec
-from posttrain.chat.controls import END_THINK, THINK, Control, any_of, split_controls, thinks
+from posttrain.chat.controls import END_THINK, THINK, Control, any_of, or_high, split_controls
+from posttrain.chat.equivalents import ROLES, standardized
 from posttrain.chat.messages import (
     REASONING_KEYS,
     Message,
     Messages,
     Tools,
     arguments_of,
+    check_conversation,
     function_of,
     in_message,
     objects,
+    reasoning_of,
     text_of,
     text_part,
     to_json,
 )
+from posttrain.chat.template_date import on_date
 
 QUESTION = {"role": "user", "content": "?"}
+_PART_TYPE = re.compile(r"^(input_|output_)?(text|image|audio|video)(_url)?$")
+_CALL_ID = "0" * 9
+_SCHEMA = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
+# The usual switches for reasoning.
+_ON = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
+_OFF = {"enable_thinking": False, "thinking": False, "thinking_mode": "chat", "thinking_budget": 0}
+
+
+def saying(content: Any, role: str = "assistant") -> dict[str, Any]:
+    """A message for a probe."""
+    return {"role": role, "content": content} | ({"tool_call_id": _CALL_ID, "name": "f"} if role == "tool" else {})
+
+
+def calling(arguments: Any) -> dict[str, Any]:
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return saying("") | {"tool_calls": [call]}
+
+
+def with_reasoning(message: Message, reasoning: str) -> dict[str, Any]:
+    """Templates differ in the key that they read."""
+    return {**message, **dict.fromkeys(REASONING_KEYS, reasoning)}
 
 
 class TemplateText:
     """In its texts, each spelling that came from a message is replaced by a secret number until `pieces`."""
 
-    def __init__(self, tokenizer: Any, codec: Codec, arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        codec: Codec,
+        arguments: Mapping[str, Any],
+        with_tools: bool,
+        date: datetime.date | None = None,
+    ) -> None:
+        """Of named templates, it runs the one that transformers chooses for a conversation with or without tools."""
         self._tokenizer, self._codec, self._arguments = tokenizer, codec, dict(arguments)
-        self.source = str(tokenizer.chat_template or "")
+        self.source: str = ""
+        if (chosen := arguments.get("chat_template")) or tokenizer.chat_template:
+            self.source = tokenizer.get_chat_template(chosen, [] if with_tools else arguments.get("tools"))
+        self._arguments["chat_template"] = self.source if date is None else on_date(self.source, date)
+        named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+        if self.source == named.get("tool_use"):  # such a template may fail on a probe that has no tools
+            self._arguments.setdefault("tools", [{"type": "function", "function": _SCHEMA}] if with_tools else None)
         self.secret = f"{uuid.uuid4().int:039}"  # digits pass through any filter
+        self.mark, self._reasoning_mark = self.secret + "c", self.secret + "r"
         self._spellings = ["", *codec.ids]
-        self._numbers = {each: f"{self.secret}{index:07}" for index, each in enumerate(self._spellings)}
+        self._numbers = {spelling: f"{self.secret}{index:07}" for index, spelling in enumerate(self._spellings)}
+        self.nothing = self._numbers[""]  # text to the template, and gone in the pieces
         self._number, self._special = re.compile(self.secret + r"(\d{7})"), any_of(codec.special)
-        self._starts = tuple({each[:length] for each in codec.ids for length in range(1, len(each))})
+        self._starts = tuple({spelling[:length] for spelling in codec.ids for length in range(1, len(spelling))})
         if "documents" in arguments:  # retrieved text, where other arguments are settings
-            self._arguments["documents"] = self._disguise(arguments["documents"], keep_none=True)
+            self._arguments["documents"] = self._disguise(arguments["documents"])
+        self._has_role, self._takes_parts = cache(self._probe_role), cache(self._probe_parts)
+        self.before_content, self._must_be_joined = cache(self._probe_before_content), cache(self._probe_joining)
 
-    def options(self, tools: Tools | None, effort: str | None) -> dict[str, Any]:
-        options = dict(self._arguments)
-        if tools:
-            if self.source and "tools" not in self.source:
-                raise ValueError("the model's chat template has no place for tools; the deepseek-v4 format has")
-            options["tools"] = self._disguise(tools, keep_none=True)
-        return options if effort is None else options | self._switches[thinks(effort)]
+    # What the template is given
 
-    def disguise(self, messages: Messages) -> list[Message]:
-        disguised = []
+    def messages(self, messages: Messages) -> list[Message]:
+        """In the form that the template reads, and disguised."""
+        check_conversation(messages := standardized(messages, self._has_role))
+        while len(messages) > 1 and self._must_be_joined(*(str(message.get("role")) for message in messages[:2])):
+            first, second, *rest = messages
+            messages = [{**second, **first, "content": f"{text_of(first)}\n\n{text_of(second)}"}, *rest]
+        given = []
         for index, message in enumerate(messages):
             with in_message(index):
-                disguised.append(self._disguise_message(message))
-        return disguised
+                role = message.get("role")
+                if role not in ROLES and not (isinstance(role, str) and self._has_role(role)):
+                    raise ValueError(f"the chat template has no role {role!r}; the usual ones are {', '.join(ROLES)}")
+                given.append(self._disguise_message(message))
+        return given
 
-    def in_accepted_form(self, message: Message) -> Message:
-        """With its content as text or as a list of parts, where the template reads only one of the two."""
-        content = message.get("content")
-        if isinstance(content, str) and self._needs_parts:
-            return {**message, "content": [text_part(content)]}
-        if isinstance(content, list | tuple) and not self._takes_parts:
-            return {**message, "content": text_of(message)}
-        return message
+    def tools(self, tools: Tools | None) -> Tools:
+        tools = objects("tools", tools or [])
+        if tools and self._needs_wrapped_tools:
+            tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+        return self._disguise(tools)
 
-    def render(self, disguised: Messages, options: Mapping[str, Any], for_reply: bool) -> str:
-        if not self.source:
-            raise ValueError("the prompt is a list of messages, but no model has a chat template")
-        try:
-            return self._tokenizer.apply_chat_template(
-                list(disguised), tokenize=False, add_generation_prompt=for_reply, **options
-            )
-        except (TemplateError, TypeError, IndexError) as error:
-            raise ValueError(f"the chat template refuses these messages: {error}") from error
-
-    def refuse_to_drop(self, dropped: str) -> None:
-        if self.source:  # or else rendering gives the better reason
-            raise ValueError(f"the model's chat template would drop the {dropped}; the deepseek-v4 format would not")
-
-    def probe(self, *messages: Message, effort: str | None = None) -> str:
-        """How the template writes a question and these messages, or its prompt. Empty if it refuses."""
-        conversation = [self.in_accepted_form(each) for each in (QUESTION, *messages)]
-        return self._attempt(conversation, self.options(None, effort))
-
-    def probe_call(self, arguments: Any, content: str = "") -> str:
-        call = {"id": "0" * 9, "type": "function", "function": {"name": "f", "arguments": arguments}}
-        return self.probe({"role": "assistant", "content": content, "tool_calls": [call]})
-
-    def pieces(self, text: str) -> list[str]:
-        return [
-            piece if isinstance(piece, Control) else self._number.sub(lambda each: self._spellings[int(each[1])], piece)
-            for piece in split_controls(text, self._codec.spelling)
-        ]
+    def options(self, tools: Tools | None, effort: str | None) -> dict[str, Any]:
+        options = self._arguments | ({"tools": tools} if tools else {})
+        return options if effort is None else options | self._switches[or_high(effort)]
 
     def without_reasoning(self, message: Message) -> Message:
         """Also without the reasoning that a reply's content begins with."""
         if message.get("role") != "assistant":
             return message
-        bare, closing = (
-            {key: each for key, each in message.items() if key not in REASONING_KEYS},
-            self.reasoning_tags[1],
-        )
-        if isinstance(content := bare.get("content"), str) and content.lstrip().startswith(self.reasoning_tags[0]):
+        opening, closing = self.reasoning_tags
+        bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        if isinstance(content := bare.get("content"), str) and content.lstrip().startswith(opening):
             bare["content"] = content.split(closing, 1)[-1].lstrip("\n")
         return bare
+
+    def in_accepted_form(self, message: Message) -> Message:
+        """With its content as text or as a list of parts, where the template reads only one of the two."""
+        content, role = message.get("content"), message["role"]
+        if isinstance(content, str):
+            return {**message, "content": [text_part(content)]} if self._needs_parts else message
+        if content is None or (role not in ("system", "user", "assistant") and _is_data(content)):
+            return message
+        text = text_of(message)  # refuses an image, of which a template would write only the place
+        return message if content and self._takes_parts(role) else self.in_accepted_form({**message, "content": text})
+
+    def _disguise_message(self, message: Message) -> Message:
+        message = self.in_accepted_form(message)
+        # Many templates take an empty list of calls for a call.
+        disguised = self._disguise({key: value for key, value in message.items() if value or key != "tool_calls"})
+        content = message.get("content")
+        if message["role"] == "assistant" and isinstance(content, str):
+            # Data for such models has the reply's own <think> and <tool_call> here, and templates look for them.
+            disguised["content"] = self._special.sub(lambda match: self._numbers[match[0]], content)
+        elif not _is_data(content):
+            disguised["content"] = list(map(_without_nulls, disguised["content"]))
+            for part in disguised["content"][:-1]:  # or two parts could spell a token between them
+                if part["text"].rstrip().endswith(self._starts):
+                    part["text"] += self.nothing
+        if message["role"] == "assistant":
+            disguised.setdefault("content", "")  # OpenAI's is None beside a call, which many templates cannot take
+        if "tool_calls" in disguised:
+            disguised["tool_calls"] = list(map(self._disguise_call, objects("tool_calls", message["tool_calls"])))
+        return with_reasoning(disguised, reasoning) if (reasoning := reasoning_of(disguised)) else disguised
+
+    def _disguise_call(self, call: Message) -> Message:
+        call = _without_nulls(call)
+        function = _without_nulls(function_of(call))
+        if not (isinstance(function.get("arguments"), str) and self._takes_json_arguments):
+            function["arguments"] = arguments_of(function)
+        if "function" not in call:
+            call = {"type": "function"} | {key: function.pop(key) for key in ("id", "type") if key in function}
+        return self._disguise(call | {"function": function})
+
+    def _disguise(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._codec.spelling.sub(lambda match: self._numbers[match[0]], value)
+        if isinstance(value, Mapping):
+            return {self._disguise(key): self._disguise(item) for key, item in value.items()}
+        return list(map(self._disguise, value)) if isinstance(value, list | tuple) else value
+
+    # What it writes
+
+    def render(self, messages: Messages, options: Mapping[str, Any], for_reply: bool) -> str:
+        if any(map(reasoning_of, messages)) and self._needs_reasoning_parts:
+            messages = list(map(_with_reasoning_part, messages))
+        return self._apply(messages, options, for_reply)
+
+    def pieces(self, text: str) -> list[str]:
+        return [
+            piece if isinstance(piece, Control) else self._number.sub(lambda hit: self._spellings[int(hit[1])], piece)
+            for piece in split_controls(text, self._codec.spelling)
+        ]
+
+    def token_start(self, text: str, place: int) -> int:
+        """Where the control token begins that `place` lies within; or else `place`."""
+        spans = (match.span() for match in self._codec.spelling.finditer(text))
+        return next((start for start, stop in spans if start < place < stop), place)
 
     def opens_reasoning(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.reasoning_tags[0])
 
+    def closes_reasoning(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.reasoning_tags[1])
+
+    def declines_reasoning(self, effort: str | None) -> bool:
+        """Whether the user has turned reasoning off, by the effort or by an argument of the template."""
+        switches = _OFF | {"reasoning_effort": "none"}
+        is_off = any(name in self._variables and self._arguments.get(name) == off for name, off in switches.items())
+        return is_off if effort is None else effort == "none"
+
+    def _apply(self, messages: Messages, options: Mapping[str, Any], for_reply: bool) -> str:
+        if not self.source:
+            raise ValueError("the prompt is a list of messages, but no model has a chat template")
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=for_reply, **options
+            )
+        except (TemplateError, TypeError, LookupError) as error:
+            raise ValueError(f"the chat template refuses these messages: {error}") from error
+
+    # Probes
+
+    def probe(self, *messages: Message, effort: str | None = None) -> str:
+        """How the template writes a question and these messages, or its prompt. Empty if it refuses."""
+        conversation = [self.in_accepted_form(message) for message in (QUESTION, *messages)]
+        if any(map(reasoning_of, messages)) and self._needs_reasoning_parts:
+            conversation = list(map(_with_reasoning_part, conversation))
+        return self._attempt(conversation, self.options(None, effort))
+
     @cached_property
     def writes_reasoning(self) -> bool:
-        return self.secret + "r" in self._reasoned or self.opens_reasoning(self.probe(effort="high"))
+        return any(self._reasoning_mark in text for text in self._reasoned) or self.opens_reasoning(
+            self.probe(effort="high")
+        )
+
+    @cached_property
+    def has_max_effort(self) -> bool:
+        return self._switches["max"] != self._switches["high"]
 
     @cached_property
     def reasoning_tags(self) -> tuple[str, str]:
         """What the template puts before a reply's reasoning, and between that and the content."""
-        before, _, after = self._reasoned.partition(self.secret + "r")
-        between, found, _ = after.partition(self.secret + "c")
+        prompt, (answer, call) = self.probe(effort="high"), self._reasoned
+        if self._reasoning_mark in answer:
+            text, content = answer, self.mark
+        else:  # it may write reasoning only before a call
+            text, content = call, self.probe(calling({}), effort="high").removeprefix(prompt)
+        before, _, after = text.partition(self._reasoning_mark)
+        between, found, _ = after.partition(content or self.mark)
         if not found or not between.strip() or END_THINK in between:
             return THINK, END_THINK
-        opening = before.removeprefix(self.probe(effort="high"))
+        opening = before.removeprefix(prompt)
         if opening == before or not opening.strip():  # the prompt opens the reasoning, with its last control token
             opening = "".join(self._codec.spelling.split(before)[-2:])
         return opening.strip(), between.strip()
 
-    @cached_property
-    def _reasoned(self) -> str:
-        message = {"role": "assistant", "content": self.secret + "c"} | dict.fromkeys(REASONING_KEYS, self.secret + "r")
-        return self.probe(message, effort="high")
+    def _probe_before_content(self, effort: str | None) -> str:
+        """What the template puts between the prompt and a reply that has no reasoning."""
+        prompt, whole = self.probe(effort=effort), self.probe(saying(self.mark), effort=effort)
+        return whole[len(prompt) :].partition(self.mark)[0] if whole.startswith(prompt) else ""
 
     @cached_property
-    def _switches(self) -> dict[bool, dict[str, Any]]:
-        """With and without thinking: the usual switches that this template reads, at values that it accepts."""
+    def _reasoned(self) -> list[str]:
+        replies = saying(self.mark), calling({})
+        return [self.probe(with_reasoning(reply, self._reasoning_mark), effort="high") for reply in replies]
+
+    @cached_property
+    def _needs_reasoning_parts(self) -> bool:
+        """Some read reasoning only as a part of the content."""
+        reply, options = with_reasoning(saying(self.mark), self._reasoning_mark), self.options(None, "high")
+        by_key, as_part = (self._attempt([QUESTION, form], options) for form in (reply, _with_reasoning_part(reply)))
+        return self._reasoning_mark not in by_key and _is_written_plainly(self._reasoning_mark, as_part)
+
+    @cached_property
+    def _variables(self) -> set[str]:
         tags = " ".join(re.findall(r"\{[{%](.*?)[%}]\}", self.source, re.DOTALL))
-        variables = set(re.findall(r"(?<![.\w'\"])\w+", tags))  # not attributes, such as message.thinking
-        least = ["none", "low"] if re.search("[\"']none[\"']", self.source) else ["low"]
+        return set(re.findall(r"(?<![.\w'\"])\w+", tags))  # not attributes, such as message.thinking
+
+    @cached_property
+    def _switches(self) -> dict[str, dict[str, Any]]:
+        """By effort: the usual switches that this template reads, at values that it accepts."""
+        named = {level: [level] * bool(re.search(f"[\"']{level}[\"']", self.source)) for level in ("none", "max")}
+        levels = {"none": [*named["none"], "low"], "high": ["high", "xhigh"], "max": [*named["max"], "high", "xhigh"]}
         switches = {}
-        for thinking, levels in ((True, ["high", "xhigh"]), (False, least)):
-            usual = {"enable_thinking": thinking, "thinking": thinking}
-            usual_too = {"thinking_mode": "thinking"} if thinking else {"thinking_mode": "chat", "thinking_budget": 0}
-            chosen = {name: value for name, value in (usual | usual_too).items() if name in variables}
-            levelled = (chosen | {"reasoning_effort": each} for each in levels if "reasoning_effort" in variables)
-            accepted = (each for each in levelled if self._attempt([QUESTION], self._arguments | each))
-            switches[thinking] = next(accepted, chosen)
+        for effort, usual in (("none", _OFF), ("high", _ON), ("max", _ON)):
+            chosen = {name: value for name, value in usual.items() if name in self._variables}
+            levelled = (chosen | {"reasoning_effort": level} for level in levels[effort])
+            accepted = (choice for choice in levelled if self._attempt([QUESTION], self._arguments | choice))
+            switches[effort] = next(accepted, chosen) if "reasoning_effort" in self._variables else chosen
         return switches
 
+    def _probe_role(self, role: str) -> bool:
+        """Whether the template has this role: it writes it, and otherwise than it writes a role that is made up."""
+        if not role.isidentifier():
+            return False
+        made_up, answer = f"r{self.secret}", saying("?")
+        for before, after in ([], [QUESTION]), ([QUESTION, answer], []), ([QUESTION, calling({})], []):
+            own, other = (
+                self._attempt(list(map(self.in_accepted_form, [*before, message, *after])), self._arguments)
+                for message in (saying(self.mark, "tool") | {"role": name} for name in (role, made_up))
+            )
+            has_token = len(self.pieces(own)) != len(self.pieces(other))
+            if self.mark in own and (has_token or own.lower() != other.lower().replace(made_up, role.lower())):
+                return True
+        return False
+
+    def _probe_parts(self, role: str) -> bool:
+        """Others refuse a list of text parts, leave some out, or write it as Python or JSON would."""
+        marks, question, call = [self.mark, self._reasoning_mark], self.in_accepted_form(QUESTION), calling({})
+        message = saying(list(map(text_part, marks)), role)
+        around: dict[str, Messages] = {
+            "system": [message, question],
+            "user": [message],
+            "tool": [question, call, message],
+        }
+        text = self._attempt(around.get(role, [question, message]), self._arguments)
+        return all(_is_written_plainly(mark, text) for mark in marks)
+
     @cached_property
-    def _drops_calls(self) -> dict[bool, bool]:
-        """By whether there is content beside the call. A template that refuses the probe is judged by its source."""
-        forms = {"a": self.secret}, to_json({"a": self.secret})
-        texts = {said: "".join(self.probe_call(each, "?" * said) for each in forms) for said in (False, True)}
-        unnamed = "tool_calls" not in self.source
-        return {said: self.secret not in text if text else unnamed for said, text in texts.items()}
+    def _needs_parts(self) -> bool:
+        """Some templates for images leave out content that is plain text."""
+        as_text, as_parts = (
+            self._attempt([saying(content, "user")], self._arguments) for content in (self.mark, [text_part(self.mark)])
+        )
+        return self.mark not in as_text and _is_written_plainly(self.mark, as_parts)
+
+    def _probe_joining(self, *roles: str) -> bool:
+        """Whether these are two opening instructions, where the template writes only one."""
+        if not {"system", "developer"}.issuperset(roles):
+            return False
+        messages = [*(saying(self.mark, role) for role in roles), QUESTION]
+        return self._attempt(list(map(self.in_accepted_form, messages)), self._arguments).count(self.mark) < 2
+
+    @cached_property
+    def _needs_wrapped_tools(self) -> bool:
+        """Some read a schema only inside {"type": "function", "function": ...}."""
+        options = self.options([_SCHEMA | {"name": self.mark}], None)
+        return self.mark not in self._attempt([self.in_accepted_form(QUESTION)], options)
 
     @cached_property
     def _takes_json_arguments(self) -> bool:
         """Most templates want an object, and would quote or wrap JSON text a second time."""
         arguments = {"a": self.secret}
-        as_text, as_object = self.probe_call(to_json(arguments)), self.probe_call(arguments)
+        as_text, as_object = self.probe(calling(to_json(arguments))), self.probe(calling(arguments))
         return to_json(arguments) in as_text and (as_object in ("", as_text) or repr(arguments) in as_object)
-
-    @cached_property
-    def _takes_parts(self) -> bool:
-        """Others refuse a list of text parts, leave it out, or write it as Python or JSON would."""
-        messages = [{"role": role, "content": [text_part(self.secret)]} for role in ("system", "user", "assistant")]
-        text = self._attempt(messages, self._arguments)
-        return text.count(self.secret) == len(messages) and not re.search(f"[\"']{self.secret}", text)
-
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Some templates for images leave out content that is plain text."""
-        question = {"role": "user", "content": self.secret}
-        return self.secret not in self._attempt([question], self._arguments) and self._takes_parts
 
     def _attempt(self, messages: Messages, options: Mapping[str, Any]) -> str:
         try:
-            return self.render(messages, options, for_reply=messages[-1]["role"] == "user")
+            return self._apply(messages, options, for_reply=messages[-1]["role"] != "assistant")
         except ValueError:
             return ""
 
-    def _disguise_message(self, message: Message) -> Message:
-        message = self.in_accepted_form(message)
-        disguised, content = self._disguise(message), message.get("content")
-        if message.get("role") == "assistant" and isinstance(content, str):
-            # Data for such models has the reply's own <think> and <tool_call> here, and templates look for them.
-            disguised["content"] = self._special.sub(lambda match: self._numbers[match[0]], content)
-        elif isinstance(content, list | tuple):
-            for part in disguised["content"][:-1]:  # or two parts could spell a token between them
-                if isinstance(part, dict) and str(part.get("text")).rstrip().endswith(self._starts):
-                    part["text"] += self._numbers[""]
-        if disguised.get("tool_calls"):
-            disguised.setdefault("content", "")  # OpenAI's is None here, which many templates cannot take
-            if self._drops_calls[bool(content)]:
-                self.refuse_to_drop("tool calls")
-            for function in map(function_of, objects("tool_calls", disguised["tool_calls"])):
-                if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-                    arguments = function["arguments"] if self._takes_json_arguments else arguments_of(function)
-                    function["arguments"] = self._disguise(arguments, keep_none=True)
-        return disguised
 
-    def _disguise(self, value: Any, keep_none: bool = False) -> Any:
-        """Tables fill the keys that a message lacks with None."""
-        if isinstance(value, str):
-            return self._codec.spelling.sub(lambda match: self._numbers[match[0]], value)
-        if isinstance(value, Mapping):
-            kept = ((key, each) for key, each in value.items() if keep_none or each is not None)
-            return {self._disguise(key): self._disguise(each, keep_none) for key, each in kept}
-        return [self._disguise(each, keep_none) for each in value] if isinstance(value, list | tuple) else value
+def _is_data(result: Any) -> bool:
+    """Whether a tool's result is a JSON value rather than a list of content parts."""
+    parts = result if isinstance(result, list | tuple) else ()
+    return not any(isinstance(part, Mapping) and _PART_TYPE.search(str(part.get("type"))) for part in parts)
+
+
+def _is_written_plainly(mark: str, text: str) -> bool:
+    """Not in quotes, as it is where a template writes out a whole object."""
+    return mark in text and not re.search(f"[\"']{mark}", text)
+
+
+def _with_reasoning_part(message: Message) -> Message:
+    if not (reasoning := reasoning_of(message)):
+        return message
+    return {**message, "content": [{"type": "thinking", "thinking": reasoning}, text_part(text_of(message))]}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Tables fill the keys that an object lacks with None. Deeper down, as in arguments, a null is meant."""
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, Mapping) else value

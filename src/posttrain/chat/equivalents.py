@@ -1,0 +1,135 @@
+"""Turns the other ways in which data sets write a conversation into OpenAI's, which the formats read."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from posttrain.chat.controls import END_THINK, THINK
+from posttrain.chat.messages import (
+    REASONING_KEYS,
+    Message,
+    Messages,
+    from_json,
+    function_of,
+    in_message,
+    is_trained,
+    objects,
+    reasoning_of,
+    text_of,
+    text_part,
+)
+
+ROLES = ("system", "user", "assistant", "tool")
+
+_SPEAKERS = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
+_CALL_ROLES = ("function_call", "tool_call")
+_RESULT_ROLES = (
+    "observation",
+    "function",
+    "function_response",
+    "tool_response",
+    "tool_result",
+    "ipython",
+    "environment",
+)
+# Some formats have one of these as a role of their own.
+_FALLBACK_ROLES = {"developer": "system"} | dict.fromkeys(_RESULT_ROLES, "tool")
+_INLINE_REASONING = re.compile(rf"\s*{THINK}(.*?){END_THINK}(.*)", re.DOTALL)
+
+
+def standardized(messages: Messages, has_role: Callable[[str], bool]) -> list[Message]:
+    """`has_role` says whether the format has a role of that name. What has no equivalent is left as it is."""
+    standard: list[Message] = []
+    unanswered: list[Message] = []  # calls that came without ids, so their results have none either
+    for index, given in enumerate(objects("messages", messages)):
+        with in_message(index):
+            message = _with_standard_content(_with_role_and_content(given))
+            role = _role(message)
+            if role in _CALL_ROLES or _has_legacy_call(message):
+                message = _with_calls(message, role, index)
+                unanswered += message["tool_calls"]
+                if role in _CALL_ROLES and standard and _goes_on(standard[-1], message):
+                    earlier = standard.pop()
+                    calls = [*earlier.get("tool_calls", []), *message["tool_calls"]]
+                    message = {**message, **earlier, "tool_calls": calls}
+            elif unanswered and role in ("tool", *_RESULT_ROLES):
+                message = _answering(unanswered, message)
+            else:
+                unanswered.clear()
+            if role in _FALLBACK_ROLES:
+                message["role"] = role if has_role(role) else _FALLBACK_ROLES[role]
+            elif role in ROLES:
+                message["role"] = role
+            standard.append(message)
+    return standard
+
+
+def _with_role_and_content(message: Message) -> dict[str, Any]:
+    """Tables pad messages with nulls, and ShareGPT has keys of its own."""
+    renamed = {} if message.get("role") else {"from": "role", "value": "content"}
+    return {renamed.get(key, key): value for key, value in message.items() if value is not None}
+
+
+def _role(message: Message) -> str:
+    role = str(message.get("role")).strip().lower()
+    return _SPEAKERS.get(role, role)
+
+
+def _with_standard_content(message: dict[str, Any]) -> dict[str, Any]:
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message.pop("refusal")
+    if _role(message) in ("system", "developer", "user", "assistant") and isinstance(
+        message.get("content"), list | tuple
+    ):
+        parts, message["content"] = message["content"], []
+        for part in objects("content", [text_part(part) if isinstance(part, str) else part for part in parts]):
+            if (kind := part.get("type")) in ("thinking", "reasoning"):
+                reasoning = text_of(part, kind) or text_of(part, "text")
+                message["reasoning_content"] = "\n\n".join(filter(None, [reasoning_of(message), reasoning]))
+            else:
+                message["content"].append({**part, "type": "text"} if kind in ("input_text", "output_text") else part)
+    if len({text_of(message, key) for key in REASONING_KEYS if key in message} - {""}) > 1:
+        raise ValueError(f"it has different reasoning under two of the keys {', '.join(REASONING_KEYS)}")
+    return message
+
+
+def _has_legacy_call(message: Message) -> bool:
+    """As OpenAI wrote a call before it had `tool_calls`."""
+    call = message.get("function_call")
+    return _role(message) == "assistant" and isinstance(call, Mapping) and "arguments" in call
+
+
+def _with_calls(message: dict[str, Any], role: str, index: int) -> dict[str, Any]:
+    written = message.pop("content" if role in _CALL_ROLES else "function_call", "")
+    if isinstance(written, str):
+        if inline := _INLINE_REASONING.fullmatch(written):
+            message["reasoning_content"], written = inline[1].strip("\n"), inline[2]
+        try:
+            written = from_json(written)
+        except ValueError as error:
+            raise ValueError(f"a {role} must be a call or a list of calls in JSON: {error}") from None
+    if not written:
+        raise ValueError(f"a {role} must be a call or a list of calls, got {written!r}")
+    calls = list(message.get("tool_calls", []))
+    for call in objects(role, [written] if isinstance(written, Mapping) else written):
+        function = function_of(call)
+        if unknown := function.keys() - {"name", "arguments", "parameters", "id", "type"}:
+            raise ValueError(f"a call has a name and arguments, but this one has {min(unknown)!r}")
+        function = {"name": function["name"], "arguments": function.get("arguments", function.get("parameters", {}))}
+        # Some templates insist on an id of nine letters and digits.
+        calls.append({"id": call.get("id") or f"c{index:05}{len(calls):03}", "type": "function", "function": function})
+    return {"content": "", **message, "role": "assistant", "tool_calls": calls}
+
+
+def _goes_on(earlier: Message, calling: Message) -> bool:
+    """Whether a turn of calls belongs to the reply before it."""
+    same_speaker = earlier.get("role") == "assistant" and is_trained(earlier) == is_trained(calling)
+    return same_speaker and not reasoning_of(calling)
+
+
+def _answering(unanswered: list[Message], result: dict[str, Any]) -> dict[str, Any]:
+    """A result answers the first open call that it names, or else the first."""
+    named = [call for call in unanswered if function_of(call)["name"] == result.get("name")]
+    call = (named or unanswered)[0]
+    unanswered.remove(call)
+    return {"tool_call_id": call.get("id"), "name": function_of(call)["name"], **result}
