@@ -1,5 +1,6 @@
 """A distillation run's prompts, with what each teacher reads and weighs."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from posttrain.data import Sample
 from posttrain.recipes.distill_config import DistillConfig
 from posttrain.recipes.distill_weights import check_weights, teachers_of
 from posttrain.rollout import Rollout, to_sample
-from posttrain.training.cells import at_place
+from posttrain.training.cells import at_place, text_or_messages, with_completion, with_system
 from posttrain.training.prompt_inputs import Prompt, PromptInputs
 from posttrain.training.prompts import PromptRow
 
@@ -21,6 +22,7 @@ class TaughtPrompt(Prompt):
     teachers: Mapping[str, float]  # all above zero
     teacher_ids: Mapping[str, np.ndarray]  # for the teachers that have a system prompt
     completion_ids: np.ndarray | None  # for the warm-up, with an end token
+    before_completion: np.ndarray  # the prompt's tokens, without its last ones if a token spans the two texts
 
     def content(self) -> list[Any]:
         completion = None if self.completion_ids is None else self.completion_ids.tolist()
@@ -43,7 +45,7 @@ class DistillInputs(PromptInputs[TaughtPrompt]):
 
     def given_sample(self, name: str, number: int, completion: Sequence[int]) -> Sample:
         """Of tokens that the student did not draw, whose log-probabilities are NaN."""
-        prompt = self.items[number].token_ids.tolist()
+        prompt = self.items[number].before_completion.tolist()
         fields = {"logprobs": torch.tensor([0.0] * len(prompt) + [torch.nan] * len(completion))}
         return Sample.from_completion(name, prompt, completion, fields=fields, **self._labels(number, completion))
 
@@ -52,8 +54,9 @@ class DistillInputs(PromptInputs[TaughtPrompt]):
         prompt = self.items[sample.metadata["prompt"]]
         if (own := prompt.teacher_ids.get(teacher)) is None:
             return sample
-        token_ids, loss_mask = sample.token_ids[len(prompt.token_ids) :], sample.loss_mask[len(prompt.token_ids) :]
-        before = torch.from_numpy(own)
+        start = int(sample.loss_mask.nonzero()[0])
+        token_ids, loss_mask = sample.token_ids[start:], sample.loss_mask[start:]
+        before = torch.from_numpy(own[: len(own) - (len(prompt.token_ids) - start)])
         return Sample(sample.id, torch.cat([before, token_ids]), torch.cat([before < 0, loss_mask]))
 
     def _labels(self, number: int, last_reply: Sequence[int]) -> dict[str, Any]:
@@ -67,24 +70,27 @@ class DistillInputs(PromptInputs[TaughtPrompt]):
         teachers = {name: weight for name, weight in sorted(teachers_of(row.columns, self._weights).items()) if weight}
         systems = {name: text for name, text in self._config.teacher_system_prompts.items() if name in teachers}
         ids = self._ids(row, row.prompt)
-        own = {name: self._ids(row, _with_system(row.prompt, text)) for name, text in systems.items()}
-        text = row.columns.get("completion") if trains and self._config.teacher_warmup_steps else None
-        completion = self._completion(text, teachers) if text else None
+        own = {name: self._ids(row, with_system(row.prompt, text)) for name, text in systems.items()}
+        has_completion = trains and self._config.teacher_warmup_steps and row.columns.get("completion")
+        before, completion = self._completion(row, teachers) if has_completion else (ids, None)
         readers = {f"teacher {name!r}": (len(own.get(name, ids)), self._contexts[name]) for name in teachers}
-        prompt = self._fit(row, ids, readers, 0 if completion is None else len(completion))
-        return TaughtPrompt(**vars(prompt), teachers=teachers, teacher_ids=own, completion_ids=completion)
+        prompt = self._fit(row, ids, readers, 0 if completion is None else len(before) + len(completion) - len(ids))
+        return TaughtPrompt(
+            **vars(prompt), teachers=teachers, teacher_ids=own, completion_ids=completion, before_completion=before
+        )
 
-    def _completion(self, text: Any, teachers: Mapping[str, float]) -> np.ndarray:
-        if not isinstance(text, str):
-            raise ValueError(f"completion must be text, got {type(text).__name__}")
-        end = self.vocabulary.closing_ids[max(teachers, key=teachers.__getitem__)]
-        return self._checked(self.chat.completion(text) + ([] if end is None else [end]))
-
-
-def _with_system(prompt: Any, system: str) -> Any:
-    if isinstance(prompt, str):
-        return f"{system}\n\n{prompt}"
-    first, *rest = prompt
-    if first["role"] == "system" and isinstance(first["content"], str):
-        return [{**first, "content": f"{system}\n\n{first['content']}"}, *rest]
-    return [{"role": "system", "content": system}, *prompt]
+    def _completion(self, row: PromptRow, teachers: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens before it, and its own: those that `sft` would train."""
+        completion = text_or_messages(row.columns["completion"], "completion")
+        if isinstance(row.prompt, str):
+            if not isinstance(completion, str):
+                raise ValueError("after a prompt that is text, the completion must be text")
+            end = self.vocabulary.closing_ids[max(teachers, key=teachers.__getitem__)]
+            sequence = self.chat.text_sequence(row.prompt, completion, end)
+        elif isinstance(completion, str) or len(completion) == 1:
+            [sequence] = self.chat.sequences(with_completion(row.prompt, completion), self._tools(row), row.effort)
+        else:
+            raise ValueError(f"the completion must be text or one reply, got {len(completion)} messages")
+        trained = list(itertools.compress(sequence.token_ids, sequence.loss_mask))
+        completion_ids = self._checked(trained)
+        return self._checked(sequence.token_ids[: sequence.loss_mask.index(True)]), completion_ids

@@ -2,23 +2,32 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from posttrain.columns import from_cell
+from posttrain.chat import TrainingSequence
+from posttrain.chat.interface import check_text_prompt
+from posttrain.chat.quick import check_answers
 from posttrain.data import Sample
 from posttrain.recipes.sft_config import SFTConfig
-from posttrain.training.cells import Messages, at_place, effort_of, text_or_messages, tools_of
+from posttrain.training.cells import (
+    as_messages,
+    at_place,
+    effort_of,
+    text_or_messages,
+    tools_of,
+    with_completion,
+    with_system_column,
+)
 from posttrain.training.config import Rows
 from posttrain.training.inputs import Inputs
 from posttrain.training.parallel import parallel_map
 from posttrain.training.progress import say
 from posttrain.training.tables import read_rows
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _ROWS_PER_NOTICE = 50_000
 
 
@@ -88,43 +97,20 @@ class SFTInputs(Inputs[Example]):
                 raise ValueError("there is no reply of the assistant's to train on")
             return examples, sum(len(ids) > limit for ids, _ in sequences)
 
-    def _sequences(self, row: Mapping[str, Any], effort: str | None) -> Sequence[tuple[Sequence[int], Sequence[bool]]]:
+    def _sequences(self, row: Mapping[str, Any], effort: str | None) -> list[TrainingSequence]:
         if "messages" in row or "conversations" in row:
-            return self.chat.sequences(_with_system(row, _conversation(row)), tools_of(row), effort)
-        if "completion" not in row:
+            messages = text_or_messages(row.get("messages", row.get("conversations")), "conversation")
+            if isinstance(messages, str):
+                raise ValueError("the conversation is not a JSON list of messages")
+        elif "completion" not in row:
             raise ValueError("a prompt needs a completion")
-        prompt, completion = (text_or_messages(row[column], column) for column in ("prompt", "completion"))
-        if isinstance(prompt, str) and isinstance(completion, str):
-            end = self.tokenizer.eos_token_id
-            before, after = self.chat.prompt(prompt), self.chat.completion(completion) + ([] if end is None else [end])
-            return [(before + after, [False] * len(before) + [True] * len(after))]
-        untrained = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in _said("user", prompt)]
-        messages = _with_system(row, [*untrained, *_said("assistant", completion)])
-        return self.chat.sequences(messages, tools_of(row), effort)
-
-
-def _conversation(row: Mapping[str, Any]) -> Messages:
-    value = from_cell(row.get("messages", row.get("conversations")), "[")
-    if isinstance(value, list) and all(
-        isinstance(each, Mapping) and isinstance(each.get("from"), str) for each in value
-    ):
-        value = list(map(_from_sharegpt, value))
-    messages = text_or_messages(value, "conversation")
-    if isinstance(messages, str):
-        raise ValueError("the conversation is not a JSON list of messages")
-    return messages
-
-
-def _from_sharegpt(turn: Mapping[str, Any]) -> dict[str, Any]:
-    others = {key: value for key, value in turn.items() if key not in ("from", "value")}
-    return others | {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn.get("value")}
-
-
-def _with_system(row: Mapping[str, Any], messages: Messages) -> Messages:
-    """ShareGPT files often keep the system prompt in a column of its own."""
-    has_column = isinstance(row.get("system"), str) and messages[0]["role"] != "system"
-    return [*_said("system", row["system"]), *messages] if has_column else messages
-
-
-def _said(role: str, value: str | Messages) -> Messages:
-    return [{"role": role, "content": value}] if isinstance(value, str) else value
+        else:
+            prompt, completion = (text_or_messages(row[column], column) for column in ("prompt", "completion"))
+            if isinstance(prompt, str) and isinstance(completion, str):
+                check_text_prompt(tools_of(row))
+                prompt = with_system_column(row, prompt)
+                return [self.chat.text_sequence(prompt, completion, self.tokenizer.eos_token_id)]
+            messages = with_completion(as_messages("user", prompt), completion)
+        if effort != "none":
+            check_answers(messages)
+        return self.chat.sequences(with_system_column(row, messages), tools_of(row), effort)

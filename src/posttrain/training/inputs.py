@@ -9,9 +9,11 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from posttrain.chat import DeepSeekFormat, Prose, add_special_tokens, chat_format
+from posttrain.chat.template_date import writes_date
 from posttrain.models.description import Description, describe_student
 from posttrain.models.vocabulary import share_vocabulary
 from posttrain.training.config import TrainingConfig
+from posttrain.training.first_date import first_date
 from posttrain.training.trackers import check_tracker
 
 
@@ -50,8 +52,17 @@ class Inputs(Generic[T]):
         if not self.tokenizer.chat_template:
             self.tokenizer.chat_template = next(iter(self.vocabulary.chat_templates.values()), None)
         prose = None if config.chat_prose is None else Prose.load(config.chat_prose)
+        date = None
+        if writes_date(f"{self.tokenizer.chat_template}{config.chat_template_args}"):
+            date = first_date(config.out)
+            self.choices["date"] = date.isoformat()
         self.chat = chat_format(
-            self.tokenizer, config.chat_format, prose=prose, template_arguments=config.chat_template_args
+            self.tokenizer,
+            config.chat_format,
+            prose=prose,
+            template_arguments=config.chat_template_args,
+            date=date,
+            read_file=self._student_file,
         )
         if prose is not None and isinstance(self.chat, DeepSeekFormat):
             add_special_tokens(self.tokenizer, prose=prose)  # it has them all; this saves the prose with the model
@@ -78,6 +89,9 @@ class Inputs(Generic[T]):
     def _by_content(self, rows: str) -> dict[str, Any]:
         """The recipe's own settings that name files or models."""
         raise NotImplementedError
+
+    def _student_file(self, name: str) -> bytes | None:
+        return next(filter(None, (checkpoint.read_bytes(name) for checkpoint in self.student.checkpoints)), None)
 
     def _checked(self, ids: Sequence[int]) -> np.ndarray:
         if not ids:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from posttrain.agents import AgentConfig, tool_schemas
-from posttrain.chat import DeepSeekFormat
+from posttrain.chat import DeepSeekFormat, Tools
 from posttrain.training.cells import Messages, at_place
 from posttrain.training.inputs import Inputs
 from posttrain.training.prompts import PromptRow, read_prompts
@@ -74,8 +74,10 @@ class PromptInputs(Inputs[P]):
 
     def _ids(self, row: PromptRow, prompt: str | Messages) -> np.ndarray:
         """`prompt` is the row's own, or what a model reads in its place."""
-        tools = tool_schemas() if self._is_agent(row) else row.tools
-        return self._checked(self.chat.prompt(prompt, tools, row.effort))
+        return self._checked(self.chat.prompt(prompt, self._tools(row), row.effort))
+
+    def _tools(self, row: PromptRow) -> Tools | None:
+        return tool_schemas() if self._is_agent(row) else row.tools
 
     def _fit(
         self, row: PromptRow, ids: np.ndarray, readers: Mapping[str, tuple[int, int | None]], given: int = 0

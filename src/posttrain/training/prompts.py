@@ -8,7 +8,7 @@ from functools import lru_cache
 from os import PathLike
 from typing import Any
 
-from posttrain.training.cells import Messages, at_place, effort_of, text_or_messages, tools_of
+from posttrain.training.cells import Messages, at_place, effort_of, text_or_messages, tools_of, with_system_column
 from posttrain.training.config import Rows
 from posttrain.training.tables import read_rows
 
@@ -26,7 +26,7 @@ def read_prompts(source: Rows, default_effort: str | None = None) -> list[Prompt
     rows = []
     for place, row in read_rows(source, "prompt"):
         with at_place(place):
-            prompt = text_or_messages(row["prompt"], "prompt")
+            prompt = with_system_column(row, text_or_messages(row["prompt"], "prompt"))
             if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant" and "task" not in prompt[-1]:
                 raise ValueError("the last message is the assistant's, so there is nothing to answer; remove it")
             rows.append(
