@@ -7,6 +7,7 @@ import time
 
 import fsspec
 import pytest
+from torch.distributed import TCPStore
 
 from posttrain.chat import render
 from posttrain.recipes import sft
@@ -163,8 +164,6 @@ def test_ranks_agree_on_the_date(tmp_path):
 
 
 def test_ranks_agree_on_the_date_before_they_have_joined(tmp_path, monkeypatch, set_zone):
-    from torch.distributed import TCPStore
-
     torchruns = TCPStore("127.0.0.1", 0, is_master=True)
     for name, value in {
         "TORCHELASTIC_USE_AGENT_STORE": True,
@@ -175,7 +174,7 @@ def test_ranks_agree_on_the_date_before_they_have_joined(tmp_path, monkeypatch, 
     assert len({set_zone(zone) or first_date(tmp_path / "run") for zone in ZONES}) == 1
 
 
-def test_a_deepseek_checkpoint_gets_its_own_instructions_wherever_it_lies(prompts, tmp_path):
+def test_a_deepseek_checkpoint_gets_its_own_instructions_wherever_it_lies(prompts, sft_config, tmp_path):
     student, row = saved(tmp_path / "model", like_deepseek()), {"prompt": [user("q")], "tools": TOOLS, "effort": "max"}
     with pytest.raises(ValueError, match=r"^row 1: cannot read the Think Max instruction"):
         prompts[0](row, student=student)
@@ -185,3 +184,5 @@ def test_a_deepseek_checkpoint_gets_its_own_instructions_wherever_it_lies(prompt
     expected = render(row["prompt"], TOOLS, "max", prose=PROSE)
     assert [read(row, student=student) for read in prompts] == [expected] * 3
     assert prompts[0](row, student=url) == expected
+    trained = sft(sft_config(student=student, data=[{"prompt": "a", "completion": "b"}], steps=1))
+    assert prompts[0](row, student=trained) == expected

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from posttrain.chat import render
@@ -20,7 +21,7 @@ from tests import hub
 from tests.ranks import on_ranks
 from tests.recipes.conftest import CONVERSATIONS, conversation
 from tests.recipes.support import assert_follows_plain_loop, assert_same_run, column, signal_at, trained_logits
-from tests.saved_models import save_tiny
+from tests.saved_models import TOKENS, save_tiny
 from tests.teachers.support import load
 
 
@@ -141,6 +142,16 @@ def test_a_bad_row_stops_the_run_before_it_starts(sft_config, row, message):
     with pytest.raises(ValueError, match=f"^row 2: .*{message}"):
         sft(run := sft_config(data=[CONVERSATIONS[0], row]))
     assert not run.out.exists()
+
+
+def test_a_loss_that_is_not_finite_names_its_row(sft_config, tmp_path):
+    weights = load_file(path := save_tiny(tmp_path / "model") / "model.safetensors")
+    weights["model.embed_tokens.weight"][TOKENS.index("!")] = torch.nan
+    save_file(weights, path)
+    rows = [{"prompt": prompt, "completion": "b"} for prompt in ("a" * 9, "a", "!", "c")]
+    settings = {"max_length": 4, "overlong": "skip", "batch_size": 3, "micro_batch_tokens": 3}
+    with pytest.raises(FloatingPointError, match="row 3"):
+        sft(sft_config(student=path.parent, data=rows, **settings))
 
 
 def test_every_kind_of_file_gives_the_same_examples(sft_config, tmp_path):

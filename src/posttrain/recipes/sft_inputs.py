@@ -42,8 +42,9 @@ class Example(NamedTuple):
     def content(self) -> list[Any]:
         return [hashlib.sha256(self.token_ids.tobytes() + self.loss_mask.tobytes()).hexdigest()]
 
-    def sample(self, name: str) -> Sample:
-        return Sample(name, torch.from_numpy(self.token_ids), torch.from_numpy(self.loss_mask))
+    def sample(self, name: str, number: int | None = None) -> Sample:
+        token_ids, loss_mask = torch.from_numpy(self.token_ids), torch.from_numpy(self.loss_mask)
+        return Sample(name, token_ids, loss_mask, metadata={"example": number})
 
 
 class SFTInputs(Inputs[Example]):
@@ -54,10 +55,14 @@ class SFTInputs(Inputs[Example]):
     def __init__(self, config: SFTConfig) -> None:
         super().__init__(config, {})
         self.overlong = 0
+        self._places: list[str] = []  # of each example's row
         self.items = self._read(config.data)
         self.training_count = len(self.items)
         if config.eval_data is not None:
             self.items += self._read(config.eval_data)
+
+    def place_of(self, sample: Sample) -> str:
+        return self._places[sample.metadata["example"]]
 
     def _by_content(self, rows: str) -> dict[str, Any]:
         return {"data": rows}
@@ -65,8 +70,9 @@ class SFTInputs(Inputs[Example]):
     def _read(self, source: Rows) -> list[Example]:
         examples: list[Example] = []
         rows, count = read_rows(source, "messages", "conversations", "prompt"), 0
-        for count, (fitting, overlong) in enumerate(parallel_map(self._examples, rows), 1):
+        for count, (place, fitting, overlong) in enumerate(parallel_map(self._examples, rows), 1):
             examples += fitting
+            self._places += [place] * len(fitting)
             self.overlong += overlong
             if count % _ROWS_PER_NOTICE == 0 and os.environ.get("RANK", "0") == "0":
                 say(f"tokenized {count:,} conversations")
@@ -75,8 +81,8 @@ class SFTInputs(Inputs[Example]):
             raise ValueError(where + ("every conversation is too long" if count else "there are no conversations"))
         return examples
 
-    def _examples(self, placed: tuple[str, Mapping[str, Any]]) -> tuple[list[Example], int]:
-        """A row's examples, and how many of its sequences were too long."""
+    def _examples(self, placed: tuple[str, Mapping[str, Any]]) -> tuple[str, list[Example], int]:
+        """A row's place, its examples, and how many of its sequences were too long."""
         (place, row), config = placed, self._config
         with at_place(place):
             effort = effort_of(row, config.effort)
@@ -95,7 +101,7 @@ class SFTInputs(Inputs[Example]):
             ]
             if not examples and longest <= limit:
                 raise ValueError("there is no reply of the assistant's to train on")
-            return examples, sum(len(ids) > limit for ids, _ in sequences)
+            return place, examples, sum(len(ids) > limit for ids, _ in sequences)
 
     def _sequences(self, row: Mapping[str, Any], effort: str | None) -> list[TrainingSequence]:
         if "messages" in row or "conversations" in row:

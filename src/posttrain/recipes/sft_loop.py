@@ -1,6 +1,5 @@
 """Supervised fine-tuning on the assistant's tokens."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,7 +23,7 @@ _STEPS_AT_ONCE = 16
 
 def sft(config: SFTConfig) -> Path:
     inputs = SFTInputs(config)
-    last = config.steps or math.ceil((config.epochs or 1) * inputs.training_count / config.batch_size)
+    last = config.last_step(inputs.training_count)
     with open_run(replace(config, steps=last, epochs=None), inputs) as run:
         if inputs.overlong:
             run.warn(f"{inputs.overlong} sequences are too long, and overlong is {config.overlong}")
@@ -34,15 +33,15 @@ def sft(config: SFTConfig) -> Path:
                 with run.timed("data", steps):
                     dealt = deal(inputs.training_count, config.seed, start * config.batch_size)
                     own = islice(dealt, run.world.rank, steps * config.batch_size, run.world.size)
-                    loader = run.share_out([inputs.items[number].sample(name) for name, number in own])
+                    loader = run.share_out([inputs.items[number].sample(name, number) for name, number in own])
                 for batch in loader:
                     with run.timed("train"):
-                        metrics = _gather_gradients(run, batch)
+                        metrics = _gather_gradients(run, inputs, batch)
                     run.update(metrics)
         return run.save_model()
 
 
-def _gather_gradients(run: Run, batch: LoadedBatch) -> dict[str, float]:
+def _gather_gradients(run: Run, inputs: SFTInputs, batch: LoadedBatch) -> dict[str, float]:
     """The loss is a mean over all of the step's trained tokens, on all ranks.
 
     A head's padding rows take part, as they do when plain transformers samples from the model.
@@ -52,6 +51,7 @@ def _gather_gradients(run: Run, batch: LoadedBatch) -> dict[str, float]:
     def loss_of(samples: Sequence[Sample], hidden: Tensor, head: Head) -> Tensor:
         weight = hidden.new_full((len(hidden),), 1 / tokens, dtype=torch.float32)
         output = fused_cross_entropy(hidden, head, trained(samples, hidden.device), weight)
+        run.watch(samples, output.log_probs, inputs.place_of)
         sums.add_(torch.stack([-output.log_probs.sum(), output.entropy.sum()]))
         return output.loss
 
