@@ -1,6 +1,7 @@
 """A distillation run's prompts, with what each teacher reads and weighs."""
 
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +55,8 @@ class DistillInputs(PromptInputs[TaughtPrompt]):
         prompt = self.items[sample.metadata["prompt"]]
         if (own := prompt.teacher_ids.get(teacher)) is None:
             return sample
-        start = int(sample.loss_mask.nonzero()[0])
+        # In the warm-up, a token that spans the prompt and its completion takes the place of the prompt's last ones.
+        start = len(os.path.commonprefix([prompt.token_ids.tolist(), sample.token_ids.tolist()]))  # noqa: RUF071
         token_ids, loss_mask = sample.token_ids[start:], sample.loss_mask[start:]
         before = torch.from_numpy(own[: len(own) - (len(prompt.token_ids) - start)])
         return Sample(sample.id, torch.cat([before, token_ids]), torch.cat([before < 0, loss_mask]))
