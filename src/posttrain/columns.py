@@ -6,13 +6,49 @@ from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
+_DEEPEST = 100
+TOO_DEEP = f"lists and objects are nested too deeply, over {_DEEPEST} levels"
+
+
+class CsvCell(str):
+    """Text from a CSV file, which has no types: it may stand for a number or a list."""
+
+    __slots__ = ()
+
+
+class TableRow(dict[str, Any]):
+    """A row's filled cells by their tidied names. `original` has all its cells, by the names that its source gives."""
+
+    def __init__(self, cells: Mapping[str, Any], original: Mapping[str, Any]) -> None:
+        super().__init__(cells)
+        self.original = original
+
+    def __or__(self, changes: Mapping[str, Any]) -> "TableRow":  # type: ignore[override]
+        return TableRow({**self, **changes}, self.original)
+
 
 def from_cell(value: Any, opening: str | tuple[str, ...] = ("[", "{")) -> Any:
     """A CSV cell holds a list or an object as JSON text."""
     try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(opening) else value
-    except (json.JSONDecodeError, RecursionError):
+        parsed = json.loads(value) if isinstance(value, str) and value.lstrip().startswith(opening) else value
+    except json.JSONDecodeError:
         return value
+    except RecursionError:
+        if value.count("[") + value.count("{") > value.count("]") + value.count("}"):  # text, then
+            return value
+        raise ValueError(TOO_DEEP) from None
+    check_depth(parsed)
+    return parsed
+
+
+def check_depth(value: Any) -> None:
+    """Raises ValueError for nesting that would exhaust the stack of whatever reads the value later."""
+    level = [value]
+    for _ in range(_DEEPEST):
+        nests = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not (level := [item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest)]):
+            return
+    raise ValueError(TOO_DEEP)
 
 
 def weights_in(cell: Any, kind: str, known: Collection[str]) -> dict[str, float]:

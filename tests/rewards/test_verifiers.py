@@ -1,11 +1,18 @@
+import csv
+import json
+import random
 import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from posttrain.rewards import Attempt, LengthPenalty, Scorer, exact_match, final_box, math, math_process
+from posttrain.training.tables import read_rows
 
 ENDLESS = r"\boxed{9^{9^{9^{9}}} + 1}"
 
@@ -100,6 +107,79 @@ def test_an_unfit_gold_answer_raises(verifier, answer):
 def test_unreadable_gold_fails_whatever_the_completion(completion):
     with pytest.raises(ValueError, match="cannot be read"):
         math(completion, r"\frac{}{+")
+
+
+def stored(tmp_path, kind, answer):
+    """The row as it is read back from a file of this kind."""
+    path, rows = tmp_path / f"rows.{kind.partition(' ')[0]}", [{"prompt": "p", "answer": answer}]
+    if kind == "jsonl":
+        path.write_text(json.dumps(rows[0]))
+    elif kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    else:
+        spell = {"csv": json.dumps, "csv by pandas": str, "csv by datasets": lambda value: str(np.array(value))}[kind]
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([rows[0], ["p", spell(answer) if isinstance(answer, list) else answer]])
+    ((_, row),) = read_rows(path, "prompt")
+    return row
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "csv", "csv by pandas", "csv by datasets"])
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (["4", "what's that", r"\frac12"], ["4", r"\frac12"], ["5", '["4"]']),
+        (1e-05, ["0.00001", "1e-5"], ["0"]),
+        (72.0, ["72", "72.00"], ["7.2", "7_2"]),
+        (72, ["72", "72.0"], ["27"]),
+        ("(2, 3]", ["(2, 3]"], ["2", "3"]),
+    ],
+)
+def test_a_gold_answer_means_the_same_in_every_format(tmp_path, kind, answer, right, wrong):
+    row = stored(tmp_path, kind, answer)
+    assert [text for text in right + wrong if exact_match(text, row["answer"])] == right
+    assert [text for text in right + wrong if math(rf"\boxed{{{text}}}", row["answer"])] == right
+
+
+def test_what_csv_leaves_open(tmp_path):
+    assert [exact_match(text, stored(tmp_path, "csv", "007")["answer"]) for text in ("007", "7")] == [1, 0]
+    assert [math(f"#### {text}", stored(tmp_path, "csv", [3, 2])["answer"]) for text in "123"] == [0, 1, 1]
+    assert [math(f"#### {text}", stored(tmp_path, "csv", "[2, 3]")["answer"]) for text in ("[2,3]", "2")] == [1, 0]
+    assert exact_match("[1, 2]", stored(tmp_path, "csv", ["[1, 2]"])["answer"]) == 1
+    with pytest.raises(ValueError, match="CSV cannot tell"):
+        exact_match.check(stored(tmp_path, "csv", [1, 2]))
+
+
+def test_a_32_bit_gold_answer_is_the_decimal_that_was_written(tmp_path):
+    pq.write_table(pa.table({"prompt": ["p"], "answer": pa.array([0.1], pa.float32())}), tmp_path / "rows.parquet")
+    ((_, row),) = read_rows(tmp_path / "rows.parquet", "prompt")
+    assert exact_match("0.1", row["answer"]) == 1
+
+
+@pytest.mark.parametrize("answer", [r"\frac{}{+", r"\frac{1}{", "1 +", "???", r"\frac{1}{0}", "(1, )", ["1", "2^"], {}])
+def test_an_unreadable_gold_answer_is_found_by_the_check(answer):
+    with pytest.raises(ValueError, match="gold answer"):
+        Scorer({"math": math}).check({"answer": answer})
+
+
+def test_no_reply_makes_math_fail():
+    """A failure would be masked, and so escape its negative advantage."""
+    pieces = [*"()[]{}<>=,;:$%°^_~|.-+/*&x1 ", "²", "½", "\\", " or ", " cm", "(A)", "0.", r"\{", r"\}", r"\text{"]
+    pieces += [
+        r"\pm",
+        r"\in",
+        r"\cup",
+        r"\ne",
+        r"\approx",
+        r"\frac",
+        r"\overline{3}",
+        r"\begin{pmatrix}",
+        r"\end{pmatrix}",
+    ]
+    draw, golds = random.Random(0), ["987", "(987, 2]", "x = 987, y = 2", "y < 987x", r"987\%", "(B) 987", r"987 \pm 1"]
+    replies = ["".join(draw.choices(pieces, k=draw.randint(1, 7))) for _ in range(300)]
+    replies += [piece * 150 for piece in [*pieces, "x=", "(1,", "1~a"]]
+    assert not any(math(f"<answer>{reply}</answer>", golds) for reply in replies)
 
 
 def test_final_box_matches_braces():

@@ -5,9 +5,10 @@ from posttrain.rewards.judge import Judge, JudgeConfig
 from posttrain.rewards.judging import is_judging_row, judging_reward, judging_task, verdict_line
 from posttrain.rewards.length import LengthPenalty
 from posttrain.rewards.loading import load_reward
+from posttrain.rewards.math_text import final_answer, final_box
 from posttrain.rewards.scorer import Scorer, Scores
 from posttrain.rewards.unit_testing import UnitTests, unit_tests
-from posttrain.rewards.verifiers import exact_match, final_box, math
+from posttrain.rewards.verifiers import exact_match, math
 from posttrain.rewards.workspace import File, SandboxConfig, Workspace
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "UnitTests",
     "Workspace",
     "exact_match",
+    "final_answer",
     "final_box",
     "is_judging_row",
     "judging_reward",

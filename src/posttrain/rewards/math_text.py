@@ -1,58 +1,162 @@
-"""Spellings of answers that math-verify misreads: it takes words for products, 4:30 for a ratio and 5t for five."""
+"""Finds the final answer in a text, and brings its many spellings to one kind of LaTeX."""
 
 import re
+import unicodedata
 from fractions import Fraction
 
-_TEXT = r"\\(?:text(?:bf|rm|it)?|mbox|mathrm)\s*"
-_SPACE = r"(?:\s|~|\\[,;: ])"
-_WHOLE_TEXT = re.compile(_TEXT + r"\{([^{}]*)\}")
-_ORDINAL = re.compile(rf"(?<=\d)\^\{{?{_TEXT}\{{(?:st|nd|rd|th)\}}\}}?")
-_GROUPED_DIGITS = re.compile(rf"(?<![\d._^])\d{{1,3}}(?:{_SPACE}\d{{3}})+(?!\d)")
-_REPEATING = re.compile(r"(?<!\d)(\d*)\.(\d*)\\overline\{(\d+)\}")
-_UNIT_IN_TEXT = re.compile(rf"{_TEXT}\{{([A-Za-z\s./~-]+)\}}(?:\^\{{?\d\}}?)?$")
-_NUMBER_AND_UNIT = re.compile(r"((?:\\?\$)?-?[\d.,/]+)\s+([A-Za-z]{2}[A-Za-z\s./]*)(?:\^\d)?")
-_NO_UNIT = re.compile(r"\b(?:dozen|hundred|thousand|[a-z]+illion|or|not|pi|i|e)s?\b", re.IGNORECASE)
-_LITERAL = re.compile(r"(\d{1,2}:\d\d)(?i:[ap]m)?|(\d[\dA-F]*)_\d+")  # a time of day, or a number in a base
+# What `normalize` leaves where text began or a space was typeset. It tells the unit of `5\text{m}` from the product 5m.
+GAP = "~"
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{")
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed\s+([^\s${]+)")  # as in a few of MATH's solutions
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_TAG = re.compile(r"<answer>(?:((?:(?!<answer>).)*?)</answer>)?", re.DOTALL | re.IGNORECASE)
+_LINE_MARK = re.compile(r"(?P<hashes>(?<!#)####(?!#))|\banswer(?: is)?[*_ ]{0,4}[:\N{FULLWIDTH COLON}]", re.IGNORECASE)
+_MARKED = re.compile(r"[\s*_]*(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.DOTALL)
+_SET_PHRASE = re.compile(r"^the (?:final |correct )?answer is:?|I hope it is correct\.?$", re.IGNORECASE)
+_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}")
+
+_TEXT = re.compile(r"\\(?:text(?:bf|rm|it|sf|tt|normal)?|mbox|math(?:rm|it|sf)|operatorname|emph)\s*\{([^{}]*)\}")
+_BOLD = re.compile(r"\\(?:mathbf|boldsymbol|bm|underline)\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
+_SIGNS = {
+    "\N{MINUS SIGN}\N{EN DASH}": "-",
+    "\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DOT OPERATOR}": r"\cdot ",
+    "\N{DIVISION SIGN}\N{FRACTION SLASH}": "/",
+    "\N{MASCULINE ORDINAL INDICATOR}": "°",
+    "\N{RIGHT SINGLE QUOTATION MARK}": "'",
+    "\N{UNION}": r"\cup ",
+    "π": r"\pi ",
+    "√": r"\sqrt ",
+    "∛": r"\sqrt[3]",
+    "∞": r"\infty ",
+    "±": r"\pm ",
+    "∈": r"\in ",
+    "∅": r"\emptyset ",
+    "⟨": "(",
+    "⟩": ")",
+}
+_TRANSLATION = {ord(sign): latex for signs, latex in _SIGNS.items() for sign in signs}
+_FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp"
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)"
+_ARGUMENT = r"\{(?:[^{}]|\{[^{}]*\})*\}|\\[A-Za-z]+|\w"
+
+# Pairs of a pattern and its replacement, applied in order.
+_LAYOUT = [
+    (r"(?<!\\)\\[()\[\]]|\\(?:left|right)(?:\.|(?![a-z]))|\\(?:displaystyle|[bB]igg?[lr]?|rm|bf)(?![a-z])", ""),
+    (r"(?<=\d)(?:\{,\}|,\\!)\s*(?=\d{3})|\\!", ""),
+    (r"(?<!\\)\\[,;: ]|\\q?quad", GAP),
+    (r"\\[dtc](?=frac|binom)", r"\\"),
+    (r"\^\s*(?:\{\s*\\circ\s*\}|\\circ)|\\(?:text)?degree|\\circ$", "°"),
+    (r"\\%", "%"),
+    (r"\\(?:euro|texteuro)(?![a-z])", "€"),
+    (r"\\(?:pounds|textsterling)(?![a-z])", "£"),
+    (r"\\(?:leq?|leqslant)(?![a-z])|<=", "≤"),
+    (r"\\(?:geq?|geqslant)(?![a-z])|>=", "≥"),
+    (r"\\neq?(?![a-z])", "≠"),
+    (r"\\approx", "≈"),
+    (r"\\lt(?![a-z])", "<"),
+    (r"\\gt(?![a-z])", ">"),
+    (r"\\[lr]?vert(?![a-z])|\\mid(?![a-z])", "|"),
+    (r"\\langle", "("),
+    (r"\\rangle", ")"),
+    (r"\\lbrace", r"\\{"),
+    (r"\\rbrace", r"\\}"),
+    (r"\\times|(?<=\d) x (?=10\^)", r"\\cdot "),
+    (r"\\[lc]?dots[bc]?", "..."),
+    (r"\*\*", "^"),
+    (r"\s+", " "),
+]
+_NOTATION = [
+    (rf"(?<=\d)\^\{{?{GAP}?(st|nd|rd|th) ?\}}?", r"\1"),
+    (rf"(?<![\\A-Za-z]){GAP}?(sqrt|pi)(?![A-Za-z])", r"\\\1"),
+    (rf"(?<![\\A-Za-z]){GAP}?({_FUNCTIONS})(?=[xyt]\b|[ {GAP}]*(?:[\d(_^\\{{|]|[A-Za-z]\b))", r"\\\1 "),
+    (r"(?i)(?<![\\A-Za-z])inf(?:inity|ty)?(?![A-Za-z])", r"\\infty"),
+    (rf"\\frac ?({_ARGUMENT}) ?({_ARGUMENT})", lambda match: r"\frac" + "".join(map(_braced, match.groups()))),
+    (rf"(\\sqrt(?:\[\d+\])?|\^) *(-?{_NUMBER}|\\pi|[A-Za-z])", r"\1{\2}"),
+    (rf"_ ?(\d+)|(?<=\d)[ {GAP}]+\(?(?:in )?base (\d+)\)?", r"_{\1\2}"),
+    (rf"(?<![\d.])\d{{1,3}}(?:[ {GAP}]\d{{3}})+(?!\d)", lambda match: re.sub(r"\D", "", match[0])),
+    (r"(?<!\d)(\d*)\.(\d*)\\(?:overline|bar) ?(?:\{(\d+)\}|(\d))", lambda match: _repeating(*match.groups(""))),
+    (r"(?<![\d.])\.(?=\d)", "0."),
+]
+_THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 
 
-def tidy(latex: str) -> str:
-    """Without a full stop, a unit or spaces between groups of digits, and with repeating decimals as fractions."""
-    latex = _ORDINAL.sub("", latex.strip())
-    if not latex.endswith("\\right."):
-        latex = latex.removesuffix(".")
-    if (whole := _WHOLE_TEXT.fullmatch(latex)) and re.match(r"\s*\d", whole[1]):
-        latex = whole[1].strip()
-    latex = _GROUPED_DIGITS.sub(lambda digits: re.sub(r"\D", "", digits[0]), latex)
-    latex = _REPEATING.sub(_fraction, latex)
-    if (unit := _UNIT_IN_TEXT.search(latex)) and not _NO_UNIT.search(unit[1]):
-        value = re.sub(rf"{_SPACE}+$", "", latex[: unit.start()])
-        latex = value if re.search(r"\d|\\pi", value) and re.search(r"[\w})\]%]$", value) else latex
-    if (bare := _NUMBER_AND_UNIT.fullmatch(latex)) and not _NO_UNIT.search(bare[2]):
-        latex = bare[1]
-    return latex
+def final_answer(text: str) -> str | None:
+    """What the last mark holds: a box, `<answer>`, `Answer:` or `####`. None if there is none, or it is not closed."""
+    text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", text)
+    marks = [(match.start(), match[1]) for match in _TAG.finditer(text)]
+    marks += [(match.start(), final_box(text)) for match in list(_BOX.finditer(text))[-1:]]
+    position, answer = max(marks, key=lambda mark: mark[0], default=(0, None))
+    for mark in reversed(list(_LINE_MARK.finditer(text, position))):
+        marked = _MARKED.match(text, mark.end())
+        assert marked is not None
+        line = marked[1].partition("</answer>")[0]
+        is_heading = mark["hashes"] and _WORD.search(line) and text[marked.end() :].strip()
+        if line.strip() and not is_heading and not (answer and _restates(line, answer)):
+            return _SET_PHRASE.sub("", line.strip("*_ \r")).strip()
+    return answer and _SET_PHRASE.sub("", answer.strip()).strip()
 
 
-def matches_literally(gold: str, answer: str) -> bool | None:
-    """None where the two have to be compared as mathematics."""
-    wanted, given = _letters(gold), _letters(answer).lower()
-    if literal := _LITERAL.fullmatch(wanted):
-        return given in (wanted.lower(), (literal[1] or literal[2]).lower())
-    is_word = re.fullmatch("[A-Za-z ]{4,}", gold) or (
-        _WHOLE_TEXT.fullmatch(gold) and len(wanted) > 1 and wanted.isalpha()
-    )
-    return given == wanted.lower() if is_word else None
+def final_box(text: str) -> str | None:
+    """What the last box holds. None if there is no box, or if the last one is never closed."""
+    start = max((match.end() for match in _BOX.finditer(text)), default=None)
+    if start is None:
+        return None
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start : brace.start()].strip()
+    return None
 
 
-def is_several_numbers(latex: str) -> bool:
-    """math-verify would add them up, as the parts of a mixed number."""
-    return bool(re.fullmatch(rf"-?[\d.]+(?:{_SPACE}+[\d.]+)+", latex))
+def normalize(answer: str) -> str:
+    """Without layout and wrappers. Relations, the degree and currencies are one character each."""
+    text = re.sub(r"[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", answer))
+    text = unicodedata.normalize("NFKC", text.translate(_TRANSLATION)).translate(_TRANSLATION)
+    text = re.sub(r"^[\s*`]+|[\s*`]+(?=\.?$)|(?<=\d)\*\*(?= [A-Za-z]{2})", "", text)  # Markdown
+    delimiters = re.findall(r"(?<!\\)\$", text)
+    if len(delimiters) % 2 == 0:  # a lone one is a currency
+        text = re.sub(r"(?<!\\)\$", "", text)
+    text = text.replace("\\$", "$")
+    for _ in range(3):  # they nest
+        text = _BOLD.sub(r"\1", _TEXT.sub(rf"{GAP}\1 ", text))
+    for pattern, replacement in _LAYOUT:
+        text = re.sub(pattern, replacement, text)
+    text = trim(re.sub(r"(?<!\.)[.,]$|\N{IDEOGRAPHIC FULL STOP}$", "", trim(text)))
+    for pattern, change in _NOTATION:
+        text = re.sub(pattern, change, text)  # type: ignore[call-overload]
+    if not re.search(r"[(\[]|\\\{", text):  # in brackets, (100,200) is a pair
+        text = _THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
+    return _brace_arguments(text)
 
 
-def _letters(latex: str) -> str:
-    return re.sub(r"^0(?=\d:)", "", re.sub(rf"{_TEXT}|{_SPACE}|\\!|[{{}}]|\.(?!\d)", "", latex))
+def trim(text: str) -> str:
+    return text.strip(f" {GAP}")
 
 
-def _fraction(decimal: re.Match[str]) -> str:
-    whole, fixed, period = decimal.groups()
+def _restates(line: str, answer: str) -> bool:
+    """Whether a line after a box is a sentence about it, rather than another answer."""
+    numbers = set(re.findall(r"\d+", line.replace(",", "")))
+    return len(_WORD.findall(line)) >= 2 and numbers <= set(re.findall(r"\d+", re.sub(r"\{,\}|,", "", answer)))
+
+
+def _braced(argument: str) -> str:
+    return argument if argument.startswith("{") else f"{{{argument}}}"
+
+
+def _brace_arguments(text: str) -> str:
+    """Plain text has sqrt(2) and e^(2x) where LaTeX needs braces."""
+    characters, opened = list(text), []
+    for position, character in enumerate(text):
+        if character == "(":
+            opened.append(position)
+        elif character == ")" and opened and text[: (start := opened.pop())].rstrip().endswith(("\\sqrt", "^")):
+            characters[start], characters[position] = "{", "}"
+    return "".join(characters)
+
+
+def _repeating(whole: str, fixed: str, digits: str, digit: str) -> str:
+    period = digits or digit
     value = (int(whole + fixed or 0) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(fixed)
     return f"\\frac{{{value.numerator}}}{{{value.denominator}}}"

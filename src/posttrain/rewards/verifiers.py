@@ -1,18 +1,19 @@
 """Rewards that compare with a gold answer. A wrong or missing answer is 0; a gold answer that is unfit raises."""
 
 import re
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-from posttrain.rewards.math_process import equivalent
-from posttrain.rewards.math_text import is_several_numbers, matches_literally, tidy
+from posttrain.columns import CsvCell, from_cell
+from posttrain.rewards.attempt import Row
+from posttrain.rewards.math_answers import Answer, matches, read_gold
+from posttrain.rewards.math_text import final_answer
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_BOX_WITHOUT_BRACES = re.compile(r"\\boxed\s+([^\s${]+)")  # as in a few of MATH's solutions
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_MATH_MODE = re.compile(r"\$\$([^$]*)\$\$|\$([^$]*)\$|\\\((.*)\\\)|\\\[(.*)\\\]", re.DOTALL)
-_LONGEST_BOX = 2000  # characters; no answer is longer, and the parser's time grows fast
+_DECIMAL = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,4})?")
+_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
+# A list of texts as Python or NumPy prints it, which is how pandas and datasets write one into a CSV cell.
+_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})(?:,\s*|\s+|(?=\])))+\]")
 
 
 def exact_match(completion: str, answer: Any) -> float:
@@ -20,71 +21,79 @@ def exact_match(completion: str, answer: Any) -> float:
 
     An answer that is a number, rather than text, matches any decimal spelling of it.
     """
-    text = completion.strip()
-    matches = [
-        _is_number(text, gold) if _is_real(each) else text == gold
-        for each in _accepted(answer)
-        for gold in [_gold_text(each)]
-    ]
-    return float(any(matches))
+    golds, text = _exact_golds(answer), completion.strip()
+    return float(text in golds or (bool(_DECIMAL.fullmatch(text)) and Decimal(text) in golds))
 
 
 def math(completion: str, answer: Any) -> float:
-    """1 if the completion's final `\\boxed{}` is equivalent to the answer, or to one of a list of them."""
-    box = final_box(completion) or ""
-    box = box if len(box) <= _LONGEST_BOX else ""
-    matches = [_is_same(_gold_latex(each), box) for each in _accepted(answer)]
-    return float(any(matches))
+    """1 if the completion's final answer is equivalent to the answer, or to one of a list of them."""
+    golds, given = _math_golds(answer), final_answer(completion)
+    return float(any(matches(gold, given) for gold in golds)) if given else 0.0
 
 
-def final_box(text: str) -> str | None:
-    """What the last box holds. None if there is no box, or if the last one is never closed."""
-    start = max((match.end() for match in _BOX.finditer(text)), default=None)
-    if start is None:
-        return None
-    depth = 1
-    for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[start : brace.start()].strip()
-    return None
+def _exact_golds(answer: Any) -> list[str | Decimal]:
+    if len(_numbers_in_cell(answer)) > 1:
+        raise ValueError(
+            f"the gold answer {answer} may be one text or a list of answers, and CSV cannot tell which; "
+            f'write ["{answer}"] for the text, or put each answer in quotes'
+        )
+    golds = _accepted(_numbers_in_cell(answer) or answer)
+    return [Decimal(_gold_text(gold)) if _is_real(gold) or _spells_number(gold) else _gold_text(gold) for gold in golds]
 
 
-def _is_same(gold: str, box: str) -> bool:
-    if (literal := matches_literally(gold, box)) is not None:
-        return literal
-    box = tidy(box)
-    return equivalent(tidy(gold), "" if is_several_numbers(box) else box)
+def _math_golds(answer: Any) -> list[Answer]:
+    """A gold answer may be bare, or a worked solution with a final answer."""
+    numbers = _numbers_in_cell(answer)
+    is_interval = len(numbers) == 2 and numbers[0] < numbers[1]
+    texts = map(_gold_text, _accepted(numbers if numbers and not is_interval else answer))
+    return [read_gold(final_answer(text) or text) for text in texts]
+
+
+def _check_exact_match(row: Row) -> None:
+    _exact_golds(row["answer"])
+
+
+def _check_math(row: Row) -> None:
+    _math_golds(row["answer"])
+
+
+exact_match.check = _check_exact_match  # type: ignore[attr-defined]
+math.check = _check_math  # type: ignore[attr-defined]
 
 
 def _accepted(answer: Any) -> list[Any]:
+    if isinstance(answer, str) and answer.lstrip().startswith("["):
+        listed = from_cell(answer)
+        if isinstance(listed, list) and any(isinstance(item, str) for item in listed):
+            return listed
+        if _PRINTED_LIST.fullmatch(answer.strip()):
+            return [re.sub(r"""\\([\\'"])""", r"\1", single or double) for single, double in _QUOTED.findall(answer)]
+    answer = answer.tolist() if hasattr(answer, "tolist") else answer
     return list(answer) if isinstance(answer, list | tuple) and answer else [answer]
+
+
+def _numbers_in_cell(answer: Any) -> list[Any]:
+    """The numbers of a CSV cell such as [3, 2]. Other formats would have stored a list as a list."""
+    listed = from_cell(answer, "[") if isinstance(answer, CsvCell) else None
+    return listed if isinstance(listed, list) and all(map(_is_real, listed)) else []
 
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, Real | Decimal) and not isinstance(value, bool)
 
 
-def _is_number(text: str, gold: str) -> bool:
-    try:
-        return Decimal(text) == Decimal(gold)
-    except InvalidOperation:
+def _spells_number(text: Any) -> bool:
+    """Whether it is just what a program writes for a number, as 72.0 and 1e-05 are, and 007 and 1.10 are not."""
+    if not isinstance(text, str) or not _DECIMAL.fullmatch(written := text.strip()):
         return False
+    if re.fullmatch(r"-?\d+", written):
+        return isinstance(text, CsvCell)
+    return written.lower() == repr(float(written)) or bool(re.search(r"[eE][-+]", written))
 
 
 def _gold_text(answer: Any) -> str:
     if _is_real(answer) and (number := Decimal(str(answer))).is_finite():
-        return f"{number:f}"  # LaTeX would read the e of 1e-07 as Euler's number
+        return f"{number:f}"
     if isinstance(answer, str | bool) and (text := str(answer).strip()):
         return text
     raise ValueError(f"the gold answer must be a finite number or text that is not blank, got {answer!r}")
-
-
-def _gold_latex(answer: Any) -> str:
-    """A gold answer may be bare, in maths delimiters, or a worked solution that ends in a box or in `#### 72`."""
-    text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", _gold_text(answer))
-    if (box := final_box(text)) is not None:
-        return box
-    text = text.rpartition("####")[2].strip()
-    delimited = _MATH_MODE.fullmatch(text)
-    return delimited[delimited.lastindex or 0] if delimited else text

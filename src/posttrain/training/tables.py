@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from posttrain.columns import TOO_DEEP, CsvCell, TableRow, check_depth
+
 Placed = Iterator[tuple[str, Any]]
 
 _PARQUET_ROWS = 1024
@@ -33,7 +35,12 @@ def read_rows(
     for place, raw in rows:
         if not isinstance(raw, Mapping):
             raise ValueError(f'{place}: expected an object such as {{"{columns[0]}": ...}}, got {type(raw).__name__}')
-        row = {_name(key): _listed(value) for key, value in raw.items() if not _is_empty(value)}
+        original = {key: _listed(value) for key, value in raw.items()}
+        try:
+            check_depth(original)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+        row = TableRow({_name(key): value for key, value in original.items() if not _is_empty(value)}, original)
         if len({_name(key) for key in raw}) < len(raw):
             raise ValueError(f"{place}: two columns differ only in letter case or spacing: {list(raw)}")
         if row.keys().isdisjoint(columns):
@@ -67,7 +74,14 @@ def _read_parquet(path: Path) -> Iterator[Any]:
     for part in sorted(path.rglob("*.parquet")) if path.is_dir() else [path]:
         with pq.ParquetFile(part) as file:
             for batch in file.iter_batches(_PARQUET_ROWS):
-                yield from map(_unpadded, batch.to_pylist(maps_as_pydicts="strict"))
+                columns = [_as_written(column) for column in batch.columns]
+                rows = pa.RecordBatch.from_arrays(columns, batch.schema.names).to_pylist(maps_as_pydicts="strict")
+                yield from map(_unpadded, rows)
+
+
+def _as_written(column: pa.Array) -> pa.Array:
+    """A 32-bit 0.1 would come out as 0.10000000149."""
+    return column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column
 
 
 def _read_json(path: Path, file: TextIO) -> Placed:
@@ -75,7 +89,7 @@ def _read_json(path: Path, file: TextIO) -> Placed:
     for line, text in enumerate(file, 1):
         try:
             yield from _json_rows(path, line, json.loads(text)) if text.strip() else ()
-        except json.JSONDecodeError:
+        except (json.JSONDecodeError, RecursionError):
             break
     else:
         return
@@ -88,6 +102,8 @@ def _read_json(path: Path, file: TextIO) -> Placed:
             # An object that is never closed fails only on the next row's line.
             at = line + text.count("\n", start, error.pos) if text[start] == "[" else line
             raise ValueError(f"{path}, line {at}: not valid JSON ({error.msg})") from error
+        except RecursionError:
+            raise ValueError(f"{path}, line {line}: {TOO_DEEP}") from None
         yield from _json_rows(path, line, value)
         line += text.count("\n", start, position)
 
@@ -122,7 +138,8 @@ def _read_csv(path: Path, file: TextIO, columns: Sequence[str]) -> Placed:
             elif any(cell.strip() for cell in cells[len(header) :]):
                 raise ValueError(f"{place}: more cells than the header has; put quotes around text with {separator!r}")
             else:
-                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+                named = zip(header, cells, strict=False)
+                yield place, {name: CsvCell(cell) or None for name, cell in named if name.strip()}
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: not valid CSV ({error})") from error
 
