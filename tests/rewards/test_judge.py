@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 
 from posttrain.chat import CONTROLS, chat_format
 from posttrain.rewards import Attempt, Judge, JudgeConfig, Scorer, judging_task, verdict_line
+from posttrain.rewards.judging import parse_verdict
 from posttrain.rollout import Preempted, RolloutClient
 from tests.hub import INSTRUCT, download
 from tests.rewards.scripted import ScriptedEngine, byte_tokenizer, chat
@@ -93,6 +94,26 @@ def test_no_valid_vote_is_none(tmp_path, reply):
     assert scores.totals == [None, None] and len(scores.errors) == 2 and "no valid vote" in scores.errors[0]
 
 
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        "**Scores CODE: 4, 10**",
+        "**Scores CODE:** 4, 10.",
+        "Scores CODE: **4**, **10**",
+        "**Scores CODE: 4, 10.**\n",
+        "### Final scores CODE: 4/10; 10/10",
+        "```\nScores CODE: [4, 10]\n```",
+        "- `Scores CODE: 4 and 10`",
+        "Scores CODE: <4>, <10>",
+        "Scores CODE:\n4, 10",
+        r"$\boxed{\text{Scores CODE: } 4, 10}$",
+    ],
+)
+def test_a_verdict_may_be_dressed_up(verdict):
+    code = verdict_line(["a", "b"], []).split()[1][:-1]
+    assert parse_verdict("The second is better.\n" + verdict.replace("CODE", code), ["a", "b"]) == [4, 10]
+
+
 def test_an_invalid_vote_is_left_out_of_the_mean(tmp_path):
     def script(prompt, request):
         return fair(prompt) if "/1/" in request.id else "no"
@@ -100,14 +121,14 @@ def test_an_invalid_vote_is_left_out_of_the_mean(tmp_path):
     assert judged(tmp_path, script, group("a", "*" * 10, "*"), votes=3)[0].totals == [1, 0]
 
 
-def test_a_response_that_derails_the_judge_takes_no_other_with_it(tmp_path):
+def test_a_response_that_derails_the_judge_scores_lowest_and_takes_no_other_with_it(tmp_path):
     def script(prompt, _):
         if "always" in prompt or ("in company" in prompt and len(read(prompt)[1]) > 1):
             return "No."
         return fair(prompt)
 
     scores, calls, _ = judged(tmp_path, script, group("a", "in company", "*" * 10, "always") + group("b", "\ud800"))
-    assert scores.totals == [0, 1, None, 0] and list(map(len, calls)) == [4, 6]
+    assert scores.totals == [0, 1, 0, 0] and list(map(len, calls)) == [4, 6]
 
 
 def test_only_the_answer_of_a_thinking_judge_counts(tmp_path):

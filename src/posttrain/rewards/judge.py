@@ -49,6 +49,8 @@ class JudgeConfig:
     """For rows without a "rubric"."""
     instructions: str = DEFAULT_INSTRUCTIONS
     """What opens each judging prompt."""
+    top_k: int | None = None
+    """Sample from at most this many tokens. A server that keeps the support needs it."""
 
     def __post_init__(self) -> None:
         for name in ("votes", "responses_per_prompt", "max_new_tokens"):
@@ -83,6 +85,7 @@ class Judge:
         """Judges all groups in one call of `generate`. The order of `attempts` changes no request.
 
         Attempts that got no valid vote are judged alone in a second call, since one response can derail a whole prompt.
+        One that derails the judge there too scores lowest, unless the judge scored none of its group.
         """
         if len({attempt.id for attempt in attempts}) < len(attempts):
             raise ValueError("each attempt needs its own id")
@@ -105,11 +108,13 @@ class Judge:
 
         poll(groups.values(), "judge")
         poll([[each] for each in ordered if each.id not in votes], "rejudge")
+        # Were such a response masked, a bad one would do best to derail the judge.
+        judged = {attempt.group for attempt in attempts if attempt.id in votes}
         return [
-            (fmean(votes[each.id]) - LOWEST_SCORE) / (HIGHEST_SCORE - LOWEST_SCORE)
-            if each.id in votes
-            else Failure(reasons[each.id])
-            for each in attempts
+            (fmean(votes.get(attempt.id, [LOWEST_SCORE])) - LOWEST_SCORE) / (HIGHEST_SCORE - LOWEST_SCORE)
+            if attempt.group in judged
+            else Failure(reasons[attempt.id])
+            for attempt in attempts
         ]
 
     def _ask(self, group: list[Attempt], vote: int, stage: str) -> Iterator[_Panel]:
@@ -133,7 +138,15 @@ class Judge:
         if len(prompt_ids) <= room:
             digest = hashlib.sha256(json.dumps([[each.id for each in shown], prompt_ids]).encode()).hexdigest()[:16]
             id = f"{stage}/{first.group}/{vote}/{digest}"  # the seed is a hash of it
-            request = Request(id, prompt_ids, config.max_new_tokens, config.temperature, stop_ids=self._chat.stop_ids)
+            id += f"/top{config.top_k}" if config.top_k else ""  # a log refuses another request under a known id
+            request = Request(
+                id,
+                prompt_ids,
+                config.max_new_tokens,
+                config.temperature,
+                stop_ids=self._chat.stop_ids,
+                top_k=config.top_k,
+            )
             yield _Panel(request, shown, texts)
         elif len(shown) > 1:
             yield from self._fitting(shown[: len(shown) // 2], vote, stage)

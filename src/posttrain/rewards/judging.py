@@ -16,6 +16,8 @@ from posttrain.columns import from_cell
 from posttrain.rewards.attempt import Message, Row
 
 LOWEST_SCORE, HIGHEST_SCORE = 1, 10
+_MARKUP = re.compile(r"""\\(?:boxed|text(?:bf)?)|</?(?:b|strong)>|[*_`"$\\<>()\[\]{}]""")
+_SCORE = re.compile(rf"([1-9][0-9]?)(?:\.0)?(?: ?/ ?{HIGHEST_SCORE})?")
 DEFAULT_RUBRIC = (
     "Correctness matters most. Next: does the response do all that was asked, and is it clear and no longer than"
     " it needs to be?"
@@ -53,16 +55,17 @@ def verdict_line(responses: Sequence[str], scores: Sequence[object]) -> str:
 
 def parse_verdict(text: str, responses: Sequence[str]) -> list[int]:
     """Raises ValueError unless the last line, and no other, is a verdict with one score in range for each response."""
-    opening = verdict_line(responses, []).rstrip()
-    last = text.rstrip().rpartition("\n")[2].strip()
-    if text.count(opening) != 1 or not last.startswith(opening):
+    opening = rf"scores? {_code(responses)}\s*:"
+    plain = _MARKUP.sub("", text).strip()
+    verdict = re.search(rf"^[# -]*(?:final )?{opening}\s*(.*)\Z", plain, re.IGNORECASE | re.MULTILINE)
+    if verdict is None or len(re.findall(opening, plain, re.IGNORECASE)) != 1:
         raise ValueError("the judge's reply does not end with its one line of scores")
-    scores = [each.strip() for each in last.removeprefix(opening).split(",")]
-    if len(scores) != len(responses) or not all(
-        re.fullmatch("[1-9][0-9]?", each) and LOWEST_SCORE <= int(each) <= HIGHEST_SCORE for each in scores
-    ):
-        raise ValueError(f"expected {len(responses)} scores from {LOWEST_SCORE} to {HIGHEST_SCORE}: {last[:100]!r}")
-    return list(map(int, scores))
+    scores = [_SCORE.fullmatch(part.strip()) for part in re.split(",? and |[,;]", verdict[1].rstrip(".! "))]
+    values = [int(score[1]) for score in scores if score and LOWEST_SCORE <= int(score[1]) <= HIGHEST_SCORE]
+    if not len(values) == len(scores) == len(responses):
+        wanted = f"{len(responses)} scores from {LOWEST_SCORE} to {HIGHEST_SCORE}"
+        raise ValueError(f"expected {wanted}: {verdict[0].strip()[:100]!r}")
+    return values
 
 
 def transcript(messages: Sequence[Message]) -> str:
