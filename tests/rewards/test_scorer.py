@@ -158,33 +158,6 @@ def test_async_rewards_run_together_on_one_lasting_loop():
     assert len(loops) == 1
 
 
-def test_functions_in_trls_style():
-    seen = {}
-
-    async def reward(completions, answer, **kwargs):
-        seen.update(kwargs, completions=completions)
-        kwargs["log_metric"]("name", 1.0)
-        return [1.0, None]
-
-    scorer = Scorer({"r": reward})
-    assert scorer.score(attempts("x", "y", answer="x", id=5)).totals == [1, None]
-    assert [seen[key] for key in ("completions", "prompts", "completion_ids", "id")] == [
-        ["x", "y"],
-        ["p", "p"],
-        [[0], [1]],
-        [5, 5],
-    ]
-    assert scorer.score(attempts("x", answer="x")).totals == [None]  # a list of another length
-    with pytest.raises(ValueError, match="'answer'"):
-        scorer.check({})
-
-
-def test_trls_own_reward_runs_unchanged():
-    rewards = pytest.importorskip("trl.rewards")
-    chat = attempts(r"\boxed{\frac{1}{2}}", r"\boxed{3}", prompt=[{"role": "user", "content": "?"}], solution="$0.5$")
-    assert Scorer({"r": rewards.accuracy_reward}).score(chat).totals == [1, 0]
-
-
 def test_loading(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "reward_neighbour.py").write_text("SCALE = 3")

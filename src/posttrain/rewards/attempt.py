@@ -28,6 +28,8 @@ class Attempt:
     messages: Sequence[Message] = ()  # an agent's whole conversation
     workspace: "Workspace | None" = None  # an agent's final files
     best_position: int | None = None  # for a labelled judging row, the label that `judging_task` returned
+    raw_completion: str | None = None  # all that was sampled, decoded without special tokens
+    parsed_message: Message | None = None  # what a tokenizer's own `response_template` makes of it
 
     @property
     def replies(self) -> list[Message]:

@@ -1,61 +1,171 @@
-"""Fills a reward's parameters by name, for one attempt or, in TRL's style, for a list of them."""
+"""Fills a reward's parameters by name, as this package does it, or as TRL or verl would for a function of theirs."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import fields
 from functools import partial
+from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 
+from posttrain.columns import TableRow, from_cell
 from posttrain.rewards.attempt import Attempt, Row
 
-_FIELDS = tuple(each.name for each in fields(Attempt))
-_TRL_LISTS: dict[str, Callable[[Attempt], Any]] = {
-    "prompts": lambda attempt: attempt.prompt,
-    "completions": lambda attempt: attempt.completion if isinstance(attempt.prompt, str) else attempt.replies,
-    "completion_ids": lambda attempt: list(attempt.token_ids),
-}
-_TRL_LOGGERS = dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None)
+Metrics = Mapping[str, Any]  # what a reward reports beside its score
+
+_FIELDS = tuple(field.name for field in fields(Attempt))
+_TRL_LISTS = {"prompts", "completions", "completion_ids"}
+_TRL_OTHERS = {"trainer_state", "log_extra", "log_metric"}
+_VERL_NAMES = {"data_source", "solution_str", "ground_truth", "extra_info"}
+
+
+def bind(name: str, function: Callable[..., Any]) -> "Binding":
+    """The names of its parameters tell whom a function was written for."""
+    binding = Binding(name, function)
+    if "completion" in binding.names:
+        return binding
+    if binding.names & _TRL_LISTS:
+        return TrlBinding(name, function)
+    return VerlBinding(name, function) if binding.names & {"solution_str", "solution_strs"} else binding
 
 
 class Binding:
-    """A function and what its signature asks for."""
+    """A function of one attempt, whose parameters are the attempt's fields and the row's columns."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         try:
             parameters = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
             raise ValueError(f"reward {name!r} must be a Python function, got {function!r}") from None
-        if any(each.kind is each.POSITIONAL_ONLY and each.default is each.empty for each in parameters):
+        if any(item.kind is item.POSITIONAL_ONLY and item.default is item.empty for item in parameters):
             raise ValueError(f"reward {name!r} has positional-only parameters, but they are filled by name")
-        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        named = [item for item in parameters if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
         self._name, self._function = name, function
-        self._names = {each.name for each in named}
-        self._required = [each.name for each in named if each.default is each.empty]
-        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self.takes_lists = "completion" not in self._names and bool(self._names & _TRL_LISTS.keys())
+        self.names = {item.name for item in named}
+        self._required = [item.name for item in named if item.default is item.empty]
+        self._takes_all = any(item.kind is item.VAR_KEYWORD for item in parameters)
+
+    @property
+    def takes_lists(self) -> bool:
+        """Whether one call scores all attempts."""
+        return False
 
     def check(self, row: Row) -> None:
-        given = {*_FIELDS, *(_TRL_LISTS | _TRL_LOGGERS if self.takes_lists else ()), *_columns(row)}
+        given = {*_FIELDS, *_filled(row), *self._names_beyond(row)}
         if missing := [name for name in self._required if name not in given]:
             raise ValueError(
                 f"reward {self._name!r} needs the column {missing[0]!r}, but the row has only"
-                f" {', '.join(map(repr, _columns(row))) or 'empty ones'}"
+                f" {', '.join(map(repr, _filled(row))) or 'empty ones'}"
             )
 
-    def call_for(self, attempts: Sequence[Attempt]) -> Callable[[], Any]:
-        """Takes one attempt unless the function `takes_lists`."""
-        if self.takes_lists:
-            columns = {name for attempt in attempts for name in attempt.row}
-            values: dict[str, Any] = {name: [getattr(attempt, name) for attempt in attempts] for name in _FIELDS}
-            values |= {name: [attempt.row.get(name) for attempt in attempts] for name in columns}
-            values |= {name: list(map(read, attempts)) for name, read in _TRL_LISTS.items()} | _TRL_LOGGERS
-        else:
-            (attempt,) = attempts
-            values = _columns(attempt.row) | {name: getattr(attempt, name) for name in _FIELDS}
-        wanted = {name: value for name, value in values.items() if self._takes_all or name in self._names}
+    def call_for(self, attempts: Sequence[Attempt], trainer_state: Any) -> tuple[Callable[[], Any], Metrics]:
+        """The call, and what the function will have logged once it returns."""
+        (attempt,) = attempts
+        return self._call(_own_arguments(attempt)), {}
+
+    def _names_beyond(self, row: Row) -> set[str]:
+        """The parameters that can be filled, beside the fields and the row's filled columns."""
+        return set()
+
+    def _call(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+        wanted = {name: value for name, value in arguments.items() if self._takes_all or name in self.names}
         return partial(self._function, **wanted)
 
+    def _still_required(self, attempts: Sequence[Attempt]) -> dict[str, list[Any]]:
+        """A function for another trainer gets our fields only if it could not be called without them."""
+        own = list(map(_own_arguments, attempts))
+        names = [name for name in self._required if any(name in arguments for arguments in own)]
+        return {name: [arguments.get(name) for arguments in own] for name in names}
 
-def _columns(row: Row) -> dict[str, Any]:
+
+class TrlBinding(Binding):
+    """Gives what TRL's GRPOTrainer gives."""
+
+    @property
+    def takes_lists(self) -> bool:
+        return True
+
+    def call_for(self, attempts: Sequence[Attempt], trainer_state: Any) -> tuple[Callable[[], Any], Metrics]:
+        rows = [_original(attempt.row) for attempt in attempts]
+        names = {name: None for row in rows for name in row if name not in ("prompt", "completion")}
+        lists = {name: [row.get(name) for row in rows] for name in names} | {
+            "prompts": [attempt.prompt for attempt in attempts],
+            "completions": list(map(_trl_completion, attempts)),
+        }
+        values: dict[str, list[float]] = defaultdict(list)
+        means: dict[str, float] = {}
+
+        def log_metric(name: str, value: float) -> None:
+            values[name].append(float(value))
+            means[name] = fmean(values[name])
+
+        arguments = {
+            **self._still_required(attempts),
+            **deepcopy(lists),  # TRL's rows are new in each epoch, so a function may change them
+            "completion_ids": [list(attempt.token_ids) for attempt in attempts],
+            "trainer_state": trainer_state or SimpleNamespace(global_step=0, max_steps=0, epoch=0.0),
+            "log_extra": lambda column, values: None,
+            "log_metric": log_metric,
+        }
+        return self._call(arguments), means
+
+    def _names_beyond(self, row: Row) -> set[str]:
+        return {*_TRL_LISTS, *_TRL_OTHERS, *_original(row)}
+
+
+class VerlBinding(Binding):
+    """Gives what verl's reward managers give `compute_score`: the naive one, or for plural names the batch one."""
+
+    @property
+    def takes_lists(self) -> bool:
+        return "solution_strs" in self.names
+
+    def call_for(self, attempts: Sequence[Attempt], trainer_state: Any) -> tuple[Callable[[], Any], Metrics]:
+        rows = [_verl_columns(attempt.row) | {"solution_str": _whole_text(attempt)} for attempt in attempts]
+        lists = {self._spelt(name): deepcopy([row.get(name) for row in rows]) for name in _VERL_NAMES}
+        lists = self._still_required(attempts) | lists
+        return self._call(lists if self.takes_lists else {name: values[0] for name, values in lists.items()}), {}
+
+    def _names_beyond(self, row: Row) -> set[str]:
+        return set(map(self._spelt, [*_verl_columns(row), "solution_str"]))
+
+    def _spelt(self, name: str) -> str:
+        return f"{name}s" if self.takes_lists else name
+
+
+def _own_arguments(attempt: Attempt) -> dict[str, Any]:
+    return _filled(attempt.row) | {name: getattr(attempt, name) for name in _FIELDS}
+
+
+def _filled(row: Row) -> dict[str, Any]:
     """Tables give every row every column, with nulls for those that it does not have."""
     return {name: value for name, value in row.items() if value is not None}
+
+
+def _original(row: Row) -> Row:
+    return row.original if isinstance(row, TableRow) else row
+
+
+def _whole_text(attempt: Attempt) -> str:
+    if attempt.raw_completion is not None:
+        return attempt.raw_completion
+    return f"<think>{attempt.reasoning}</think>{attempt.completion}" if attempt.reasoning else attempt.completion
+
+
+def _trl_completion(attempt: Attempt) -> Any:
+    """TRL parses a reply only where there are tools, or where the tokenizer says how."""
+    if isinstance(attempt.prompt, str):
+        return _whole_text(attempt)
+    if attempt.parsed_message is not None:
+        return [attempt.parsed_message]
+    return attempt.replies if attempt.messages else [{"role": "assistant", "content": _whole_text(attempt)}]
+
+
+def _verl_columns(row: Row) -> dict[str, Any]:
+    """verl's data sets keep the gold answer in `reward_model`. Others have a column for it."""
+    model = from_cell(row.get("reward_model"), "{")
+    columns = {"data_source": row.get("data_source"), "ground_truth": row.get("ground_truth", row.get("answer"))}
+    nested = {"ground_truth": model["ground_truth"]} if isinstance(model, Mapping) and "ground_truth" in model else {}
+    return _filled(columns) | nested | {"extra_info": from_cell(row.get("extra_info"), "{") or {}}

@@ -59,7 +59,7 @@ class Caller:
                 async with asyncio.timeout(self._timeout) as limit:
                     value = await pending
             except (Exception, SystemExit, asyncio.CancelledError) as error:
-                value = _failure(error)
+                value = failure(error)
             return self._late if limit.expired() else value
 
 
@@ -67,10 +67,10 @@ def _caught(call: Callable[[], Any]) -> Any:
     try:
         return call()
     except (Exception, SystemExit) as error:
-        return _failure(error)
+        return failure(error)
 
 
-def _failure(error: BaseException) -> Failure:
+def failure(error: BaseException) -> Failure:
     return Failure(f"{type(error).__name__}: {error}"[:500])
 
 

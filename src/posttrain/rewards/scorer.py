@@ -1,7 +1,7 @@
 """Scores attempts with several rewards. What cannot be computed is None, never zero."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from numbers import Real
@@ -9,8 +9,8 @@ from typing import Any
 
 from posttrain.columns import known_weights, weights_in
 from posttrain.rewards.attempt import Attempt, Row
-from posttrain.rewards.binding import Binding
-from posttrain.rewards.calling import Caller, Failure
+from posttrain.rewards.binding import Binding, Metrics, TrlBinding, bind
+from posttrain.rewards.calling import Caller, Failure, failure
 from posttrain.rewards.judge import Judge
 from posttrain.rewards.judging import is_judging_row, judging_reward
 
@@ -25,7 +25,8 @@ class Scores:
     """`totals` and each list of `by_name` have one entry for each attempt."""
 
     totals: list[float | None]  # the weighted sum; None where a reward with a weight failed
-    by_name: dict[str, list[float | None]]  # unweighted; None where it failed, or where the row did not pick it
+    # Unweighted; None where it failed or does not apply. "NAME/KEY" has what a reward reports beside its score.
+    by_name: dict[str, list[float | None]]
     errors: list[str]  # one for each reward that failed on an attempt
 
 
@@ -47,8 +48,8 @@ class Scorer:
             raise ValueError(f"timeout and concurrency must be finite and above 0, got {timeout} and {concurrency}")
         self._rewards: dict[str, Reward] = {**rewards, _JUDGING: rewards.get(_JUDGING, judging_reward)}
         self._weights = dict.fromkeys(rewards, 1.0) | known_weights(weights or {}, "reward", self._rewards)
-        self._bindings = {
-            name: Binding(name, each) for name, each in self._rewards.items() if not isinstance(each, Judge)
+        self._bindings: dict[str, Binding] = {
+            name: bind(name, reward) for name, reward in self._rewards.items() if not isinstance(reward, Judge)
         }
         self._timeout, self._concurrency = timeout, concurrency
 
@@ -68,43 +69,73 @@ class Scorer:
             if check := getattr(self._rewards[name], "check", None):
                 check(row)
 
-    def score(self, attempts: Sequence[Attempt]) -> Scores:
-        """Raises only what a judge's `generate` raises, such as Preempted: that is no fault of a sample."""
+    def score(self, attempts: Sequence[Attempt], trainer_state: Any = None) -> Scores:
+        """Raises only what a judge's `generate` raises, such as Preempted: that is no fault of a sample.
+
+        `trainer_state` is for functions written for TRL.
+        """
         weights = [self.weights_for(attempt.row) for attempt in attempts]
-        places = {name: [i for i, each in enumerate(weights) if name in each] for name in self._rewards}
-        values = self._values({name: [attempts[i] for i in own] for name, own in places.items() if own})
+        places = {name: [i for i, picked in enumerate(weights) if name in picked] for name in self._rewards}
+        values = self._values({name: [attempts[i] for i in own] for name, own in places.items() if own}, trainer_state)
         by_name: dict[str, list[float | None]] = {name: [None] * len(attempts) for name in self._weights | values}
         errors = []
         for name, own in values.items():
-            for place, value in zip(places[name], map(_number, own), strict=True):
-                if isinstance(value, Failure):
-                    errors.append(f"reward {name!r} failed on {attempts[place].id}: {value.reason}")
+            for place, (value, metrics) in zip(places[name], own, strict=True):
+                if isinstance(self._bindings.get(name), TrlBinding) and _does_not_apply(value):
+                    del weights[place][name]
+                elif isinstance(number := _number(value), Failure):
+                    errors.append(f"reward {name!r} failed on {attempts[place].id}: {number.reason}")
                 else:
-                    by_name[name][place] = value
-        totals = [
-            _total([(weight, by_name[name][place]) for name, weight in each.items() if weight])
-            for place, each in enumerate(weights)
-        ]
+                    by_name[name][place] = number
+                for key, metric in metrics.items():
+                    if not isinstance(number := _number(metric), Failure):
+                        by_name.setdefault(f"{name}/{key}", [None] * len(attempts))[place] = number
+        totals = []
+        for place, applying in enumerate(weights):
+            terms = [(weight, by_name[name][place]) for name, weight in applying.items() if weight]
+            totals.append(_total(terms) if applying else None)
+            if not applying:
+                errors.append(f"every reward returned None for {attempts[place].id}")
         return Scores(totals, by_name, errors)
 
-    def _values(self, work: Mapping[str, list[Attempt]]) -> dict[str, list[Any]]:
-        started: dict[str, list[Future[Any]]] = {name: [] for name in work if name in self._bindings}
+    def _values(self, work: Mapping[str, list[Attempt]], trainer_state: Any) -> dict[str, list[tuple[Any, Metrics]]]:
+        """What each reward gave each of its attempts, and what it reported beside that."""
+        started: dict[str, list[tuple[Future[Any], Metrics]]] = {name: [] for name in work if name in self._bindings}
         try:
-            for name, futures in started.items():
+            for name, calls in started.items():
                 binding = self._bindings[name]
                 caller = Caller(self._timeout, getattr(self._rewards[name], "concurrency", self._concurrency))
                 for part in [work[name]] if binding.takes_lists else [[attempt] for attempt in work[name]]:
-                    futures.append(caller.start(binding.call_for(part)))
+                    call, logged = binding.call_for(part, trainer_state)
+                    calls.append((caller.start(call), logged))
             judges = {name: judge for name in work if isinstance(judge := self._rewards[name], Judge)}
-            values: dict[str, list[Any]] = {name: judge.score(work[name]) for name, judge in judges.items()}
-            for name, futures in started.items():
-                results = [future.result() for future in futures]
-                values[name] = _spread(results[0], len(work[name])) if self._bindings[name].takes_lists else results
+            values = {
+                name: [_with_metrics(score, {}) for score in judge.score(work[name])] for name, judge in judges.items()
+            }
+            for name, calls in started.items():
+                values[name] = []
+                for future, logged in calls:
+                    result = future.result()
+                    results = _spread(result, len(work[name])) if self._bindings[name].takes_lists else [result]
+                    values[name] += [_with_metrics(value, logged) for value in results]
             return values
         finally:
-            for futures in started.values():
-                for future in futures:
+            for calls in started.values():
+                for future, _ in calls:
                     future.cancel()
+
+
+def _with_metrics(value: Any, logged: Metrics) -> tuple[Any, Metrics]:
+    """verl's functions may return a dict, with the reward under "score"."""
+    if isinstance(value, Mapping) and "score" in value:
+        return value["score"], {key: item for key, item in value.items() if key != "score"}
+    return value, logged
+
+
+def _does_not_apply(value: Any) -> bool:
+    """TRL turns None into NaN, and leaves both out of the sum."""
+    value = _plain(value)
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _plain(value: Any) -> Any:
@@ -114,8 +145,13 @@ def _plain(value: Any) -> Any:
 
 def _spread(values: Any, count: int) -> list[Any]:
     values = _plain(values)
-    if isinstance(values, list | tuple) and len(values) == count:
-        return list(values)
+    if isinstance(values, Iterable) and not isinstance(values, str | Mapping):
+        try:
+            values = list(values)
+        except Exception as error:  # a generator runs the reward's code only now
+            values = failure(error)
+    if isinstance(values, list) and len(values) == count:
+        return values
     wrong = Failure(f"it must return a list of {count} values, got {repr(values)[:100]}")
     return [values if isinstance(values, Failure) else wrong] * count
 
