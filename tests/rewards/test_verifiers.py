@@ -156,7 +156,10 @@ def test_a_32_bit_gold_answer_is_the_decimal_that_was_written(tmp_path):
     assert exact_match("0.1", row["answer"]) == 1
 
 
-@pytest.mark.parametrize("answer", [r"\frac{}{+", r"\frac{1}{", "1 +", "???", r"\frac{1}{0}", "(1, )", ["1", "2^"], {}])
+@pytest.mark.parametrize(
+    "answer",
+    [r"\frac{}{+", r"\frac{1}{", "1 +", "???", r"\frac{1}{0}", "(1, )", ["1", "2^"], {}, "nan", "She sold some. " * 6],
+)
 def test_an_unreadable_gold_answer_is_found_by_the_check(answer):
     with pytest.raises(ValueError, match="gold answer"):
         Scorer({"math": math}).check({"answer": answer})

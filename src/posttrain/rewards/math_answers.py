@@ -16,6 +16,7 @@ from posttrain.rewards.math_text import GAP, normalize, trim
 from posttrain.rewards.math_units import PERCENT, Quantity, is_qualified, is_same_unit, split_unit, with_letter_as_unit
 
 _LONGEST = 2000  # characters; no answer is longer, and the parser's time grows fast
+_MOST_WORDS = 15  # more are a worked solution
 _SPACE = f"[ {GAP}]"
 _BRACKET = r"\\begin|\\end|\\?[{}]|[()\[\]]"
 _SEPARATOR = rf"(?:[,;]{_SPACE}*)?(?<![\\A-Za-z])(?:and|or)(?![A-Za-z])|[,;]"
@@ -97,7 +98,10 @@ def read_gold(latex: str) -> Answer:
     try:
         if len(latex) > _LONGEST:
             raise ValueError(f"it has over {_LONGEST} characters")
-        gold = _read(normalize(latex))
+        text = normalize(latex)
+        if text.lower() == "nan" or len(re.findall(r"(?<![\\A-Za-z])[A-Za-z]{2,}", text)) > _MOST_WORDS:
+            raise ValueError("no reply would match it; mark its final answer with \\boxed{} or ####")
+        gold = _read(text)
         for value in _values(gold):
             if not _is_literal(value):
                 check_expression(value)
@@ -336,7 +340,8 @@ def _same_value(gold: str, given: str) -> bool:
         return re.sub("[()]", "", _squeezed(given)).upper() in (number[1], f"{number[1]}_{{{number[2]}}}")
     is_spelt = all(re.fullmatch(r"\(?[A-Za-z]+\)?", value) for value in (gold, given))
     is_product = re.fullmatch("[xyz]+|[ab]+|[mn]+|[pq]+", gold) and len(set(gold)) == len(gold) > 1
-    if _is_prose(gold) or _is_prose(given) or (is_spelt and not is_product):
+    is_variable = len(gold) == 1 and gold.upper() not in "ABCDE"  # r is not R, but the choice b is B
+    if _is_prose(gold) or _is_prose(given) or (is_spelt and not is_product and not is_variable):
         return _as_text(gold) == _as_text(given)
     return are_equal(gold, re.sub(r"^(\d+):(\d+)$", r"\1/\2", given))
 
@@ -349,8 +354,11 @@ def _is_literal(value: str) -> bool:
 
 def _is_prose(value: str) -> bool:
     """As mathematics a word is a product, and equals its anagrams."""
-    has_word = re.search(r"(?<![\\A-Za-z])[A-Za-z]{4,}|[^\W\d_A-Za-z\u0370-\u03ff]|\\(?:triangle|angle)|\.{3}", value)
-    return bool(has_word) and value.count("{") == value.count("}")
+    has_word = re.search(
+        r"(?<![\\A-Za-z])[A-Za-z]{4,}|[^\W\d_A-Za-z\u0370-\u03ff]|\\(?:triangle|angle)|\.{3}|!!", value
+    )
+    is_date = re.fullmatch(r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}", value)
+    return bool(has_word or is_date) and value.count("{") == value.count("}")
 
 
 def _as_text(value: str) -> str:

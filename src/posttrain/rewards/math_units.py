@@ -10,14 +10,16 @@ PERCENT = "%"
 # Each group is one unit's spellings. Names also take a plural; symbols, before the bar, do not and keep their case.
 _SPELLINGS = """
     mm | millimeter millimetre; cm | centimeter centimetre; dm | decimeter decimetre; m | meter metre
-    km | kilometer kilometre km; nm | nanometer; in | inch; ft | foot feet; yd yds | yard; mi | mile; ha | hectare
+    km | kilometer kilometre km; nm | nanometer
+    um | micrometer micron; in | inch; ft | foot feet; yd yds | yard; mi | mile; ha | hectare
     mg | milligram; g | gram; kg kgs | kilogram kilo kg; lb lbs | pound; oz | ounce; | ton tonne
     mL | milliliter millilitre ml; L l | liter litre; gal | gallon; qt | quart; tsp | teaspoon; tbsp | tablespoon
     ms | millisecond; s | second sec; min | minute min; h | hour hr; | day; wk | week; mo | month; yr | year yr
     ° | degree deg; rad | radian; % | percent pct; $ | dollar usd; € | euro eur; £ | gbp; ¥ | yen yuan; ₹ | rupee rs inr
     ¢ | cent; N | newton; kN |; J | joule; kJ |; W | watt; kW | kilowatt; kWh |; V | volt; A | ampere amp; Hz | hertz
     kHz |; MHz |; Pa | pascal; kPa |; atm |; eV |; mol | mole; cal | calorie; kcal |; Ω | ohm; | kelvin; | celsius
-    | fahrenheit; KB kB | kilobyte; MB | megabyte; GB | gigabyte; TB | terabyte; rpm |; | unit; | am; | pm; | oclock
+    | fahrenheit; KB kB | kilobyte; MB | megabyte; GB | gigabyte; TB | terabyte; rpm |; pts | point
+    | unit; | am; | pm; | oclock
 """
 _SYMBOLS: dict[str, str] = {}
 _NAMES: dict[str, str] = {}
@@ -28,16 +30,18 @@ for _group in re.split(r"[;\n]", _SPELLINGS.strip()):
 
 # Applied in order, so that one unit has one spelling.
 _PHRASES = [
-    (r"(?i)\b([ap])\.? ?m\b\.?", r"\1m"),
+    (r"(?i)\b([ap])(?:\. ?)?m\b\.?", r"\1m"),
     (r"(?i)\bo'? ?clock", "oclock"),
     (r"(?:°|\bdegrees?) *(?:C|[Cc]elsius)\b", "celsius"),
     (r"(?:°|\bdegrees?) *(?:F|[Ff]ahrenheit)\b", "fahrenheit"),
     (r"\bper cent\b", "%"),
     (r"\\Omega", "Ω"),
+    (r"(?:\\mu|μ) ?m\b", "um"),
+    (r"\b([ckm]?m|ft|in)([23])\b", r"\1^{\2}"),
     (r"\bmph\b", "mi / h"),
     (r"\b(?:kph|kmph)\b", "km / h"),
     (r"\bcc\b", "cm^{3}"),
-    (r"\b(?:per|an?(?= \w))\b", "/"),
+    (r"\b(?:per|an?(?= \w{3}))\b", "/"),
     (r"\b(?:square|sq)\b\.? *([A-Za-z]+)|([A-Za-z]{2,}) squared", r"\1\2^{2}"),
     (r"\b(?:cubic|cu)\b\.? *([A-Za-z]+)|([A-Za-z]{2,}) cubed", r"\1\2^{3}"),
     (r"([A-Za-z]+) *\^\{-1\}", r"/ \1"),
@@ -61,7 +65,7 @@ _MAGNITUDES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillio
 _MAGNITUDE = re.compile(rf"(?<=\d)[ {GAP}]*({'|'.join(_MAGNITUDES)})\b", re.IGNORECASE)
 _CURRENCY = re.compile(rf"(-?)[ {GAP}]*(?:US)?([$€£¥₹]|(?:USD|EUR|GBP|INR|Rs)\b\.?)[ {GAP}]*(.+)")
 _ORDINAL = re.compile(rf"(\d+)[ {GAP}]*(?:st|nd|rd|th)(?:[ {GAP}]+([A-Za-z]+))?")
-_UNIT_START = re.compile(rf"(?<![\\A-Za-z])[A-Za-z]|[°%$€£¥₹¢Ω]|\\Omega|/(?=[ {GAP}]*[a-z]{{3}})")
+_UNIT_START = re.compile(rf"(?<![\\A-Za-z])[A-Za-z]|[°%$€£¥₹¢Ω]|μ|\\Omega|\\mu|/(?=[ {GAP}]*[a-z]{{3}})")
 _CONSTANT = re.compile(
     rf"(?=.*(?:\d|\\pi))(?:[\d.:/+*^(){{}}\[\] {GAP}-]|\\(?:frac|sqrt|pi|cdot)|(?<=\d)[eE](?=[-+]?\d))+"
 )
