@@ -97,15 +97,11 @@ def test_the_reward_rises(grpo_config):
     main(["report", str(run.out)])
 
 
-@pytest.mark.parametrize(("reward", "failures"), [(lambda completion: 0.1, 0), (lambda completion: 1 / 0, 6)])
-def test_equal_or_failed_rewards_change_nothing(grpo_config, models, reward, failures, capsys):
-    grpo(run := grpo_config(rewards=[reward]))
+def test_equal_rewards_change_nothing(grpo_config, models, capsys):
+    grpo(run := grpo_config(rewards=[lambda completion: 0.1]))
     before = load(models["student"]).state_dict()
     assert all(torch.equal(value, before[name]) for name, value in weights(run).items())
-    assert column(run, "failed_rewards") == [failures] * 3
-    said = capsys.readouterr().err
-    assert ("ZeroDivisionError" in said) == bool(failures)
-    assert f"last 3 steps: no group had two different rewards. {failures / 6:.0%} of the rewards failed" in said
+    assert "last 3 steps: no group had two different rewards. 0% of the rewards failed" in capsys.readouterr().err
 
 
 def test_a_failed_reward_masks_its_sample_and_joins_no_mean(grpo_config, seen):
@@ -152,12 +148,20 @@ def test_the_student_judges_itself_and_learns_to_judge_in_one_run(grpo_config, v
         {"prompt": conversation("Greet me"), "rubric": "Warmth", "effort": "none"},
         {"prompt": "Add 1 and 1", "responses": ["2", "3", "4"], "best": 0, "effort": "none"},
     ]
-    options = {"rewards": ["judge"], "judge_votes": 2, "judge_new_tokens": 4, "steps": 4, "max_new_tokens": 4}
+    options = {
+        "rewards": ["judge"],
+        "judge_votes": 2,
+        "judge_new_tokens": 4,
+        "steps": 4,
+        "max_new_tokens": 4,
+        "top_k": 50,
+    }
     grpo(run := grpo_config(student=v4_model, prompts=prompts, **options))
     # An untrained judge writes no verdict. That masks what it judges, and is its own failure on the labelled row.
     assert column(run, "failed_rewards") == [3] * 4
     assert column(run, "reward/judging") == [-1.0] * 4
     assert sum(name.startswith("judge/") for name in drawn) == 4 * 2
+    assert {rollout.request.top_k for rollout in drawn.values()} == {50}  # vLLM refuses a request without it
     labelled = [sample for batch in seen for sample in batch if sample.reward == -1]
     assert len({tuple(drawn[sample.id].request.prompt_ids) for sample in labelled}) > 1
 
@@ -249,7 +253,7 @@ def test_the_command(grpo_config, models, tmp_path):
             *["--steps", "3", "--batch-size", "6", "--group-size", "3", "--max-new-tokens", "12", "--lr", "1e-3"],
         ]
     )
-    grpo(expected := grpo_config("python"))
+    grpo(expected := grpo_config("python", rewards=[lambda raw_completion: vowels(raw_completion)]))
     assert_same_run(expected, run := grpo_config(), exact=False)
     assert column(run, "reward/exact_match") == [0.0] * 3
     assert estimate_memory(replace(expected, out=tmp_path / "new", beta=0.1))["reference"] > 0

@@ -23,6 +23,8 @@ class GRPOConfig(SamplingConfig):
     """Weights by reward, for rows that name no reward. By default 1 each."""
     reward_timeout: float = 120.0
     """Seconds after which a reward has failed."""
+    reward_patience: int | None = None
+    """Stop after this many steps in a row of a dead reward. By default 5 if it fails, and 30 if it never varies."""
 
     batch_size: int = 32
     """Samples per step, over all ranks: a multiple of the group size."""
@@ -48,7 +50,7 @@ class GRPOConfig(SamplingConfig):
     reference: str | Path | None = None
     """The model for the KL. By default the student as it started."""
     reference_memory_gb: float | None = None
-    """GiB for the reference's weights; what does not fit is streamed. By default half of what training leaves free."""
+    """GiB for the reference's weights; what does not fit is streamed. By default the memory plan chooses."""
 
     length_penalty: float = 0.0
     """For rows without an effort: what a reply loses if it uses all the tokens that it may."""
@@ -62,14 +64,14 @@ class GRPOConfig(SamplingConfig):
     judge_new_tokens: int = 512
     """The most tokens in a judgement."""
 
-    FREE: ClassVar[frozenset[str]] = SamplingConfig.FREE | {"reference_memory_gb", "reward_timeout"}
+    FREE: ClassVar[frozenset[str]] = SamplingConfig.FREE | {"reference_memory_gb", "reward_timeout", "reward_patience"}
     RECIPE: ClassVar[str] = "grpo"
     PLAIN_NEW_TOKENS: ClassVar[int] = 256
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_counts(2, "group_size")
-        self._require_counts(1, "top_k", "judge_votes", "judge_new_tokens")
+        self._require_counts(1, "top_k", "judge_votes", "judge_new_tokens", "reward_patience")
         self._require_amounts("clip_low", "clip_high", "beta", "reference_memory_gb", "reward_timeout")
         self._require_amounts("length_penalty", "length_penalty_cap")
         for effort, weight in self._by_effort("effort_length_penalties"):

@@ -1,9 +1,10 @@
 """A GRPO run's prompts and rewards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from posttrain.columns import TableRow
 from posttrain.recipes.grpo_config import GRPOConfig, Reward
 from posttrain.rewards import Judge, JudgeConfig, Scorer, is_judging_row, judging_task, load_reward, unit_tests
 from posttrain.rollout import Request, Rollout
@@ -13,6 +14,7 @@ from posttrain.training.prompts import PromptRow
 
 REFERENCE = "reference"
 _JUDGE = "judge"
+_MOST_FAULTS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,7 @@ class GRPOInputs(PromptInputs[RewardedPrompt]):
         super().__init__(config, {REFERENCE: config.reference or config.student} if config.beta else {})
         tests = replace(unit_tests, sandbox=self.agents)  # so that single replies are tested where agents run
         self._rewards = {name: tests if each is unit_tests else each for name, each in self._rewards.items()}
-        self._checker = self.scorer(lambda requests: [])
+        self._check_rows([*self._rows, *self._held_out_rows])
         self._encode_rows()
 
     def scorer(self, generate: Callable[[list[Request]], list[Rollout]]) -> Scorer:
@@ -39,7 +41,12 @@ class GRPOInputs(PromptInputs[RewardedPrompt]):
         config = self._config
 
         def judge() -> Judge:
-            settings = JudgeConfig(config.judge_votes, max_new_tokens=config.judge_new_tokens, context=self.context)
+            settings = JudgeConfig(
+                config.judge_votes,
+                max_new_tokens=config.judge_new_tokens,
+                context=self.context,
+                top_k=config.support_width,
+            )
             return Judge(generate, self.chat, settings)
 
         rewards = {name: judge() if each is None else each for name, each in self._rewards.items()}
@@ -53,6 +60,24 @@ class GRPOInputs(PromptInputs[RewardedPrompt]):
         with at_place(prompt.row.place):
             return self._posed(prompt.row, group)
 
+    def _check_rows(self, rows: Sequence[PromptRow]) -> None:
+        """Names several bad rows at once, since a public data set seldom has only one."""
+        tables = [row.columns for row in rows if isinstance(row.columns, TableRow)]
+        blank = {name: None for table in tables for name in table.original}
+        for table in tables:  # TRL gives a function every column of the data set, for every row
+            table.original = {**blank, **table.original}
+        scorer, faults = self.scorer(lambda requests: []), []
+        for row in rows:
+            try:
+                scorer.check(row.columns)
+            except ValueError as error:
+                faults.append((row.place, error))
+                if len(faults) == _MOST_FAULTS:
+                    break
+        if faults:
+            (place, first), others = faults[0], "; ".join(place.rpartition(", ")[2] for place, _ in faults[1:])
+            raise ValueError(f"{place}: {first}" + (f" (the next bad rows: {others})" if others else "")) from first
+
     def _is_agent(self, row: PromptRow) -> bool:
         return not is_judging_row(row.columns) and super()._is_agent(row)
 
@@ -62,7 +87,6 @@ class GRPOInputs(PromptInputs[RewardedPrompt]):
         return {"prompts": rows, "rewards": sorted(self._rewards), "reference": reference}
 
     def _encode(self, row: PromptRow, trains: bool) -> RewardedPrompt:
-        self._checker.check(row.columns)
         return self._posed(row, "")
 
     def _posed(self, row: PromptRow, seed: str) -> RewardedPrompt:

@@ -1,27 +1,40 @@
 """Turns the student's groups of replies into samples with advantages."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
+
+from transformers import TrainerState
 
 from posttrain.data import Sample
 from posttrain.losses import group_advantages
 from posttrain.models.routing import has_routing
 from posttrain.recipes.grpo_config import GRPOConfig
 from posttrain.recipes.grpo_inputs import GRPOInputs, RewardedPrompt
+from posttrain.recipes.grpo_saved import LOG, REWARDS, SavedValues, sample_key
 from posttrain.rewards import Attempt, LengthPenalty
-from posttrain.rollout import RolloutClient, to_sample
+from posttrain.rollout import Rollout, RolloutClient, to_sample
 from posttrain.training.progress import say
 from posttrain.training.run import Run
 from posttrain.training.sampling import Completion, Job, StudentSampler
 
 
+class Scored(NamedTuple):
+    reward: float | None  # None where it could not be computed
+    by_name: dict[str, float]
+    error: str | None  # then, the first failure of its batch
+
+
 class Outcome(NamedTuple):
     """What a step's metrics need of a sample. It travels as the sample's metadata, which every rank can read."""
 
-    reward: float | None  # None where it could not be computed
+    reward: float | None
     by_name: dict[str, float]
+    error: str | None
+    number: int  # of its prompt, among the inputs' items
     penalty: float
     prompt_length: int
     length: int
@@ -43,17 +56,21 @@ class GroupSource:
         config = self._config
         dealt = map(self._posed, self._student.dealt(after_step, config.batch_size // config.group_size))
         groups = [[job._replace(id=f"{job.id}-{index:04}") for index in range(config.group_size)] for job in dealt]
-        return self._student.sample(after_step + config.steps_per_rollout, "student", groups, self._samples)
+        last_step = after_step + config.steps_per_rollout
+        return self._student.sample(last_step, LOG, groups, partial(self._samples, after_step))
 
     def held_out(self) -> list[Outcome]:
         log, jobs = self._student.held_out()
-        return self._student.sample(self._run.step, log, [[self._posed(job)] for job in jobs], self._outcomes)
+        return self._student.sample(self._run.step, log, [[self._posed(job)] for job in jobs], self._evaluated)
 
     def _posed(self, job: Job) -> Job:
         return job._replace(prompt=self._inputs.as_dealt(job.number, job.group))
 
-    def _samples(self, client: RolloutClient, completions: list[Completion]) -> list[Sample]:
-        outcomes = self._outcomes(client, completions)
+    def _evaluated(self, client: RolloutClient, completions: list[Completion]) -> list[Outcome]:
+        return list(map(self._outcome, completions, self._score(self._run.step, client, completions)))
+
+    def _samples(self, after_step: int, client: RolloutClient, completions: list[Completion]) -> list[Sample]:
+        outcomes = list(map(self._outcome, completions, self._score_once(after_step, client, completions)))
         returns = [None if each.reward is None else each.reward - each.penalty for each in outcomes]
         advantages = group_advantages(returns, [each.job.group for each in completions])
         samples = []
@@ -64,39 +81,60 @@ class GroupSource:
             samples.append(sample if gives_gradient else _placeholder(sample))
         return samples
 
-    def _outcomes(self, client: RolloutClient, completions: list[Completion]) -> list[Outcome]:
-        lost = {each.job.id: each.episode.error for each in completions if each.episode and each.episode.error}
-        attempts = [self._attempt(each) for each in completions if each.job.id not in lost]
-        scores = self._inputs.scorer(client.generate).score(attempts)
+    def _score_once(self, after_step: int, client: RolloutClient, completions: list[Completion]) -> list[Scored]:
+        """A reward may be random, keep state or cost money, so a resumed run reads what it first gave."""
+        saved = SavedValues(self._run.folder.path, after_step + self._config.steps_per_rollout, REWARDS)
+        keys = [sample_key(job.id, _response_ids(turns)) for job, turns, _ in completions]
+        known = saved.load()
+        if not all(key in known for key in keys):
+            known = dict(zip(keys, self._score(after_step, client, completions), strict=True)) | known
+            saved.save({key: known[key] for key in keys})
+        return [Scored(*known[key]) for key in keys]
+
+    def _score(self, step: int, client: RolloutClient, completions: list[Completion]) -> list[Scored]:
+        config = self._config
+        lost = {job.id: episode.error for job, _, episode in completions if episode and episode.error}
+        attempts = [self._attempt(completion) for completion in completions if completion.job.id not in lost]
+        epochs_per_step = config.batch_size // config.group_size / self._inputs.training_count
+        state = TrainerState(
+            epoch=step * epochs_per_step,
+            global_step=step,
+            max_steps=config.steps,
+            num_train_epochs=math.ceil(config.steps * epochs_per_step),
+            is_world_process_zero=self._run.world.leads,
+        )
+        scores = self._inputs.scorer(client.generate).score(attempts, state)
         if errors := [*(f"the sandbox of {name} failed: {error}" for name, error in lost.items()), *scores.errors]:
             say(f"warning: {errors[0]}" + (f" (and {len(errors) - 1} more)" if errors[1:] else ""))
-        places = {attempt.id: place for place, attempt in enumerate(attempts)}
-        outcomes = []
-        for job, turns, _ in completions:
-            prompt, place = job.prompt, places.get(job.id)
-            values = {} if place is None else {name: each[place] for name, each in scores.by_name.items()}
-            # All sampled tokens count, or thinking aloud in the answer would be a way round the penalty.
-            length = sum(len(turn.token_ids) for turn in turns)
-            penalty = LengthPenalty(self._config.penalty_weight(prompt.row.effort), self._config.length_penalty_cap)
-            outcomes.append(
-                Outcome(
-                    reward=None if place is None else scores.totals[place],
-                    by_name={name: value for name, value in values.items() if value is not None},
-                    penalty=penalty(length, prompt.longest - len(prompt.token_ids)),
-                    prompt_length=len(prompt.token_ids),
-                    length=length,
-                    truncated=turns[-1].finish_reason == "length",
-                    effort=prompt.row.effort,
-                )
-            )
-        return outcomes
+        scored = {name: Scored(None, {}, errors[0]) for name in lost}
+        for place, (attempt, total) in enumerate(zip(attempts, scores.totals, strict=True)):
+            by_name = {name: value for name, values in scores.by_name.items() if (value := values[place]) is not None}
+            scored[attempt.id] = Scored(total, by_name, errors[0] if total is None else None)
+        return [scored[completion.job.id] for completion in completions]
+
+    def _outcome(self, completion: Completion, scored: Scored) -> Outcome:
+        job, turns, _ = completion
+        prompt = job.prompt
+        # All sampled tokens count, or thinking aloud in the answer would be a way round the penalty.
+        length = sum(len(turn.token_ids) for turn in turns)
+        penalty = LengthPenalty(self._config.penalty_weight(prompt.row.effort), self._config.length_penalty_cap)
+        return Outcome(
+            *scored,
+            number=job.number,
+            penalty=penalty(length, prompt.longest - len(prompt.token_ids)),
+            prompt_length=len(prompt.token_ids),
+            length=length,
+            truncated=turns[-1].finish_reason == "length",
+            effort=prompt.row.effort,
+        )
 
     def _attempt(self, completion: Completion) -> Attempt:
         job, turns, episode = completion
         assert isinstance(job.prompt, RewardedPrompt)
         row = job.prompt.row
+        raw = self._inputs.tokenizer.decode(_response_ids(turns), skip_special_tokens=True)
         if episode is not None:
-            return episode.attempt(job.group)
+            return replace(episode.attempt(job.group), raw_completion=raw)
         (turn,) = turns
         attempt = Attempt(
             job.id,
@@ -108,6 +146,8 @@ class GroupSource:
             effort=row.effort,
             row=row.columns,
             best_position=job.prompt.best_position,
+            raw_completion=raw,
+            parsed_message=None if isinstance(row.prompt, str) else self._parsed_message(turn),
         )
         if isinstance(row.prompt, str):
             ids = turn.token_ids[: -1 if turn.finish_reason == "stop" else None]
@@ -123,6 +163,23 @@ class GroupSource:
             reasoning_tokens=reasoning_tokens,
             messages=[*row.prompt, message] if message.get("tool_calls") else (),
         )
+
+    def _parsed_message(self, turn: Rollout) -> dict[str, Any] | None:
+        """What TRL gives its rewards if the tokenizer says how to parse a reply."""
+        tokenizer = self._inputs.tokenizer
+        if getattr(tokenizer, "response_template", None) is None:
+            return None
+        try:
+            message = tokenizer.parse_response(turn.token_ids, prefix=list(turn.request.prompt_ids))
+            content = message.get("content") or ""
+        except (ValueError, TypeError, AttributeError):  # it is malformed
+            return None
+        return message | {"content": content.removesuffix(tokenizer.eos_token) if isinstance(content, str) else content}
+
+
+def _response_ids(turns: Sequence[Rollout]) -> list[int]:
+    """All that follows the prompt, an agent's tool results included."""
+    return [*turns[-1].request.prompt_ids[len(turns[0].request.prompt_ids) :], *turns[-1].token_ids]
 
 
 def _placeholder(sample: Sample) -> Sample:
