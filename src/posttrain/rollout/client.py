@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from posttrain.rollout.dispatch import Call, Dispatcher
 from posttrain.rollout.engine import Engine
+from posttrain.rollout.identity import check_model, record_model
 from posttrain.rollout.request import Request, Rollout, TokenEvent
 from posttrain.rollout.wal import WriteAheadLog
 from posttrain.rollout.wal.log import Folder
@@ -27,6 +28,7 @@ class RolloutClient:
     Any number of threads and tasks may call it, and their requests are batched together. The engine runs only while
     a call waits for it. `tokenizer` is needed for stop strings alone. `sync_interval` is how many seconds of tokens a
     power cut may take back. With `handle_sigterm`, SIGTERM preempts the client instead of ending the process.
+    With `same_model`, a log that holds another model's requests is refused; later weights of one model are welcome.
     """
 
     def __init__(
@@ -37,7 +39,11 @@ class RolloutClient:
         tokenizer: Any = None,
         sync_interval: float = 1.0,
         handle_sigterm: bool = False,
+        same_model: bool = True,
     ) -> None:
+        self._folder = Path(wal_dir).absolute()
+        self._model_is_checked = self._model_is_recorded = False
+        self._identify = getattr(engine, "identity", None) if same_model else None
         self._lock, self._turnstile = threading.RLock(), threading.RLock()
         self._holder: int | None = None  # the thread whose turn it is
         self._preempted = self._closed = False
@@ -46,7 +52,7 @@ class RolloutClient:
         with ExitStack() as stack:
             self._log = stack.enter_context(WriteAheadLog(wal_dir, sync_interval))
             stack.callback(engine.close)
-            self._dispatcher = Dispatcher(engine, self._log, Path(wal_dir).absolute() / "caches", tokenizer)
+            self._dispatcher = Dispatcher(engine, self._log, self._folder / "caches", tokenizer)
             if handle_sigterm:
                 self._previous_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
                 stack.callback(signal.signal, signal.SIGTERM, self._previous_handler or signal.SIG_DFL)
@@ -94,6 +100,7 @@ class RolloutClient:
         """Drop requests from the log, once a checkpoint covers them. Unknown ids are ignored."""
         with self._turn():
             self._dispatcher.release(request_ids)
+            self._model_is_recorded = False  # so that the record follows the weights through a long training
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -176,7 +183,15 @@ class RolloutClient:
         with self._turn():
             if self._preempted:
                 raise Preempted(Preempted.__doc__)
+            self._check_model()
             self._dispatcher.open(call)
+
+    def _check_model(self) -> None:
+        if self._identify and not self._model_is_recorded and (identity := self._identify()):
+            if not self._model_is_checked and self._log.request_ids():
+                check_model(self._folder, identity)
+            record_model(self._folder, identity)
+            self._model_is_checked = self._model_is_recorded = True
 
     def _step(self, call: Call | None = None) -> None:
         with self._fair_turn():

@@ -28,6 +28,7 @@ class Engine(Protocol):
     """Turns requests into tokens. It drops a request by itself after a stop id or the last token of its budget.
 
     The client sees the same from the tokens, and it alone handles stop strings, by `cancel`.
+    An engine may also have `identity() -> ModelIdentity | None`, by which a log refuses another model.
     """
 
     def check(self, request: Request) -> None:

@@ -29,7 +29,7 @@ class Checkpoints:
 
     def latest(self) -> tuple[int, dict[int, str]]:
         """The step of the newest sound checkpoint, or 0; and what is wrong with each newer one, by its step."""
-        world, damaged = self._world, {}
+        world, damaged = self._world, dict[int, str]()
         steps = [step for step in self._steps() if step]
         if not world.agrees(str(steps)):
             raise ValueError(f"the ranks see different checkpoints; all must share the folder {self._folder.parent}")

@@ -8,7 +8,7 @@ from posttrain.teachers import TeacherConfig, TeacherPool
 from posttrain.training.run import Run
 
 
-def open_frozen(run: Run, _: object = None, view: Callable[[str, Sample], Sample] | None = None) -> TeacherPool:
+def open_frozen(run: Run, view: Callable[[str, Sample], Sample] | None = None) -> TeacherPool:
     choices, sizes = run.memory.choices, run.memory.job.footprint.teachers
     assert sizes is not None
     takes_turns = choices.offload_teachers and choices.teacher_heads < sizes.heads

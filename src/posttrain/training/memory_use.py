@@ -12,11 +12,11 @@ from posttrain.rollout.local.engine import _CPU_DEFAULTS, _GPU_DEFAULTS
 from posttrain.teachers.pool import PARTS_AHEAD
 from posttrain.training.checkpoints import FILE_BYTES
 from posttrain.training.config import TrainingConfig
+from posttrain.training.export import SHARD_BYTES
 from posttrain.training.footprint import Footprint, TeachersFootprint
 
 Uses = dict[str, float]  # bytes, by what they hold
 
-SHARD_BYTES = 5 * GIB
 _MXFP4_BYTES = 17 / 32
 # A layer's forward pass holds this many of its largest tensor at once, and its backward pass this many gradients.
 _FORWARD_TENSORS, _BACKWARD_TENSORS = 4.5, 2
@@ -109,7 +109,9 @@ class Job:
         if not self.on_gpu:
             return {"the plan's peak": max(sum(uses.values()) for uses in self.phases(choices).values())}
         loading = max(student.largest_part, 2 * teachers.largest_part if teachers else 0)
-        saving = max(3 * (FILE_BYTES + 4 * student.largest_tensor / self.ranks), SHARD_BYTES)
+        saving = max(
+            3 * (FILE_BYTES + 4 * student.largest_tensor / self.ranks), SHARD_BYTES + 4 * student.largest_tensor
+        )
         moments = 8 * student.whole.trained / self.ranks if choices.offload_optimizer else 0
         return self._host_at_all_times(choices) | {"Adam moments": moments, "files in transit": max(loading, saving)}
 
@@ -122,7 +124,7 @@ class Job:
         return {
             "checkpoints": checkpoints * 12 * whole.trained,
             "the saved model": dense + packed,
-            "weights for the servers": 2 * (packed or dense) if getattr(config, "servers", None) else 0,
+            "weights for the servers": 3 * (packed or dense) if getattr(config, "servers", None) else 0,
             "teachers' hidden states": self.ranks * spilled,
         }
 

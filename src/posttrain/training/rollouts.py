@@ -56,7 +56,14 @@ class RolloutLogs:
 
     def release(self, step: int) -> None:
         """Delete the token logs that no step after `step` needs, and their episodes' trajectory logs."""
-        covered = [path for path in self._folder.glob("step-*") if int(path.name.split("-")[1]) <= step]
+        self._delete(lambda last_step: last_step <= step)
+
+    def discard_after(self, step: int) -> None:
+        """Delete the logs that end after `step`, so that their rollouts are sampled again."""
+        self._delete(lambda last_step: last_step > step)
+
+    def _delete(self, is_chosen: Callable[[int], bool]) -> None:
+        covered = [path for path in self._folder.glob("step-*") if is_chosen(int(path.name.split("-")[1]))]
         with self._world.together():  # the token logs hold the sandboxes' names, so they go last
             if self._has_agents and os.environ.get("LOCAL_RANK", "0") == "0":  # each machine has an edge of its own
                 try:
@@ -73,7 +80,7 @@ class RolloutLogs:
         try:
             with (
                 engine.open() as opened,
-                RolloutClient(opened, folder) as client,
+                RolloutClient(opened, folder, same_model=False) as client,  # the run's record knows its models
                 self._stop.interrupting(client.preempt),
             ):
                 yield client

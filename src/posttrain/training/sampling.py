@@ -69,6 +69,8 @@ class StudentSampler:
             return []
 
         def work(client: RolloutClient, own: Sequence[Sequence[Job]]) -> list[T]:
+            size = self._inputs.vocabulary.size  # a server may once have sampled a head's padding row into this log
+            client.release([id for id in client.request_ids() if max(client.logged(id).token_ids, default=0) >= size])
             return finish(client, self._complete(client, [job for group in own for job in group]))
 
         with self._engine.current() as engine:

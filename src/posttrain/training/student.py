@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from posttrain.data import Sample
 from posttrain.losses import Head
 from posttrain.memory import allocate, return_cached_memory
-from posttrain.models.adapter import add_lora
 from posttrain.models.backbone import Backbone
 from posttrain.models.description import Description
 from posttrain.models.head import linear_part, output_layer, probe_head
 from posttrain.models.loading import load_model
+from posttrain.models.lora import add_lora
 from posttrain.models.skeleton import placeholder, put
 from posttrain.prefetch import to_device
 from posttrain.quant import enable_qat, packed_copy, refresh_packed
@@ -161,13 +161,6 @@ class Student:
 
         model = load_model(self.description, dtype, device, prepare=prepare, on_layer=on_layer)
         return model, wrappers[0]
-
-    @torch.no_grad()
-    def _copy_weights(self, into: Any) -> None:
-        for name, parameter in self.trained_parameters().items():
-            values = whole(parameter)
-            if into is not None:
-                into.get_parameter(name).copy_(values)
 
 
 def _has_indexer(model: Any) -> bool:
