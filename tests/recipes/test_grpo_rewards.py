@@ -12,6 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 from posttrain.recipes import grpo
+from posttrain.recipes.grpo_saved import REWARDS, SavedValues
 from posttrain.rollout import LocalEngine
 from posttrain.training.errors import Halted
 from posttrain.training.student import Student
@@ -42,6 +43,14 @@ def test_a_failing_reward_halts_at_the_last_good_step_and_is_mended(grpo_config,
     grpo(run := replace(run, rewards={"r": vowels}))
     grpo(unbroken := grpo_config("unbroken", rewards={"r": vowels}, **options))
     assert_same_run(unbroken, run, exact="steps_per_rollout" not in options)
+
+
+def test_a_reward_that_never_worked_costs_no_step(grpo_config):
+    with pytest.raises(Halted, match="steps 1 to 3"):
+        grpo(run := grpo_config(rewards={"r": lambda completion: None}))
+    assert checkpoints(run) == [0]
+    grpo(run := replace(run, rewards={"r": vowels}))
+    assert column(run, "failed_rewards") == [0] * 3
 
 
 def halts(rank, config):
@@ -127,6 +136,16 @@ def test_a_resumed_run_trains_on_the_rewards_that_it_first_computed(grpo_config,
     assert column(damaged, "reward")[0] == first[0][0] and first[0][1] != column(damaged, "reward")[1] < 1
 
 
+def test_saved_values_of_format_1_open_and_a_newer_format_is_refused(tmp_path):
+    (folder := tmp_path / "wal" / "step-000002-student-of-1").mkdir(parents=True)
+    text = '{"format": 1, "crc32": 3063705757, "values": {"a/0c3cfa0a": [0.5, {"r": 0.5}, null]}}'
+    (folder / "rewards-0.json").write_text(text)
+    assert SavedValues(tmp_path, 2, REWARDS).load() == {"a/0c3cfa0a": [0.5, {"r": 0.5}, None]}
+    (folder / "rewards-0.json").write_text(text.replace('"format": 1', '"format": 2'))
+    with pytest.raises(ValueError, match="has format 2"):
+        SavedValues(tmp_path, 2, REWARDS).load()
+
+
 @pytest.mark.parametrize("weight", [1, 1e10])
 def test_a_reward_that_overflows_names_its_row(grpo_config, weight):
     def reward(prompt, id):
@@ -157,10 +176,16 @@ def test_unreadable_gold_answers_are_named_before_training(grpo_config, tmp_path
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("is_chat", [False, True])
-def test_a_trl_function_gets_what_trls_trainer_gives_it(grpo_config, models, tmp_path, is_chat, monkeypatch):
+@pytest.mark.parametrize("kind", ["text", "chat", "response template"])
+def test_a_trl_function_gets_what_trls_trainer_gives_it(grpo_config, models, tmp_path, kind, monkeypatch):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    calls, prompt = [], conversation("Why?") if is_chat else "one two"
+    calls, prompt = [], "one two" if kind == "text" else conversation("Why?")
+    student = shutil.copytree(models["student"], tmp_path / "student")
+    tokenizer = AutoTokenizer.from_pretrained(student)
+    if kind == "response template":
+        fields = {"reasoning_content": {"open": "a", "close": "e"}, "content": {"close": tokenizer.eos_token}}
+        tokenizer.response_template = {"defaults": {"role": "assistant"}, "start_anchor": "Why?", "fields": fields}
+        tokenizer.save_pretrained(student)
     rows = [{"prompt": prompt, "Task": "sum", "solution": None, "note": "", "completion": "gold", "id": 5}]
 
     def reward(completions, solution, **kwargs):
@@ -168,17 +193,19 @@ def test_a_trl_function_gets_what_trls_trainer_gives_it(grpo_config, models, tmp
         return list(range(len(completions)))
 
     (tmp_path / "rows.jsonl").write_text(json.dumps(rows[0]))
-    grpo(grpo_config(prompts=tmp_path / "rows.jsonl", rewards=[reward], steps=2, batch_size=3, max_new_tokens=40))
+    grpo(
+        grpo_config(
+            student=student, prompts=tmp_path / "rows.jsonl", rewards=[reward], steps=2, batch_size=3, max_new_tokens=40
+        )
+    )
     ours = calls[0]
+    assert ("reasoning_content" in str(ours["completions"])) == (kind == "response template")
     assert [(call["trainer_state"].global_step, call["trainer_state"].max_steps) for call in calls] == [(0, 2), (1, 2)]
 
-    tokenizer = AutoTokenizer.from_pretrained(models["student"])
     tokenizer.pad_token = tokenizer.eos_token
     settings = {"num_generations": 3, "per_device_train_batch_size": 3, "max_steps": 1, "use_cpu": True, "bf16": False}
     settings = trl.GRPOConfig(tmp_path / "trl", **settings, report_to=[], save_strategy="no")
-    trainer = trl.GRPOTrainer(
-        str(models["student"]), reward, settings, datasets.Dataset.from_list(rows), None, tokenizer
-    )
+    trainer = trl.GRPOTrainer(str(student), reward, settings, datasets.Dataset.from_list(rows), None, tokenizer)
     monkeypatch.setattr(trainer, "_generate_single_turn", lambda *_: (ours["completion_ids"], None, None))
     trainer.train()
     theirs = calls[-1]
