@@ -97,6 +97,15 @@ def test_trimming_escaping_and_reordering_lose_nothing(tokenizer):
     assert trained_spans(sequences)[-1][0] == prompt
 
 
+def test_a_name_may_be_written_as_part_of_the_id():
+    chat = chat_format(template(calls="{% for c in m.tool_calls %}{{ c.id }}{{ c.function.arguments }}{% endfor %}"))
+    message = assistant("", calls=[("add", {"x": 1})])
+    with pytest.raises(ValueError, match=r"tool calls of messages\[1\]"):
+        chat.sequences([user("q"), message])
+    message["tool_calls"][0]["id"] = "functions.add:0"
+    assert len(chat.sequences([user("q"), message])) == 1
+
+
 def test_a_verdict_on_one_row_is_not_taken_for_another_of_its_shape():
     chat = chat_format(template(tools="{{ tools | tojson if '/bare' not in messages[0].content }}"))
     chat.prompt([user("q")], TOOLS)

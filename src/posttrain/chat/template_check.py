@@ -122,7 +122,10 @@ class PartCheck:
         def marked_call(call: Message) -> Message:
             arguments: Any = {next(marks): next(marks)}
             arguments = json.dumps(arguments) if isinstance(call["function"]["arguments"], str) else arguments
-            function = {"name": label(call["function"]["name"]), "arguments": arguments}
+            name = call["function"]["name"]
+            function = {"name": label(name), "arguments": arguments}
+            if re.search(rf"\b{re.escape(name)}\b", str(call.get("id", ""))):  # some templates write only that
+                labels.setdefault(str(call["id"]), f"functions.{label(name)}:{len(labels)}")
             return {**call, "function": function} | ({"id": label(call["id"])} if "id" in call else {})
 
         marked: list[Message] = []
