@@ -1,9 +1,10 @@
+import os
+import subprocess
+
 import pytest
 
 from posttrain import sandbox
-from posttrain.rewards import Attempt, Scorer, UnitTests, load_reward, unit_tests
-from posttrain.rewards.row_tests import code_in
-from posttrain.rewards.workspace import guest_source
+from posttrain.rewards import Attempt, Scorer, UnitTests, load_reward, unit_testing, unit_tests
 
 RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
 ASSERTS = ["assert add(1, 2) == 3", "assert abs(add(0.5, 1) - 1.5) < 1e-9"]
@@ -92,7 +93,7 @@ def test_a_sandbox_that_is_lost_under_the_code_is_tried_once_more(edge, monkeypa
     execute, left = sandbox.AsyncSandbox.exec, [*range(losses)]
 
     async def losing(box, command, *arguments, **settings):
-        if left and guest_source("run_tests") in command:
+        if left and "run_tests import" in command[-1]:
             left.pop()
             raise sandbox.SandboxLost("it died")
         return await execute(box, command, *arguments, **settings)
@@ -109,27 +110,51 @@ def test_a_sandbox_that_is_lost_under_the_code_is_tried_once_more(edge, monkeypa
         ({"tests": "assert ("}, "not valid Python"),
         ({"tests": "import os\ndef helper(): assert 0"}, "check nothing"),
         ({"tests": "def check(candidate): assert 0"}, "entry_point"),
-        ({"tests": "def test(tmp_path): assert 0"}, "fixtures"),
+        ({"tests": "def test():\n    print(add(1, 2))"}, "check nothing"),
+        ({"tests": "try:\n    assert add(1, 2) == 3\nexcept AssertionError:\n    print('no')"}, "check nothing"),
+        ({"tests": [{"command": "python3 -m pytest -q | tail -1", "output": "ok"}]}, "forge"),
+        ({"tests": [{"command": "python3 t.py", "output": "ok"}], "test_files": {"t.py": "assert 1"}}, "forge"),
+        ({"tests": "import subprocess\nassert not subprocess.call(['pytest'])"}, "forge"),
+        ({"tests": [{"command": "python3 solution.py | diff - right.txt && echo ok", "output": "ok"}]}, "forge"),
+        ({"tests": "from solution import Shape\nclass Box(Shape): pass\nassert Box().area() == 0"}, "subclass"),
+        ({"tests": ASSERTS, "image": "misspelt"}, "misspelt"),
         ({"tests": [{"input": "1"}]}, "output"),
         ({"tests": ASSERTS, "test_files": {"../x": ""}}, "inside the working folder"),
         ({"tests": ASSERTS, "files": {"x": 1}}, "files must be"),
     ],
 )
-def test_unfit_tests_are_refused_before_training(row, message):
+def test_unfit_tests_are_refused_before_training(row, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("POSTTRAIN_SANDBOX_HOME", str(tmp_path))
     with pytest.raises(ValueError, match=message):
         Scorer({"tests": unit_tests}).check(row)
 
 
 @pytest.mark.parametrize(
-    ("completion", "code"),
+    ("row", "message"),
     [
-        ("x = 1", "x = 1"),
-        ("```python\nold\n```\nBetter:\n```Python\nnew\n```\nIt prints\n```\n3\n```", "new\n"),
-        ("```\nplain\n```\n```sh\nrun\n```", "plain\n"),
-        ("1. Code:\n   ```py\n   if a:\n       b\n   ```", "if a:\n    b\n"),
-        ("````python\ns = '''\n```\n'''\n````", "s = '''\n```\n'''\n"),
-        ("```python\r\nunclosed", "unclosed\n"),
+        ({"tests": "assert True or add(1, 2)"}, "empty solution"),
+        ({"tests": CASE_CLASS.replace("class T", "@unittest.skip('')\nclass T")}, "check nothing"),
+        ({"tests": "assert sum([1, 2]) == 3"}, "empty solution"),
+        ({"tests": RIGHT + "def check(f): assert f(1, 2) == 3", "entry_point": "add"}, "empty solution"),
+        ({"tests": "from calc import add\nassert add(1, 2) == 3", "files": {"calc.py": RIGHT}}, "empty solution"),
+        ({"tests": [{"command": "python3 solution.py; echo 3", "output": "3"}]}, "empty solution"),
+        ({"tests": "exec(open('solution.py').read())\nassert add(1, 2) == 3"}, "own process"),
+        ({"tests": "import runpy\nassert runpy.run_path('solution.py')['add'](1, 2) == 3"}, "own process"),
     ],
 )
-def test_code_is_found(completion, code):
-    assert code_in(completion) == code
+def test_tests_that_cannot_tell_are_refused_and_never_give_1(edge, row, message):
+    reward = UnitTests()
+    assert score([(RIGHT, row)], reward).totals != [1]
+    reward.check_ahead([row, {}])
+    with pytest.raises(ValueError, match=message):
+        Scorer({"tests": reward}).check(row)
+
+
+def test_the_logs_of_a_killed_process_are_deleted_by_the_next(edge):
+    (gone := subprocess.Popen(["true"])).wait()
+    names = [f"{unit_testing._name_prefix()}{pid}-0" for pid in (gone.pid, os.getpid())]
+    boxes = [sandbox.Sandbox.open(name) for name in names]
+    unit_testing._forget_abandoned_sandboxes.cache_clear()
+    assert score([(RIGHT, {"tests": ASSERTS})]).totals == [1]
+    assert [status.name for status in sandbox.list_sandboxes(ended=True)] == names[1:]
+    boxes[1].forget()

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from posttrain.columns import from_cell
@@ -113,6 +114,12 @@ async def apply_changes(box: AsyncSandbox, changes: Changes) -> bool:
     """Whether they could be written."""
     encoded = {path: each and [each.mode, base64.b64encode(each.content).decode()] for path, each in changes.items()}
     return not changes or (await _in_guest(box, "apply", encoded)).exit_code == 0
+
+
+def written(contents: Mapping[PurePosixPath, bytes]) -> Changes:
+    """With the folders above them, which replace any link that an agent put in their place."""
+    folders = {str(folder): File(b"", stat.S_IFDIR) for path in contents for folder in path.parents[:-1]}
+    return folders | {str(path): File(content) for path, content in contents.items()}
 
 
 def row_files(row: Row, column: str) -> dict[str, bytes]:

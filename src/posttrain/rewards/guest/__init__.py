@@ -1,1 +1,1 @@
-"""Programs that are sent into a sandbox as source. They use the standard library alone, and are never run outside."""
+"""Programs that are sent into a sandbox as source. They need only the standard library of Python 3.8 or later."""

@@ -1,8 +1,6 @@
-"""Runs Python tests that arrive on stdin, in the image's own Python, which may be as old as 3.8.
+"""The tests' process. It runs as root, and reports on a pipe that the code's user cannot reach."""
 
-The tests are never in a file, so the code under test cannot edit them. A pass is a secret that is printed after the
-last test, not an exit code, so ending the process early is a failure.
-"""
+# ruff: noqa: PTH109, PTH118, PTH119  (paths cross as text)
 
 from __future__ import annotations
 
@@ -11,59 +9,165 @@ import importlib
 import inspect
 import json
 import os
+import site
 import sys
-import types
+import tempfile
 import unittest
-from typing import Any
+from types import ModuleType
+from typing import Any, NoReturn
+
+from .bridge import has_crossed
+from .checks import COPIER, COUNTER, copy_argument
+from .code_link import CodeLink
+from .folders import TESTS_TEMP
+from .imports import Importer, is_test_file
+
+_PYTEST_SETTINGS = {
+    "pytest.ini",
+    ".pytest.ini",
+    "pytest.toml",
+    ".pytest.toml",
+    "pyproject.toml",
+    "tox.ini",
+    "setup.cfg",
+}
 
 
-def _call(test: Any) -> None:
-    if inspect.iscoroutine(outcome := test()):
-        importlib.import_module("asyncio").run(outcome)
+class Run:
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._job, self._root, self._checks = job, os.getcwd(), 0
+        self._report, silence = os.dup(1), os.open(os.devnull, os.O_RDWR)
+        for descriptor in range(3):
+            os.dup2(silence, descriptor)
+        self._module, self._path = ModuleType("__main__"), os.path.join(self._root, job["name"])
+        self._module.__file__ = self._path
+        self._classes_run: set[type] = set()
+        self._files_run: set[str] = set()
+        link = CodeLink(job["code_command"], {os.path.join(self._root, name) for name in job["hidden"]}, self.fail)
+        link.take_over_subprocesses()
+        self._importer = Importer(job, link, lambda reason: self._end("refused", reason))
+
+    def fail(self, reason: str) -> NoReturn:
+        self._end("failed", reason)
+
+    def run(self) -> NoReturn:
+        try:
+            self._set_up()
+            self._run_script()
+            self._run_what_is_left()
+        except BaseException as error:
+            self.fail(type(error).__name__)
+        self._end("passed" if self._checks else "unchecked", "")
+
+    def _end(self, outcome: str, reason: str) -> NoReturn:
+        os.write(self._report, f"{outcome} {reason[:500]}".encode(errors="replace"))
+        os._exit(0)  # without waiting for threads
+
+    def _count_check(self, value: Any) -> Any:
+        self._checks += 1
+        return value
+
+    def _set_up(self) -> None:
+        vars(builtins).update({COUNTER: self._count_check, COPIER: copy_argument})
+        sys.dont_write_bytecode, sys.argv, tempfile.tempdir = True, [self._path], TESTS_TEMP
+        self._importer.install()
+        site.main()  # only now, since an installed package may put a folder of the code's on the path
+        self._watch_unittest()
+        if self._job["pytest"] is not None:
+            self._watch_pytest()
+        sys.path.insert(0, self._root)
+        os.umask(0o077)
+
+    def _run_script(self) -> None:
+        self._own_main, sys.modules["__main__"] = sys.modules["__main__"], self._module
+        try:
+            self._importer.run(self._module, self._job["source"], self._path, sees_solution=True)
+        except SystemExit as leaving:  # as `unittest.main()` does
+            if leaving.code or has_crossed(leaving):
+                raise
+
+    def _run_what_is_left(self) -> None:
+        """The tests that the script defined or imported, and gave to no runner."""
+        names = [(module, os.path.basename(module.__file__ or "")) for module in self._importer.loaded]
+        imported = [module for module, name in names[1:] if is_test_file(name) and name != "conftest.py"]
+        modules = [self._module] if _tests_in(self._module) else imported
+        modules = [module for module in modules if module.__file__ not in self._files_run]
+        modules = [module for module in modules if set(_tests_in(module)) - self._classes_run]
+        if modules and self._job["pytest"] is not None:
+            importlib.import_module("pytest").main([module.__file__ for module in modules])
+            return
+        for module in modules:
+            unittest.defaultTestLoader.loadTestsFromModule(module).run(unittest.TestResult())
+
+    def _watch_unittest(self) -> None:
+        """Whoever runs the tests, and whatever they make of the result."""
+        result: Any = unittest.TestResult
+        start = result.startTest
+
+        def start_test(outcome: Any, test: Any) -> None:
+            self._classes_run.add(type(test))
+            start(outcome, test)
+
+        result.startTest = start_test
+        result.addFailure = result.addError = result.addUnexpectedSuccess = lambda _, test, *error: self.fail(str(test))
+        result.addSubTest = lambda _, test, subtest, error: error and self.fail(str(test))
+
+    def _watch_pytest(self) -> None:
+        sys.path[:0] = self._job["pytest"]
+        os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # it would find plugins among the code's files too
+        pytest: Any = importlib.import_module("pytest")
+        main, run, make_temp = pytest.main, self, pytest.TempPathFactory.mktemp
+        # `tmp_path` is named for the test's parameters, and the code may get to see it.
+        pytest.TempPathFactory.mktemp = lambda factory, basename, numbered=True: make_temp(
+            factory, "temp" if numbered else basename, numbered
+        )
+        options = ["-q", "--assert=plain", "--tb=no", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
+        options += ["-o", "addopts=", f"--basetemp={TESTS_TEMP}/pytest", f"--rootdir={self._root}"]
+        if _PYTEST_SETTINGS & set(map(os.path.basename, self._job["changed"])):
+            options += ["-c", os.devnull, f"--confcutdir={self._root}"]
+
+        class Plugin:
+            def pytest_ignore_collect(self, collection_path: Any) -> bool | None:
+                return (collection_path.is_file() and run._importer.is_code(str(collection_path))) or None
+
+            def pytest_pycollect_makemodule(self, module_path: Any, parent: Any) -> Any:
+                run._files_run.add(str(module_path))
+                node = pytest.Module.from_parent(parent, path=module_path)
+                for module in run._importer.loaded:
+                    if module.__file__ == str(module_path):  # importing it again would run its statements twice
+                        node.obj = module
+                return node
+
+            def pytest_pyfunc_call(self, pyfuncitem: Any) -> bool | None:
+                if not inspect.iscoroutinefunction(pyfuncitem.obj):
+                    return None
+                names = inspect.signature(pyfuncitem.obj).parameters
+                arguments = {name: value for name, value in pyfuncitem.funcargs.items() if name in names}
+                importlib.import_module("asyncio").run(pyfuncitem.obj(**arguments))
+                return True
+
+            def pytest_runtest_logreport(self, report: Any) -> None:
+                if report.failed:
+                    run.fail(report.nodeid)
+
+        def watched_main(args: Any = None, plugins: Any = None) -> Any:
+            status = main([*options, *(args or ())], [Plugin(), *(plugins or ())])
+            if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+                self.fail(f"pytest ended with {status!r}")
+            return status
+
+        pytest.main = watched_main
 
 
-def _run_class(kind: Any) -> None:
-    if not issubclass(kind, unittest.TestCase):
-        for name in dir(kind) if kind.__name__.startswith("Test") else ():
-            if name.startswith("test"):
-                _call(getattr(kind(), name))
-        return
-    names = unittest.TestLoader().getTestCaseNames(kind)
-    wanted = [
-        name for name in names if not any(vars(each).get("__unittest_skip__") for each in (kind, getattr(kind, name)))
-    ]
-    result = unittest.TestResult()
-    unittest.TestSuite(map(kind, wanted)).run(result)
-    # The code under test can raise SkipTest too, so only a decorator may skip.
-    if result.testsRun != len(wanted) or result.skipped or not result.wasSuccessful():
-        raise AssertionError(result.errors + result.failures + result.skipped)
+def _tests_in(module: ModuleType) -> list[Any]:
+    def is_test(name: str, value: Any) -> bool:
+        if issubclass(type(value), type):
+            is_case = issubclass(value, unittest.TestCase)
+            return value.__module__.partition(".")[0] != "unittest" if is_case else name.startswith("Test")
+        return name.startswith("test") and inspect.isfunction(value)
+
+    return [value for name, value in vars(module).items() if is_test(name, value)]
 
 
 def main() -> None:
-    job = json.load(sys.stdin)
-    tests = compile(job["source"], "<tests>", "exec", dont_inherit=True)
-    report, write, leave = os.dup(1), os.write, os._exit
-    silence = os.open(os.devnull, os.O_WRONLY)  # or much printing would push the secret past the limit on output
-    os.dup2(silence, 1)
-    os.dup2(silence, 2)
-    sys.path.insert(0, os.getcwd())  # noqa: PTH109
-    unittest.main = lambda *_, **__: None  # type: ignore[assignment]  # it would exit before the secret
-    module = types.ModuleType("__main__")
-    names = vars(module)
-    if job["module"]:
-        solution = vars(importlib.import_module(job["module"]))
-        # Its own `sorted` or `abs` must not replace those that the tests use.
-        names.update(
-            {name: value for name, value in solution.items() if not hasattr(builtins, name) and name[:2] != "__"}
-        )
-        names.update({name: solution[name] for name in [job["entry_point"]] if name})
-    runner, sys.modules["__main__"] = sys.modules["__main__"], module  # noqa: F841
-    exec(tests, names)
-    for name in job["tests"]:
-        (_run_class if inspect.isclass(names[name]) else _call)(names[name])
-    write(report, job["secret"].encode())
-    leave(0)  # without waiting for threads
-
-
-if __name__ == "__main__":
-    main()
+    Run(json.load(sys.stdin)).run()
