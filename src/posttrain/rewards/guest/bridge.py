@@ -168,7 +168,7 @@ class End:
         if issubclass(kind, BaseException):
             attributes = {name: item for name, item in vars(value).items() if not name.startswith("_")}
             return ["exception", kind, value.args, str(value), attributes]
-        if issubclass(kind, type) and PLAIN_TYPES.get(value.__name__) is value:
+        if issubclass(kind, type) and value in PLAIN_TYPES.values():
             return ["type", value.__name__]
         self._own[id(value)] = value
         if issubclass(kind, type) and issubclass(value, BaseException):

@@ -143,7 +143,7 @@ class CodeLink(End):
         if name == "__eq__":
             return self._equal(handle, *arguments)
         if name == "__contains__" and id(handle) not in self._constructed:
-            return arguments[0] in iter(handle)  # type: ignore[call-overload]
+            return arguments[0] in iter(handle)
         has_plain_operand = name in BINARY and not isinstance(arguments[0], Handle)
         if has_plain_operand and not _WITH_A_PLAIN_OPERAND.fullmatch(name):
             return NotImplemented

@@ -96,7 +96,7 @@ class CodeEnd(End):
     def connect_streams(self) -> None:
         """So that tests can capture output and warnings, and supply input, as if the code ran in their process."""
         sys.stdin, sys.stdout, sys.stderr = _Typed(self), self._stdout, self._stderr
-        builtins.input = lambda *prompt: self.ask("input", *map(str, prompt))  # type: ignore[assignment]
+        builtins.input = lambda *prompt: self.ask("input", *map(str, prompt))
         warnings.simplefilter("always")
         warnings.showwarning = self._warn
 
@@ -128,7 +128,7 @@ class CodeEnd(End):
 
     def _await(self, awaitable: Any) -> Any:
         self._loop = self._loop or importlib.import_module("asyncio").new_event_loop()
-        return self._loop.run_until_complete(awaitable)  # type: ignore[attr-defined]
+        return self._loop.run_until_complete(awaitable)
 
 
 def _load(name: str, path: str, folders: list[str]) -> ModuleType:

@@ -50,7 +50,7 @@ class Importer:
         self.loaded: list[ModuleType] = []
 
     def install(self) -> None:
-        sys.meta_path.insert(0, self)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, self)
         execute = SourceFileLoader.exec_module
 
         # In the class, since tests may also load a file by its path.
@@ -107,7 +107,7 @@ class Importer:
         return found
 
     def _found(self, name: str, folders: Any) -> ModuleSpec | None:
-        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]  # type: ignore[comparison-overlap]
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
         return next(filter(None, (finder.find_spec(name, folders) for finder in finders)), None)
 
     def _own_spec(self, name: str, folders: list[str]) -> ModuleSpec | None:
@@ -153,7 +153,7 @@ class Importer:
         importer, link = self, self._link
 
         class StandIn(ModuleType):
-            __doc__ = property(lambda module: handle.__doc__)  # type: ignore[assignment]
+            __doc__ = property(lambda module: handle.__doc__)
 
             def __getattr__(self, name: str) -> Any:
                 if name == "__all__":
@@ -247,7 +247,7 @@ class Importer:
                 self._link.lost(f"it wrote {path}")
 
 
-class _Builtins(dict):  # type: ignore[type-arg]
+class _Builtins(dict):
     """Not the tests' globals, where a runner would take the solution's own `test_...` functions for tests."""
 
     find: Callable[[str], Any]
