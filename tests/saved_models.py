@@ -5,6 +5,7 @@ import string
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -41,6 +42,10 @@ def save_tiny(folder, architecture="llama", seed=0, tokenizer=None, shard_size="
         torch.manual_seed(seed)
         model = tiny_model(architecture, **overrides)
     model.save_pretrained(folder, max_shard_size=shard_size)
+    if architecture == "qwen3_vl_moe":  # its experts are published as [experts, in, out], which transformers forgets
+        for path in folder.glob("*.safetensors"):
+            tensors = {key: value.mT if ".experts." in key else value for key, value in load_file(path).items()}
+            save_file({key: value.contiguous() for key, value in tensors.items()}, path, {"format": "pt"})
     (tokenizer or tiny_tokenizer()).save_pretrained(folder)
     return folder
 

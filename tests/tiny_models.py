@@ -105,7 +105,7 @@ _OPTIONS |= {
     "gemma4_text": _DENSE
     | _WINDOWED
     | {"global_head_dim": 32, "vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 8}
-    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    | {"pad_token_id": 0, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
     "mamba": {"state_size": 8},
     "mamba2": {"state_size": 8, "num_heads": 8, "head_dim": 16, "n_groups": 1, "chunk_size": 8},
     "jamba": _DENSE | _ROUTED | {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1},
@@ -117,7 +117,7 @@ _OPTIONS |= {
     | {"moe_shared_expert_intermediate_size": 32},
     "qwen2_5_vl_text": _DENSE | _MROPE,
     "qwen3_vl_text": _HEADS | _MROPE,
-    "qwen3_vl_moe_text": _MOE | _MROPE,
+    "qwen3_vl_moe_text": _MOE | _MROPE | {"moe_intermediate_size": 96},
 }
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWER |= {"image_size": 16, "patch_size": 4}

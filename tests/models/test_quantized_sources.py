@@ -9,10 +9,11 @@ from safetensors.torch import load_file, save_file
 from posttrain.models.description import Description, describe_student
 from posttrain.models.loading import load_model
 from posttrain.quant import enable_qat, export_mxfp4
+from posttrain.recipes import SFTConfig, sft
 from posttrain.teachers import TeacherConfig, TeacherPool
 from tests.qat.oracle import rounded_model
-from tests.saved_models import edit_json, save_tiny
-from tests.teachers.support import STREAMED, assert_same_logits, load, make_samples
+from tests.saved_models import edit_json, load_as_published, save_tiny
+from tests.teachers.support import STREAMED, assert_same_logits, make_samples, plain_logits
 from tests.tiny_models import tiny_model
 
 CPU = torch.device("cpu")
@@ -42,7 +43,7 @@ def quantize_fp8(folder, block, ending=".weight_scale_inv", shaped=lambda scales
             stem = key.removesuffix(".weight")
             extra |= {key: codes, stem + ending: shaped(scales), f"{stem}.input_scale": torch.ones(())}
     save_file(dense, path, {"format": "pt"})
-    expected = load(folder)
+    expected = load_as_published(folder)
     save_file(dense | extra, path, {"format": "pt"})
     return expected
 
@@ -75,6 +76,15 @@ def test_fp8_weights_are_read_with_their_scales(kind, tmp_path):
     assert_loads_as(tmp_path, expected)
 
 
+def test_fp8_that_a_wrappers_text_config_declares(tmp_path):
+    expected = quantize_fp8(save_tiny(tmp_path, "mistral3"), (24, 40))
+    edit_json(tmp_path / "config.json", lambda config: config["text_config"].update(quantization_config=BLOCKS))
+    data = [{"prompt": "Low tide", "completion": " at six"}]
+    saved = sft(SFTConfig(student=tmp_path, data=data, out=tmp_path / "run", steps=1, lr=0))
+    # The tower is not loaded but copied, in bfloat16.
+    torch.testing.assert_close(load_as_published(saved).state_dict(), expected.state_dict(), rtol=2**-8, atol=0)
+
+
 def test_a_streamed_teacher_in_fp8(tmp_path):
     expected = quantize_fp8(save_tiny(tmp_path, "deepseek_v3"), (24, 40))
     edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config=BLOCKS))
@@ -83,7 +93,7 @@ def test_a_streamed_teacher_in_fp8(tmp_path):
     assert_same_logits(pool, "t", expected, samples)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss", "deepseek_v4"])
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss", "deepseek_v4", "granitemoe"])
 def test_an_mxfp4_student_is_dequantized(architecture, tmp_path):
     model = tiny_model(architecture)
     plain = tiny_model(architecture)
@@ -91,6 +101,24 @@ def test_an_mxfp4_student_is_dequantized(architecture, tmp_path):
     expected = rounded_model(plain, enable_qat(model, linears=True))
     export_mxfp4(model, tmp_path)
     assert_loads_as(tmp_path, expected)
+
+
+@pytest.mark.parametrize("architecture", ["llama4", "qwen3_vl_moe"])
+def test_experts_that_a_quantizer_stored_one_by_one(architecture, tmp_path):
+    path = save_tiny(tmp_path, architecture) / "model.safetensors"
+    expected, stored = load_as_published(tmp_path), load_file(path)
+    for key in [key for key in stored if key.endswith(".experts.down_proj")]:
+        stem = key.removesuffix("down_proj")
+        gates, ups = stored.pop(f"{stem}gate_up_proj").chunk(2, dim=2)  # both are published as [experts, in, out]
+        for name, stack in (("gate_proj", gates), ("up_proj", ups), ("down_proj", stored.pop(key))):
+            stored |= {f"{stem}{index}.{name}.weight": matrix.T.contiguous() for index, matrix in enumerate(stack)}
+    save_file(stored, path)
+    (sample,) = make_samples([{}])
+    loaded = load_model(describe_student(tmp_path), torch.float32, CPU)
+    torch.testing.assert_close(plain_logits(loaded, sample), plain_logits(expected, sample))
+    data = [{"prompt": "Low tide", "completion": " at six"}]
+    saved = sft(SFTConfig(student=tmp_path, data=data, out=tmp_path / "run", steps=1, lr=0))
+    torch.testing.assert_close(load_file(saved / "model.safetensors"), stored, rtol=0, atol=0)
 
 
 UP = "model.layers.0.mlp.up_proj"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -13,12 +14,11 @@ from posttrain.models.architecture import is_multimodal, plain_name, source_mode
 from posttrain.models.checkpoint import Checkpoint
 from posttrain.models.errors import explained
 from posttrain.models.head import output_layer
-from posttrain.models.lora import add_lora as add_lora
 from posttrain.models.lora import import_peft, keep_experts_low_rank
 from posttrain.models.skeleton import Part, Skeleton, placeholder, put, slot_of
 from posttrain.models.weight_rules import Rule
 
-_PREFIX = "base_model.model."
+KEY_PREFIX = "base_model.model."
 # What peft's wrappers add to the names of the tensors inside them.
 _WRAPPING = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.default)(?=\.)")
 _Slot = tuple[nn.Module, str]
@@ -30,7 +30,7 @@ class Adapter:
     def __init__(self, checkpoint: Checkpoint, skeleton: Skeleton, device: torch.device) -> None:
         self._device, model = device, skeleton.model
         dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
-        self._wrapped = _Wrapped(checkpoint, skeleton.frame.checkpoint, model, skeleton.config)
+        self._wrapped = _Wrapped(checkpoint, skeleton.frame.checkpoint.resized_from, model, skeleton.config)
         # A tensor that replaces one of the base's takes its dtype. LoRA's own stay in float32, as peft keeps them.
         templates = {
             key: torch.empty(checkpoint.tensors[key].shape, dtype=dtypes.get(_bare(name), torch.float32), device="meta")
@@ -52,36 +52,44 @@ class Adapter:
 
 
 class Merger:
-    """Holds an adapter on a model without weights, so that those can pass through it one at a time."""
+    """Holds an adapter on a model without weights, so that those can pass through it one at a time.
 
-    def __init__(self, checkpoint: Checkpoint, base: Checkpoint, config: Any, with_towers: bool = False) -> None:
+    By the name of the model's tensor, `replacements` has those that it stores whole, and `layers` what adapts one.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, resized_from: int | None, config: Any, with_towers: bool = False
+    ) -> None:
         model = (source_model if with_towers else text_model)(config, torch.float32)
         if checkpoint.adapter_config.get("lora_bias"):
             raise ValueError(f"the adapter {checkpoint.source} has lora_bias; merge it into its base first")
         own = _slots(model)
-        wrapped = _Wrapped(checkpoint, base, model, config)
+        wrapped = _Wrapped(checkpoint, resized_from, model, config)
+        self.names, self.settings = wrapped.names, wrapped.settings
+        if with_towers and (strays := _stored_names(checkpoint).keys() - self.names):
+            raise ValueError(f"the base model has no place for {min(strays)} of the adapter {checkpoint.source}")
         for slot, tensor in own.items():  # peft moves an adapter's tensors to where the base's are
             put(*slot, placeholder(tensor, torch.device("cpu")))
         wrapped.fill({key: tensor.float() for key, tensor in checkpoint.load(list(wrapped.names)).items()})
-        self._replacements: dict[str, Tensor] = {}
-        self._layers: dict[str, Any] = {}
+        self.replacements: dict[str, Tensor] = {}
+        self.layers: dict[str, Any] = {}
         for name, module in model.named_modules(remove_duplicate=False):
             if "base_layer" in module._modules:
-                self._layers[_bare(f"{name}.{getattr(module, 'parameter_name', 'weight')}")] = module
+                self.layers[_bare(f"{name}.{getattr(module, 'parameter_name', 'weight')}")] = module
             for attribute, tensor in (module._parameters | module._buffers).items():
                 if (module, attribute) in wrapped.supplied and "original_module" not in name:
-                    self._replacements[_bare(f"{name}.{attribute}")] = tensor.detach()
+                    self.replacements[_bare(f"{name}.{attribute}")] = tensor.detach()
 
     def changes(self, name: str) -> bool:
-        return name in self._replacements or name in self._layers
+        return name in self.replacements or name in self.layers
 
     @torch.no_grad()
     def merged(self, name: str, tensor: Tensor) -> Tensor:
         """A new tensor, unless the adapter leaves this one as it is."""
         if not self.changes(name):
             return tensor
-        values = self._replacements.get(name, tensor).to(tensor.device, torch.float32, copy=True)
-        if (layer := self._layers.get(name)) is not None:
+        values = self.replacements.get(name, tensor).to(tensor.device, torch.float32, copy=True)
+        if (layer := self.layers.get(name)) is not None:
             values = _merge(layer, name.rpartition(".")[2], values)
         return values.to(tensor.dtype)
 
@@ -104,7 +112,7 @@ def adapter_vocab_size(checkpoint: Checkpoint, config: Any) -> int:
         f"{head}.lora_B.weight": 0,
     }
     for key, tensor in checkpoint.tensors.items():
-        if (axis := axes.get(plain_name(_bare(key.removeprefix(_PREFIX))))) is not None:
+        if (axis := axes.get(plain_name(_bare(key.removeprefix(KEY_PREFIX))))) is not None:
             return tensor.shape[axis]
     tokens = checkpoint.adapter_config.get("trainable_token_indices") or []
     lists = tokens.values() if isinstance(tokens, dict) else [tokens]
@@ -116,22 +124,23 @@ class _Wrapped:
     `supplied` the places that those fill.
     """
 
-    def __init__(self, checkpoint: Checkpoint, base: Checkpoint, model: Any, config: Any) -> None:
+    def __init__(self, checkpoint: Checkpoint, resized_from: int | None, model: Any, config: Any) -> None:
         with explained("an adapter", checkpoint.source, RuntimeError, TypeError, KeyError):
             self.names = _model_names(checkpoint, model, is_multimodal(config))
             own = set(_slots(model))
             self._ties = [[slot_of(model, name) for name in pair] for pair in model.all_tied_weights_keys.items()]
-            self._model = _wrap(model, _settings(checkpoint, model, self.names))
+            self.settings = _settings(checkpoint, model, self.names)
+            self._model = wrap(model, self.settings)
             before = _slots(model)
             self.fill({key: tensor.float() for key, tensor in checkpoint.meta_tensors().items() if key in self.names})
             self.supplied = {slot for slot, tensor in _slots(model).items() if tensor is not before.get(slot)}
             if before.keys() - own - self.supplied:
                 raise ValueError("it lacks tensors for some of the modules that its config targets")
-            if base.resized_from is not None:
-                self._check_new_rows(model, base.resized_from)
+            if resized_from is not None:
+                self._check_new_rows(model, resized_from)
 
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
-        state = {_PREFIX + self.names[key]: tensor for key, tensor in tensors.items()}
+        state = {KEY_PREFIX + self.names[key]: tensor for key, tensor in tensors.items()}
         before = {slot: getattr(*slot) for pair in self._ties for slot in pair}
         result = import_peft().set_peft_model_state_dict(self._model, state, low_cpu_mem_usage=True)
         if result.unexpected_keys:
@@ -159,7 +168,7 @@ class _Wrapped:
 
 def _stored_names(checkpoint: Checkpoint) -> dict[str, str]:
     """By key. Beside a resized embedding, peft saves a second copy under a name that it does not read itself."""
-    return {key: key.removeprefix(_PREFIX) for key in checkpoint.tensors if ".modules_to_save." not in key}
+    return {key: key.removeprefix(KEY_PREFIX) for key in checkpoint.tensors if ".modules_to_save." not in key}
 
 
 def _model_names(checkpoint: Checkpoint, model: Any, may_have_towers: bool) -> dict[str, str]:
@@ -190,28 +199,26 @@ def _settings(checkpoint: Checkpoint, model: Any, names: Mapping[str, str]) -> d
         raise ValueError("only plain LoRA adapters and DoRA are supported; merge it into its base first")
     if settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
         raise ValueError(f"its {settings['init_lora_weights']} initialisation changed the base; merge it first")
-    is_renamed = names != _stored_names(checkpoint)
-    if is_renamed or is_multimodal(model.config):
-        for option in (
-            "target_parameters",
-            "modules_to_save",
-            "rank_pattern",
-            "alpha_pattern",
-            "trainable_token_indices",
-        ):
-            if isinstance(value := settings.get(option), dict):
-                settings[option] = {plain_name(name): entry for name, entry in value.items()}
-            elif value and isinstance(value[0], str):
-                settings[option] = list(map(plain_name, value))
-        adapted = {_bare(name).partition(".lora_")[0] for name in names.values() if ".lora_" in name}
-        layers = [name for name in adapted if not _holds(model, name, settings.get("target_parameters") or ())]
-        settings |= {
-            "target_modules": layers,
-            "exclude_modules": None,
-            "layers_to_transform": None,
-            "layers_pattern": None,
-        }
+    if names != _stored_names(checkpoint) or is_multimodal(model.config):
+        settings |= _exact_targets(settings, model, set(map(_bare, names.values())))
     return settings | {"init_lora_weights": False, "base_model_name_or_path": None, "revision": None}
+
+
+def _exact_targets(settings: Mapping[str, Any], model: nn.Module, stored: set[str]) -> dict[str, Any]:
+    """Patterns that were written for another class may match too much or nothing here. The tensors tell the truth."""
+    targets: dict[str, Any] = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
+    for option in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(by_name := settings.get(option), dict):
+            targets[option] = {plain_name(name): value for name, value in by_name.items()}
+    parameters = list(map(plain_name, settings.get("target_parameters") or ()))
+    adapted = {name.partition(".lora_")[0] for name in stored if ".lora_" in name}
+    endings = tuple(map(plain_name, settings.get("modules_to_save") or ()))
+    saved = [name for name, _ in model.named_modules() if name.endswith(endings)]
+    return targets | {
+        "target_parameters": parameters or None,
+        "target_modules": [name for name in adapted if not _holds(model, name, parameters)],
+        "modules_to_save": [name for name in saved if any(key.startswith(f"{name}.") for key in stored)] or None,
+    }
 
 
 def _holds(model: nn.Module, module_name: str, parameters: Iterable[str]) -> bool:
@@ -220,9 +227,10 @@ def _holds(model: nn.Module, module_name: str, parameters: Iterable[str]) -> boo
     return any(f".{module_name}.{own}".endswith(f".{name}") for own in module._parameters for name in parameters)
 
 
-def _wrap(model: Any, settings: dict[str, Any]) -> Any:
+def wrap(model: Any, settings: Mapping[str, Any]) -> Any:
+    """peft's layers on a meta model, in place."""
     peft = import_peft()
-    config = peft.PeftConfig.from_peft_type(**settings)
+    config = peft.PeftConfig.from_peft_type(**deepcopy(settings))
     with torch.device("meta"):
         wrapped = peft.PeftModel(model, config, low_cpu_mem_usage=True).eval()
     for module in model.modules():  # copies of rows of the base, which has no values yet; only unmerging needs them

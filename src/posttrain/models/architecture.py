@@ -52,14 +52,14 @@ def _on_meta(config: Any, dtype: torch.dtype, families: list[Any]) -> Any:
 
 
 def _remove_towers(model: Any) -> None:
-    """They are deleted and not set to None, so that a model which needs one for text fails instead of skipping it."""
+    """They stay as plain attributes on the meta device: a model may look at one, and fails if it uses one for text."""
     decoder = model.get_decoder()
     needed = {decoder, model.get_input_embeddings(), model.get_output_embeddings()}
     wrappers = [module for module in model.modules() if module is not decoder and decoder in module.modules()]
     for wrapper in wrappers:
         for name, child in list(wrapper.named_children()):
             if needed.isdisjoint(child.modules()) and list(child.parameters()) and not _embeds_tokens(child):
-                delattr(wrapper, name)
+                vars(wrapper)[name] = wrapper._modules.pop(name)
     names = model.state_dict().keys()
     model.all_tied_weights_keys = {name: to for name, to in model.all_tied_weights_keys.items() if name in names}
 

@@ -6,6 +6,7 @@ import math
 import random
 import re
 import tempfile
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,6 @@ import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
 from huggingface_hub import list_repo_files
-from huggingface_hub.errors import OfflineModeIsEnabled
 from torch import Tensor
 from transformers.utils import cached_file
 
@@ -107,8 +107,9 @@ class Checkpoint:
                 paths = map(Path, list_repo_files(self.local_files, revision=self.hub_options.get("revision")))
                 inside = [path.relative_to(subfolder) for path in paths if path.is_relative_to(subfolder)]
                 return sorted(name.as_posix() for name in inside if len(name.parts) <= 2)
-            except OfflineModeIsEnabled:
-                root = str(Path(next(iter(self._versions))).parent)  # what the hub's cache has
+            except Exception as error:  # which kinds a lost connection raises depends on the hub library's release
+                warnings.warn(f"only the cached files of {self.source} are known: {error}", stacklevel=2)
+                root = str(Path(next(iter(self._versions))).parent)
         root = root.rstrip("/") + "/"
         names = (path.removeprefix(root) for path in filesystem.find(root, maxdepth=2) if filesystem.isfile(path))
         return sorted(name for name in names if not name.startswith("/") and ".." not in name.split("/"))

@@ -29,7 +29,11 @@ def load_model(
     """
     checkpoint = description.weights
     skeleton = Skeleton(checkpoint, description.config, dtype, device)
-    merger = None if description.adapter is None else Merger(description.adapter, checkpoint, description.config)
+    merger = (
+        None
+        if description.adapter is None
+        else Merger(description.adapter, checkpoint.resized_from, description.config)
+    )
     read_untrained(description, [])  # an adapter that does not fit the towers fails now, not when the result is saved
     skeleton.finish()
     model, layers = skeleton.model, dict(zip(skeleton.layers, skeleton.layer_modules, strict=True))
@@ -56,7 +60,7 @@ def read_untrained(description: Description, keys: Sequence[str]) -> dict[str, T
     tensors = description.weights.load(keys)
     if description.adapter is None or not adapts_towers(description.adapter, description.config):
         return tensors
-    merger = Merger(description.adapter, description.weights, description.config, with_towers=True)
+    merger = Merger(description.adapter, description.weights.resized_from, description.config, with_towers=True)
     for rule in dense_rules(source_model(description.config, torch.float32), description.weights.meta_tensors()):
         if not tensors.keys().isdisjoint(rule.sources) and any(map(merger.changes, rule.targets)):
             built = rule.build(list(description.weights.load(rule.sources).values()))

@@ -12,9 +12,10 @@ from posttrain.models.architecture import is_multimodal
 from posttrain.quant.experts import run_experts
 from posttrain.quant.selection import is_experts
 
-# Their fused kernels read this layer's weight without calling it, so peft refuses to adapt it.
+# Layers whose weight is read without calling them: by Mamba's scan, and by these models' fused kernels.
+_TIME_STEP = ".dt_proj"
+_STATE_SPACE_OUTPUT = ".out_proj"
 _STATE_SPACE_MODELS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
-_STATE_SPACE_OUTPUT = "out_proj"
 # What checkpoints call the matrices that transformers joins into each of the experts' weights.
 _EXPERT_MATRICES = {
     "gate_up_proj": ({"gate_proj", "up_proj"}, {"w1", "w3"}),
@@ -61,14 +62,11 @@ def keep_experts_low_rank(model: Any) -> None:
 
 
 def _unfit_layers(model: Any) -> list[str]:
-    """Linear layers whose output is not their weight times their input: some routers, and grouped projections."""
+    """Linear layers that are never called, or that give more or other than a matmul, as some routers do."""
     is_state_space = model.config.model_type in _STATE_SPACE_MODELS
-    return [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear)
-        if not _is_plain_linear(module) or (is_state_space and name.endswith(f".{_STATE_SPACE_OUTPUT}"))
-    ]
+    uncalled = (_TIME_STEP, _STATE_SPACE_OUTPUT) if is_state_space else _TIME_STEP
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    return [name for name, layer in layers.items() if name.endswith(uncalled) or not _is_plain_linear(layer)]
 
 
 def _is_plain_linear(layer: nn.Linear) -> bool:
@@ -86,9 +84,8 @@ def _expert_weights(model: nn.Module, targets: set[str]) -> list[str]:
     """The full names of the stacks of experts' matrices that `targets` names; without any targets, all."""
 
     def is_named(module_name: str, attribute: str) -> bool:
-        names = (f".{module_name}", f".{module_name}.{attribute}")
         by_matrices = any(matrices <= targets for matrices in _EXPERT_MATRICES.get(attribute, ()))
-        return by_matrices or any(name.endswith(f".{target}") for name in names for target in targets)
+        return by_matrices or any(f".{module_name}.{attribute}".endswith(f".{target}") for target in targets)
 
     return [
         f"{name}.{attribute}"

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from posttrain.models.quantization import check_bytes, mxfp4_stems
-from posttrain.models.weight_rules import Rule, dense_rules
+from posttrain.models.weight_rules import ONE_EXPERT, Rule, dense_rules, renamed
 from posttrain.quant.layouts import PROJECTIONS, SUFFIXES
 from posttrain.quant.mxfp4 import MXFP4Tensor
 from posttrain.quant.packed import BUFFER_SUFFIXES, for_inference, make_packed
 from posttrain.quant.selection import input_dim, is_experts, weight_names
 from posttrain_kernels.mxfp4_format import TILE
 
-_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
 _GRANITE_GUARD = re.compile(r".*\.(input|output)_linear\.weight")
 
 
@@ -38,19 +37,17 @@ def packed_rules(model: Any, layout: str, stored: Mapping[str, Tensor]) -> list[
         if key not in taken and (tensor.numel() or not _GRANITE_GUARD.fullmatch(key))
     }
 
-    # transformers' renamings know only dense weights, so each packed one goes through them under its dense key.
-    rules: list[Rule] = []
+    rules, expected = list(dense_rules(model, dense)), model.state_dict()
     modules: dict[nn.Module, dict[str, MXFP4Tensor]] = {}
-    for rule in list(dense_rules(model, dense | dict.fromkeys(packed, torch.empty(0, device="meta")))):
-        module_name, _, attribute = rule.targets[0].rpartition(".")
-        module = model.get_submodule(module_name)
-        if rule.sources[0] in packed:
-            if rule.build is not list or not (is_experts(module) or type(module) is nn.Linear):
-                raise ValueError(f"{rule.sources[0]} is stored in MXFP4, but {type(module).__name__} cannot be packed")
-            modules.setdefault(module, {})[attribute] = _template(module, attribute, rule.targets[0])
-            rules.extend(_packed_rules(packed[rule.sources[0]], rule.targets[0], stored))
-        else:
-            rules.append(rule)
+    # transformers' renamings know only dense weights, so each packed one goes through them under its dense key.
+    for key, target, conversion in renamed(model, packed):
+        if target in expected:
+            module_name, _, attribute = target.rpartition(".")
+            module = model.get_submodule(module_name)
+            if not (is_experts(module) or (type(module) is nn.Linear and conversion is None)):
+                raise ValueError(f"{key} is stored in MXFP4, but {type(module).__name__} cannot be packed")
+            modules.setdefault(module, {})[attribute] = _template(module, attribute, target)
+            rules.extend(_packed_rules(packed[key], target, stored))
 
     if not modules and layout != "compressed-tensors":
         raise ValueError("the config says MXFP4, but the checkpoint holds no packed weights")
@@ -68,7 +65,7 @@ def _packed_weights(layout: str, stored: Mapping[str, Tensor]) -> dict[str, _Pac
     found: dict[str, _Packed] = {}
     experts: dict[str, set[tuple[int, str]]] = {}
     for stem in mxfp4_stems(layout, stored):
-        if match := _ONE_EXPERT.fullmatch(stem):
+        if match := ONE_EXPERT.fullmatch(stem):
             experts.setdefault(match[1], set()).add((int(match[2]), match[3]))
         else:
             found[stem if layout == "gpt-oss" else f"{stem}.weight"] = _Packed((stem + codes,), (stem + scales,))

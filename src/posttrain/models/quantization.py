@@ -20,9 +20,19 @@ DENSE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _BYTE_DTYPES = (torch.uint8, torch.int8, torch.float8_e8m0fnu)
 _FP8_FORMATS = {"float-quantized", "naive-quantized", "mxfp8-quantized", "dense"}
-_FP8_SCALES = (".weight_scale_inv", ".weight_scale", ".scale", ".qscale_weight", "_scale_inv", "_scale")
+_FP8_SCALES = (
+    ".weight_scale_inv",
+    ".weight_scale",
+    ".scale",
+    ".qscale_weight",
+    "_scale_inv",
+    "_weight_scale",
+    "_scale",
+)
 # These round activations or the cache while serving. The weights' values do not depend on them.
-_SERVING_SCALES = re.compile(r"[._](input|output|activation|[qkv]|kv|prob)_(scale(_ub)?|zero_point)$|\.qscale_act$")
+_SERVING_SCALES = re.compile(
+    r"(\.|_proj_)(input|output|activation|[qkv]|kv|prob)_(scale(_ub)?|zero_point)$|\.qscale_act$"
+)
 _ANY_SCALE = re.compile(r"scale|zero_point|zeros|absmax|quant_|g_idx|SCB")
 
 
@@ -44,7 +54,9 @@ def read_quantization(checkpoint: Checkpoint) -> Quantization | None:
     if not isinstance(declared, Mapping):
         raise _unsupported(str(declared))
     settings = {**declared, **declared.get("quantization", {})}  # ModelOpt's own file nests them
-    method = str(settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else "an unnamed kind"))
+    method = str(
+        settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else "an unnamed kind")
+    ).lower()
     blocks = [tuple(settings.get("weight_block_size") or (FP8_BLOCK, FP8_BLOCK))]
     if method == "mxfp4":
         return Quantization(method, "gpt-oss", blocks)

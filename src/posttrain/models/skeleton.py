@@ -88,6 +88,7 @@ class Skeleton:
         with explained("a model", checkpoint.source):
             stored = checkpoint.meta_tensors()
             self.model = text_model(config, dtype)
+            vars(self.model.config).pop("mxfp4_layout", None)  # it says how to load, and must not be saved
             rules = _rules(self.model, getattr(config, "mxfp4_layout", None), stored)
             if checkpoint.resized_from is not None:
                 rules = _resizing(rules, self.model, stored, checkpoint.resized_from)
