@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -78,11 +77,9 @@ def _train(run: Run, config: GRPOConfig, source: GroupSource, pool: TeacherPool 
 
 def _forget_dead_steps(run: Run, config: GRPOConfig) -> None:
     """With a mended reward the next batch is scored afresh. The weights then move, so later ones are sampled again."""
+    run.logs.discard_after(run.step + config.steps_per_rollout)
     with run.world.together():
         if run.world.leads:
-            for path in run.folder.path.glob("wal/step-*"):
-                if int(path.name.split("-")[1]) > run.step + config.steps_per_rollout:
-                    shutil.rmtree(path)
             forget_rewards(run.folder.path)
 
 
