@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from posttrain.chat import add_special_tokens, chat_format
 from posttrain.rollout import Tokens
+from posttrain.rollout.local.engine import Statistics
 from tests.rollout.toy import ToyEngine
 
 
@@ -31,6 +32,7 @@ class ScriptedEngine(ToyEngine):
     def __init__(self, script, burst=40, before_step=lambda: None, tokenizer=None):
         super().__init__(burst, before_step)
         self.script, self.tokenizer, self.submitted = script, tokenizer or byte_tokenizer(), []
+        self.statistics = Statistics()  # a run reads those of its local engine
 
     def check(self, request):
         pass
