@@ -6,7 +6,16 @@ from typing import Any
 
 from posttrain.columns import TableRow
 from posttrain.recipes.grpo_config import GRPOConfig, Reward
-from posttrain.rewards import Judge, JudgeConfig, Scorer, is_judging_row, judging_task, load_reward, unit_tests
+from posttrain.rewards import (
+    Judge,
+    JudgeConfig,
+    Scorer,
+    UnitTests,
+    is_judging_row,
+    judging_task,
+    load_reward,
+    unit_tests,
+)
 from posttrain.rollout import Request, Rollout
 from posttrain.training.cells import at_place
 from posttrain.training.prompt_inputs import Prompt, PromptInputs
@@ -66,6 +75,9 @@ class GRPOInputs(PromptInputs[RewardedPrompt]):
         blank = {name: None for table in tables for name in table.original}
         for table in tables:  # TRL gives a function every column of the data set, for every row
             table.original = {**blank, **table.original}
+        for reward in self._rewards.values():
+            if isinstance(reward, UnitTests):
+                reward.check_ahead(row.columns for row in rows)
         scorer, faults = self.scorer(lambda requests: []), []
         for row in rows:
             try:
