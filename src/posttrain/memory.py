@@ -44,9 +44,11 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def return_cached_memory(device: torch.device) -> None:
-    """Between phases: a small tensor in a block that the last phase freed would keep all of that block."""
+    """Between phases, so that what one has freed can serve the next whatever its sizes."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, returnable: bool = False) -> Tensor:

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from posttrain.data import Plan
+from posttrain.teachers.schedule import plan_rounds
 
 TEACHERS = pa.map_(pa.string(), pa.float64())
 
@@ -153,3 +154,19 @@ def test_ranks_meet_each_teacher_at_the_same_time():
 def test_bad_input_is_refused(metadata, options, message):
     with pytest.raises(ValueError, match=message):
         Plan(metadata, 10, **options)
+
+
+@pytest.mark.parametrize("capacity", [4096, 16884, 32768])
+@pytest.mark.parametrize(
+    ("teachers", "interleaved", "ranks"), [(1, 1, 8), (1, 1, 16), (4, 1, 8), (12, 12, 8), (12, 6, 8)]
+)
+def test_ranks_that_go_in_step_wait_little_and_load_each_head_once(capacity, teachers, interleaved, ranks):
+    random = np.random.default_rng(0)
+    lengths, names = 500 + random.integers(4096, 16385, 512), random.choice(list("abcdefghijkl"[:teachers]), 512)
+    options = {"world_size": ranks, "allow_overlong": True, "interleaved_sets": interleaved}
+    (batch,) = Plan(table(lengths, names), capacity, **options)
+    costs = np.array([[sum(n + n * n / 24576 for n in lengths[row]) for row in rows] for rows in batch.rows])
+    assert costs.max(0).sum() <= 1.05 * costs.sum(1).mean()
+    for rows in batch.rows:
+        rounds = plan_rounds([[frozenset(names[index]) for index in row] for row in rows], slots=interleaved)
+        assert sum(len(round.load) for own in rounds for round in own) <= teachers

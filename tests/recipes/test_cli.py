@@ -103,6 +103,13 @@ def test_a_dead_server_gives_one_line(flags, monkeypatch):
             main([*flags, "--engine", "vllm", "--server", f"http://{address}"])
 
 
+@pytest.mark.parametrize("allocate", [torch.empty, bytearray])
+def test_running_out_of_host_memory_gives_one_line(flags, monkeypatch, allocate):
+    monkeypatch.setattr(recipes, "distill", lambda _: allocate(1 << 60))
+    with pytest.raises(SystemExit, match=r"^posttrain: out of host memory.*--device-memory-gb.*$"):
+        main(flags)
+
+
 def test_running_out_of_device_memory_gives_one_line(flags, monkeypatch):
     def distill(_):
         raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from posttrain.recipes import distill, estimate_memory
@@ -279,3 +280,13 @@ def test_one_sample_of_32768_tokens(config, tmp_path):
 def test_a_prompt_need_fit_only_its_own_teachers(config):
     long_for_b = {"teacher_system_prompts": {"b": "x" * 500}}
     assert estimate_memory(config(prompts=[{"prompt": "one two", "teacher": "a"}], **long_for_b))["total"] > 0
+
+
+def test_a_loss_that_is_not_finite_names_its_row_and_teacher(config, models, tmp_path):
+    broken = shutil.copytree(models["a"], tmp_path / "broken")
+    stored = load_file(broken / "model.safetensors")
+    stored["model.embed_tokens.weight"][TOKENS.index("~")] = torch.nan
+    save_file(stored, broken / "model.safetensors")
+    prompts, teachers = [{"prompt": "fine"}, {"prompt": "a~b"}], {"a": broken, "b": models["b"]}
+    with pytest.raises(FloatingPointError, match=r"the loss is nan.* first in row 2, scored by teacher 'a';"):
+        distill(config(prompts=prompts, teachers=teachers, batch_size=2, max_new_tokens=2, micro_batch_tokens=1))

@@ -1,21 +1,28 @@
 import gc
 import os
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from posttrain.data import Sample
 from posttrain.memory import GIB
+from posttrain.models.checkpoint import Checkpoint
 from posttrain.models.decoding.model import Borrowed, Span
 from posttrain.models.decoding.paged import PagedDecoder
-from posttrain.recipes import DistillConfig
+from posttrain.recipes import DistillConfig, distill
 from posttrain.recipes.distill_inputs import DistillInputs
 from posttrain.recipes.sizing import dry_run
 from posttrain.training.frozen import open_frozen
+from posttrain.training.memory_plan import Limits, plan_memory
 from posttrain.training.optimizer import Optimizer
 from posttrain.training.student import Student
+from posttrain.training.world import World
+from tests.ranks import on_ranks
 from tests.recipes.real_size import QWEN3_8B, QWEN3_30B, one_gpu_of, save_hollow
+from tests.recipes.support import assert_same_run, column
 
 
 def reference_job(folder, student, **changes):
@@ -78,3 +85,76 @@ def test_the_reference_job_fits_as_planned(tmp_path, monkeypatch, request, stude
     assert max(meter.peaks.values()) <= plan.usable
     for phase, uses in plan.phases.items():
         assert sum(uses.values()) == pytest.approx(meter.peaks[phase], rel=0.15), phase
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    return reference_job(tmp_path, QWEN3_8B)
+
+
+def test_a_small_job_keeps_everything_on_the_device_and_flags_override_the_plan(job):
+    choices = dry_run(small := replace(job, batch_size=8, max_new_tokens=512)).choices
+    assert not (choices.gradient_checkpointing or choices.offload_optimizer or choices.offload_teachers)
+    flags = {"gradient_checkpointing": True, "offload_optimizer": True, "micro_batch_tokens": 100}
+    choices = dry_run(replace(small, kv_cache_gb=2, teacher_memory_gb=3, **flags)).choices
+    assert {name: getattr(choices, name) for name in flags} == flags
+    assert (choices.kv_cache, choices.teacher_budget) == (2 * GIB, 3 * GIB)
+
+
+def test_each_remedy_in_a_refusal_makes_the_job_fit(job, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    job = replace(job, device_memory_gb=40, gradient_checkpointing=False)
+    with pytest.raises(ValueError, match=r"does not fit.* training needs .*activations") as refusal:
+        dry_run(job)
+    assert "without --gradient-checkpointing" in str(refusal.value)
+    assert dry_run(replace(job, gradient_checkpointing=None)).fits
+    length, memory = re.search(r"fit .*up to ([\d,]+) tokens \(.* with (\d+) GiB", str(refusal.value)).groups()
+    new_tokens = int(length.replace(",", "")) - 500
+    assert dry_run(replace(job, max_new_tokens=new_tokens)).fits
+    assert dry_run(replace(job, device_memory_gb=int(memory))).fits
+    with pytest.raises(ValueError, match="does not fit"):
+        dry_run(replace(job, max_new_tokens=new_tokens + 1))
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    with pytest.raises(ValueError, match="It would fit on 2 ranks"):
+        dry_run(replace(job, device_memory_gb=79.1, gradient_checkpointing=None))
+
+
+def test_the_host_and_the_disk_are_checked_too(job):
+    inputs, world = DistillInputs(job), World(0, 8, torch.device("cuda"), True)
+    plan = plan_memory(job, inputs, world, Limits(79.1 * GIB, host=10 * GIB))
+    assert not plan.choices.offload_optimizer and plan.choices.teacher_cache < 2 * GIB
+    with pytest.raises(ValueError, match=r"needs host memory of .* It would fit .*of host memory for each rank"):
+        plan_memory(job, inputs, world, Limits(79.1 * GIB, host=2 * GIB))
+    with pytest.raises(ValueError, match=r"more disk than the 200 GiB .*checkpoints 275.*--keep-checkpoints"):
+        plan_memory(job, inputs, world, Limits(79.1 * GIB, disk=200 * GIB))
+
+
+def test_a_start_that_cannot_fit_reads_no_weights_and_writes_nothing(job, monkeypatch):
+    monkeypatch.delenv("WORLD_SIZE")
+    monkeypatch.setattr(Checkpoint, "read", None)
+    with pytest.raises(ValueError, match="does not fit"):
+        distill(replace(job, device="cpu", device_memory_gb=None))
+    assert not list(job.out.iterdir())
+
+
+def sharded_run(rank, config):
+    seen, backward = [], Student.backward
+
+    def watch(student, *arguments):
+        sampler = sum(tensor.untyped_storage().nbytes() > 4 for tensor in student._sampler.parameters())
+        seen.append((type(next(student.model.parameters())).__name__, sampler))
+        backward(student, *arguments)
+
+    pytest.MonkeyPatch().setattr(Student, "backward", watch)
+    distill(replace(config, steps=2))
+    distill(config)
+    return set(seen)
+
+
+def test_one_rank_shards_and_with_everything_offloaded_gives_the_same_run(config):
+    distill(plain := config("plain"))
+    lean = config(offload_optimizer=True, gradient_checkpointing=True, teacher_memory_gb=0, kv_cache_gb=1e-4)
+    assert on_ranks(1, sharded_run, lean) == [{("DTensor", 0)}]  # and the sampler's weights are gone while it trains
+    assert_same_run(plain, lean, exact=False)
+    assert all(0 < planned < 2 for planned in column(lean, "planned_memory_gb"))

@@ -261,3 +261,14 @@ def test_a_background_error_reaches_the_caller_and_the_pool_recovers(folders, tm
         Student(samples).train(pool, pool.micro_batches(samples, 100))
     (tmp_path / "away").rename(folder)
     assert Student(samples).train(pool, pool.micro_batches(samples, 100))[0] > 0
+
+
+def test_an_offloading_pool_holds_no_weights_while_idle_and_loads_each_head_once(folders):
+    samples, student = make_samples(MIXED), Student(make_samples(MIXED))
+    losses = []
+    for offload in (False, True):
+        pool = open_pool(folders, memory_gb=1, offload=offload)
+        pool.score(samples)
+        losses.append(student.train(pool, pool.micro_batches(samples, 30))[0])
+    assert losses[0] == losses[1]
+    assert (pool.resident_bytes, pool.counters.head_loads) == (0, len(folders))

@@ -101,6 +101,7 @@ class Job:
             always[self._frozen] = min(teachers.resident, max(choices.teacher_budget, teachers.head))
         if not self.on_gpu:
             always |= self._host_at_all_times(choices)
+            always["loss workspace"] = self._loss_workspace(self._pass_tokens(choices))  # a CPU keeps it between calls
         return {name: always | uses for name, uses in phases.items()}
 
     def host(self, choices: Choices) -> Uses:
@@ -223,7 +224,7 @@ class Job:
         if teachers and choices.offload_teachers:
             held[self._frozen] = choices.teacher_heads * teachers.head + turns * (teachers.loading_head - teachers.head)
         # Heads that take turns in a micro-batch each give gradients, which are added to the first one's.
-        loss = self._loss_workspace(tokens) + (1 + turns) * 4 * (head.trained + tokens * student.width)
+        loss = self._loss_workspace(tokens) * self.on_gpu + (1 + turns) * 4 * (head.trained + tokens * student.width)
         head_gradient = (size if self.sharded else 4) * head.trained
         at_loss = kept + (6 * tokens * student.width * size if choices.gradient_checkpointing else one_layer)
         moments = [
@@ -233,6 +234,8 @@ class Job:
             (gradients, in_a_layer, copies + in_backward, head_gradient),  # in the first layer's
             (gradients, 0, at_root, 0),
         ]
+        if not self.on_gpu:  # malloc keeps the activations' gaps that no gradient fits, and the embedding's comes last
+            moments.append((gradients, in_a_layer + min(kept, gradients), copies, 2 * head_gradient))
         uses = "gradients", "activations", "copies of weights", "loss"
         return [held | dict(zip(uses, sizes, strict=True)) for sizes in moments]
 

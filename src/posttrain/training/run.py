@@ -16,7 +16,7 @@ from torch import Tensor
 
 from posttrain.data import LoadedBatch, Loader, Plan, Sample, Store
 from posttrain.losses import Head, release_workspace
-from posttrain.memory import GIB, keeping_freed_memory, peak_bytes
+from posttrain.memory import GIB, keeping_freed_memory, peak_bytes, return_cached_memory
 from posttrain.training.checkpoints import Checkpoints
 from posttrain.training.config import TrainingConfig
 from posttrain.training.errors import Halted, Stopped
@@ -282,6 +282,7 @@ class Run:
         self.logs.release(self.step)
 
     def _checkpoint(self, prune: bool) -> None:
+        return_cached_memory(self.world.device)
         with self._optimizer.tensors() as tensors:
             self._checkpoints.save(self.step, tensors, prune)
         self._saved_step = self.step
