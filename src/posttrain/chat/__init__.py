@@ -7,10 +7,11 @@ from posttrain.chat.interface import ChatFormat, Reply, TrainingSequence
 from posttrain.chat.messages import Message, Messages, Tools
 from posttrain.chat.parsing import Delta, StreamParser, parse
 from posttrain.chat.prose import Prose
-from posttrain.chat.quick import QuickAnswer, QuickTask, quick_example, quick_instructions, quick_prompts
+from posttrain.chat.quick import QuickAnswer, QuickTask, check_answers, quick_example, quick_instructions, quick_prompts
 from posttrain.chat.rendering import render
 from posttrain.chat.special_tokens import add_special_tokens
 from posttrain.chat.template import TemplateFormat
+from posttrain.chat.template_date import writes_date
 
 __all__ = [
     "CONTROLS",
@@ -32,9 +33,11 @@ __all__ = [
     "TrainingSequence",
     "add_special_tokens",
     "chat_format",
+    "check_answers",
     "parse",
     "quick_example",
     "quick_instructions",
     "quick_prompts",
     "render",
+    "writes_date",
 ]
