@@ -69,7 +69,7 @@ def test_transformers_fails_on_packed_granite_and_loads_it_dense(tmp_path):
     expected = exported("granitemoe", tmp_path, layout="dense")
     assert_equal(from_pretrained(tmp_path).state_dict(), expected.state_dict())
     exported("granitemoe", tmp_path)
-    with pytest.raises(ValueError, match="cannot join these packed experts"):
+    with pytest.raises(ValueError, match="cannot read these experts"):
         from_pretrained(tmp_path)
 
 

@@ -96,6 +96,7 @@ class FakeServer(ThreadingHTTPServer):
 
     def __init__(self, faults=()):
         super().__init__(("127.0.0.1", 0), Handler)
+        self.settings = {}  # what it was started with, under the server's own names
         self.url, self.faults, self.calls, self.dead = f"http://127.0.0.1:{self.server_port}", list(faults), [], False
         self.restart()
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
@@ -128,10 +129,13 @@ class FakeVLLM(FakeServer):
 
     def control(self, path, body):
         if path == "/v1/models":
-            return 200, {"object": "list", "data": [{"id": "toy", "max_model_len": CONTEXT}]}
+            return 200, {
+                "object": "list",
+                "data": [{"id": "toy", "max_model_len": CONTEXT, "root": self.settings.get("model")}],
+            }
         match path if self.dev_mode else None:
             case "/server_info?config_format=json":
-                return 200, {"vllm_config": {"model_config": {"logprobs_mode": self.logprobs_mode}}}
+                return 200, {"vllm_config": {"model_config": {"logprobs_mode": self.logprobs_mode} | self.settings}}
             case "/collective_rpc" if body["method"] == "reload_weights":
                 if body["kwargs"]["weights_path"].endswith("missing"):
                     return 500, {"error": {"message": "no such folder"}}
@@ -189,7 +193,10 @@ class FakeSGLang(FakeServer):
     def control(self, path, body):
         match path:
             case "/server_info":
-                return 200, {"max_req_input_len": CONTEXT, "incremental_streaming_output": self.incremental}
+                return 200, {
+                    "max_req_input_len": CONTEXT,
+                    "incremental_streaming_output": self.incremental,
+                } | self.settings
             case "/model_info":
                 return 200, {"model_path": self.weights, "weight_version": self.label}
             case "/update_weights_from_disk":

@@ -4,6 +4,7 @@ from itertools import islice
 import pytest
 
 from posttrain.rollout import Preempted, Request, RolloutClient, ServerError, SGLangEngine, VLLMEngine
+from posttrain.rollout.servers.engine import derived_seed
 from tests.rollout.fake_servers import CONTEXT, END_TOKEN, FakeIncrementalSGLang, FakeSGLang, FakeVLLM
 from tests.rollout.toy import next_token, some_requests
 
@@ -177,3 +178,45 @@ def test_vllm_outside_its_development_mode_samples_but_takes_no_weights(serve, t
         assert_right(client.generate(some_requests(2, temperature=0.5)))
         with pytest.raises(ValueError, match="VLLM_SERVER_DEV_MODE"):
             engine.update_weights("/weights/1", version=1)
+
+
+def test_a_padding_row_is_ruled_out_and_otherwise_drawn_again(kind, serve, tmp_path):
+    server, request = serve(kind), Request("a", [1, 2], 10)
+    sample = server.sample
+
+    def with_padding_at_first(*arguments):
+        for count, (burst, reason) in enumerate(sample(*arguments)):
+            is_spoilt = count == 1 and len(server.generations()) == 1
+            yield [burst[0], (2000, -9.0)] if is_spoilt else burst, reason
+
+    server.sample = with_padding_at_first
+    with RolloutClient(engine_for(server, padding_ids=range(16, 2048)), tmp_path) as client:
+        assert_right(client.generate([request]))
+    first, second = (body.get("sampling_params", body) for body in server.generations())
+    assert first["logit_bias"] == {str(token): -100 for token in range(16, 16 + 1024)}
+    assert second.get("max_tokens", second.get("max_new_tokens")) == 8
+    assert second.get("seed", second.get("sampling_seed")) not in {derived_seed(request, offset) for offset in (0, 2)}
+
+
+def test_a_server_that_sends_masks_is_not_asked_what_it_cannot_answer(serve, tmp_path):
+    server = serve(FakeVLLM)
+    server.logprobs_mode, server.settings = "processed_logprobs", {"return_sampling_mask": True}
+    with RolloutClient(engine_for(server), tmp_path) as client:
+        for request in (Request("a", [1], 4), Request("b", [1], 4, temperature=0, top_k=5)):
+            with pytest.raises(ValueError, match="--return-sampling-mask"):
+                client.generate([request])
+        assert not server.generations()
+        assert_right(client.generate([Request("c", [1], 4, top_k=5)]))
+
+
+def test_a_log_refuses_a_server_of_another_model_and_answers_without_one(kind, serve, tmp_path):
+    server, requests = serve(kind), some_requests(2)
+    server.settings = {"model": "one", "model_path": "one"}
+    with RolloutClient(engine_for(server), tmp_path) as client:
+        client.generate(requests)
+    server.settings = {"model": "other", "model_path": "other"}
+    with RolloutClient(engine_for(server), tmp_path) as client, pytest.raises(ValueError, match="another model"):
+        client.generate(requests)
+    server.dead = True
+    with RolloutClient(engine_for(server, backoff=60), tmp_path) as client:
+        assert_right(client.generate(requests))

@@ -22,10 +22,10 @@ from posttrain.quant.shards import INDEX, write_shards
 from posttrain.quant.weights import Dense, Quantized, is_sharded, list_weights
 
 _VERSION_KEY = "posttrain_mxfp4_version"
+# Entries of a config that describe the checkpoint that its model came from.
+_OF_THE_SOURCE = ("quantization_config", "expert_dtype", "mxfp4_layout", "transformers_weights")
 # transformers stops at a name that is no file's, and quotes it. It would otherwise leave the experts random.
-_NOT_FOR_TRANSFORMERS = {
-    "transformers_weights": "transformers cannot join these packed experts; use load_mxfp4 or vLLM"
-}
+_NOT_FOR_TRANSFORMERS = {"transformers_weights": "transformers cannot read these experts; use load_mxfp4 or vLLM"}
 
 
 class WeightGroup(NamedTuple):
@@ -60,12 +60,12 @@ class WeightWriter:
 
     def config_entries(self, other_matrices: Iterable[str] = ()) -> dict[str, Any]:
         """What declares the layout. `other_matrices` are unpacked ones that the model lacks or calls otherwise."""
-        # Engines build routers as linear layers too, so every dense matrix is listed, in both spellings.
-        names = linear_weights(self._bare) - self.packed
+        matrices, shapes = matrix_names(self._bare), self._bare.state_dict()
+        names = matrices - self.packed
         keys = (key for group in self._groups if names.issuperset(group.names) for key in group.keys)
         dense = {*names, *(layouts.stored_key(self._layout, key) for key in keys), *other_matrices}
         entries = layouts.config_entries(self._layout, self._bare.config, dense)
-        has_experts = self._layout == "compressed-tensors" and any(map(is_experts, self._bare.modules()))
+        has_experts = self._layout == "compressed-tensors" and any(shapes[name].ndim == 3 for name in matrices)
         return entries | _NOT_FOR_TRANSFORMERS if has_experts and not _joins_experts(self._bare) else entries
 
     @contextmanager
@@ -97,12 +97,12 @@ class WeightWriter:
         return zip(group.keys, group.convert(values), strict=True)
 
 
-def linear_weights(model: Any) -> set[str]:
+def matrix_names(model: Any) -> set[str]:
     return {
         name
         for name, tensor in model.state_dict().items()
-        if name.endswith(".weight") and tensor.ndim == 2
-        if not isinstance(model.get_submodule(name.removesuffix(".weight")), nn.Embedding)
+        if layouts.is_matrix(name, tensor)
+        if not isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
     }
 
 
@@ -138,12 +138,7 @@ def export_mxfp4(
     weights = list_weights(model, dtype)
     dtype = dtype or _usual_dtype(weights)
     config = deepcopy(model.config)
-    for key in (
-        "quantization_config",
-        "expert_dtype",
-        "mxfp4_layout",
-        "transformers_weights",
-    ):  # of the checkpoint that the model came from
+    for key in _OF_THE_SOURCE:
         vars(config).pop(key, None)
     with torch.device("meta"):
         twin: Any = own_class(model)(deepcopy(config))

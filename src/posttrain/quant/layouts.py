@@ -33,6 +33,7 @@ _FUSED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
+_STACK = re.compile(r"(.+\.experts)\.\w+")
 # transformers' way back to DeepSeek's names stops short of those in the released checkpoints.
 _DEEPSEEK_NAMES = (
     (r"^model\.", ""),
@@ -102,15 +103,27 @@ def expert_spelling(name: str, key: str) -> tuple[str, tuple[str, ...]]:
     raise ValueError(f"no serving engine has a known packed layout for {name}, which is stored as {key}")
 
 
+def is_matrix(key: str, tensor: Tensor) -> bool:
+    """Whether engines would take it for quantized, unless told otherwise. They build routers as linear layers too."""
+    return (tensor.ndim == 2 and key.endswith(".weight")) or (tensor.ndim == 3 and bool(_STACK.fullmatch(key)))
+
+
 def config_entries(layout: Layout, config: Any, dense: Iterable[str]) -> dict[str, Any]:
     """What config.json must say. `dense` are the keys of the unpacked matrices, in each spelling that readers use."""
-    modules = sorted({key.removesuffix(".weight") for key in dense})
+    modules = sorted({module for key in dense for module in _engine_modules(key)})
     if layout == "compressed-tensors":
         return {"quantization_config": _compressed_tensors_config(modules)}
     if layout == "gpt-oss":
         kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
         return {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": kept}}
     return _deepseek_config(config, modules) if layout == "deepseek-v4" else {}
+
+
+def _engine_modules(key: str) -> list[str]:
+    if stack := _STACK.fullmatch(key):  # engines go by the first expert
+        return [f"{stack[1]}.0.{projection}" for projection in ("gate_proj", "up_proj", "down_proj")]
+    module = key.removesuffix(".weight")
+    return [module, module.replace(".mamba.", ".mixer.")]
 
 
 def _expert_matrices(name: str, key: str, weight: MXFP4Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -154,6 +167,10 @@ def _deepseek_config(config: Any, dense: list[str]) -> dict[str, Any]:
             "expert_dtype": "fp4",
             "activation_scheme": "dynamic",
             "weight_block_size": [FP8_BLOCK, FP8_BLOCK],
-            "modules_to_not_convert": dense,
+            # SGLang has names of its own for the matrices inside each attention.
+            "modules_to_not_convert": [
+                *dense,
+                *(f"model.layers.{n}.self_attn" for n in range(len(config.layer_types))),
+            ],
         },
     }

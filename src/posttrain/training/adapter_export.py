@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from posttrain.models.adapter_stacking import stack_onto_source
 from posttrain.models.architecture import plain_name
 from posttrain.models.description import Description
 from posttrain.quant.shards import write_tensors
@@ -39,6 +40,7 @@ def save_adapter(
             kind = {"base_model_class": type(base.model).__name__, "parent_library": type(base.model).__module__}
             _config(peft_model, source, base).save_pretrained(folder, auto_mapping_dict=kind)
             tokenizer.save_pretrained(folder)
+            stack_onto_source(folder, source)
 
 
 def _config(peft_model: Any, source: Description, base: SourceClass) -> Any:

@@ -32,8 +32,9 @@ def check_export(model: Any, inputs: Inputs[Any], config: TrainingConfig) -> Non
     weights = SourceWeights(model, inputs.student, torch.bfloat16, layout)
     if layout != "compressed-tensors":
         return
+    names = model.state_dict().keys()
     for name in sorted(weights.quantized):
-        if missing := layouts.fused_with(name, model.state_dict()) - weights.quantized:
+        if missing := layouts.fused_with(name, names) - weights.quantized:
             others = " and ".join(sorted(other.split(".")[-2] for other in missing))
             raise ValueError(
                 f"qat_linears takes {name.removesuffix('.weight')} without {others}. Serving engines join these "

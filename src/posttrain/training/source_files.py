@@ -15,18 +15,19 @@ from posttrain.models.quantization import QUANTIZATION_FILES, config_sections
 # Copies of the weights in other formats would still hold the untrained model.
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".h5", ".msgpack", ".npz", ".ot"}
 _WEIGHTS |= {".gguf", ".onnx", ".onnx_data", ".tflite", ".mlmodel", ".nemo"}
+_DATA = {".jsonl", ".parquet", ".arrow", ".csv", ".zip", ".tar", ".gz"}  # no part of a model, and perhaps private
 _RUN_FILES = {"posttrain.json", "run.json", "metrics.jsonl"}
 # `save_pretrained` does not replace these, and loaders would prefer them to what it writes.
-_OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.json")
+_OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "tekken.json")
 
 
 def copy_side_files(source: Description, folder: Path) -> None:
-    """All but weights, hidden files, and subfolders that hold another model or a run."""
+    """All but weights, data sets, hidden files, and subfolders that hold another model or a run."""
     paths = [PurePosixPath(name) for name in source.weights.file_names()]
     foreign = {path.parent for path in paths if _is_weights(path) or path.name in _RUN_FILES} - {PurePosixPath()}
     for path in paths:
-        is_stale = _is_weights(path) or path.name in (*_RUN_FILES, *QUANTIZATION_FILES)
-        if not is_stale and path.parent not in foreign and not any(part.startswith(".") for part in path.parts):
+        is_left_out = _is_weights(path) or path.suffix in _DATA or path.name in (*_RUN_FILES, *QUANTIZATION_FILES)
+        if not is_left_out and path.parent not in foreign and not any(part.startswith(".") for part in path.parts):
             (folder / path).parent.mkdir(exist_ok=True)
             (folder / path).write_bytes(source.weights.read_bytes(str(path)) or b"")
 

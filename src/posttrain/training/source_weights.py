@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -17,7 +17,7 @@ from posttrain.models.description import Description
 from posttrain.models.loading import read_untrained
 from posttrain.models.weight_rules import Rule, dense_rules
 from posttrain.quant import layouts, quantize
-from posttrain.quant.export import WeightGroup, WeightWriter, linear_weights
+from posttrain.quant.export import WeightGroup, WeightWriter, matrix_names
 from posttrain.quant.qat import qat_setting
 from posttrain.quant.selection import join, named_modules
 from posttrain.quant.weights import Dense, Quantized, list_weights
@@ -42,7 +42,6 @@ class SourceWeights:
     def __init__(self, model: Any, description: Description, dtype: torch.dtype, layout: layouts.Layout) -> None:
         self._description, self._dtype, self._layout = description, dtype, layout
         self._bare = text_model(description.config, dtype)
-        self._source = SourceClass(description, dtype)
         self._shapes = self._bare.state_dict()
         self._stored = description.weights.meta_tensors()
         tensors, adapters = _plain_tensors(model), _adapters(model)
@@ -79,24 +78,26 @@ class SourceWeights:
         """What declares the layout."""
         if self._layout == "dense":
             return {}
-        dense = linear_weights(self._source.model) - set(map(self._source.name, self.writer.packed))
+        dense = matrix_names(self._source.model) - set(map(self._source.name, self.writer.packed))
         dense |= {
             layouts.stored_key(self._layout, key)
             for key in self._untrained
-            if key.endswith(".weight") and self._stored[key].ndim == 2 and not layouts.must_pack(self._layout, key)
+            if layouts.is_matrix(key, self._stored[key]) and not layouts.must_pack(self._layout, key)
         }
         return self.writer.config_entries(dense)
 
     def _group(self, rule: Rule) -> WeightGroup:
         template = self._shapes[rule.targets[0]]
         dtype = torch.float32 if self._is_kept_wide(rule.sources[0]) else template.dtype
-        if rule.build is list:
-            return WeightGroup(rule.targets, rule.sources, list, dtype)
-        shapes = [self._stored[key].shape for key in rule.sources]
-        convert = partial(_invert, rule, shapes)
-        if [tensor.shape for tensor in convert([self._shapes[name] for name in rule.targets])] != shapes:
-            raise ValueError(f"cannot save the student: transformers has no way back to {rule.sources[0]}")
-        return WeightGroup(rule.targets, rule.sources, convert, dtype)
+        if rule.build is not list:
+            inverted = rule.invert([self._shapes[name] for name in rule.targets])
+            if [tensor.shape for tensor in inverted] != [self._stored[key].shape for key in rule.sources]:
+                raise ValueError(f"cannot save the student: transformers has no way back to {rule.sources[0]}")
+        return WeightGroup(rule.targets, rule.sources, rule.invert, dtype)
+
+    @cached_property
+    def _source(self) -> SourceClass:
+        return SourceClass(self._description, self._dtype)
 
     def _is_kept_wide(self, key: str) -> bool:
         """Whether the source singles it out for float32, as many do with routers' biases and decay rates."""
@@ -159,9 +160,3 @@ def _adapters(model: Any) -> dict[str, list[Any]]:
         if hasattr(module, "get_delta_weight"):
             adapters[join(name.replace(".base_layer", ""), getattr(module, "parameter_name", "weight"))].append(module)
     return dict(adapters)
-
-
-def _invert(rule: Rule, shapes: Sequence[torch.Size], tensors: list[Tensor]) -> list[Tensor]:
-    """Where transformers loads a tensor from either orientation, it does not turn it back."""
-    pairs = zip(rule.invert(tensors), shapes, strict=False)
-    return [tensor.mT if tensor.shape != shape and tensor.ndim > 1 else tensor for tensor, shape in pairs]

@@ -20,6 +20,7 @@ import aiohttp
 import numpy as np
 
 from posttrain.rollout.engine import Tokens
+from posttrain.rollout.identity import ModelIdentity
 from posttrain.rollout.request import Request
 from posttrain.rollout.servers.http import Connection, ServerError
 from posttrain.rollout.servers.keeping import Keeping
@@ -30,6 +31,7 @@ Sampled = list[tuple[int, float]]  # token ids with their log-probabilities
 
 _STEP_WAIT = 0.05  # seconds; how long a preemption may go unnoticed while the servers are silent
 _CONNECT_TIMEOUT = 10.0
+_IDENTITY_TIMEOUT = 2.0
 _MOST_BIASES = 1024  # vLLM's limit for a request
 _LOWEST_BIAS = -100.0
 
@@ -127,6 +129,11 @@ class ServerEngine(ABC):
             self._start()
             self._abilities = self._wait(self._replicas.retry(self._prepare))
         return self._abilities
+
+    def identity(self) -> ModelIdentity | None:
+        """None if no server names its model at once: a finished log must answer while they are all down."""
+        name = self._abilities.model if self._abilities else self._wait(self._ask_name())
+        return ModelIdentity(name, self.policy_version) if name else None
 
     def check(self, request: Request) -> None:
         self._keeping.check(request)
@@ -244,6 +251,13 @@ class ServerEngine(ABC):
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _ask_name(self) -> str | None:
+        attempts = (self._inspect(replica.connection) for replica in self._replicas.all)
+        answers = await asyncio.gather(
+            *(asyncio.wait_for(attempt, _IDENTITY_TIMEOUT) for attempt in attempts), return_exceptions=True
+        )
+        return next((answer.model for answer in answers if isinstance(answer, Abilities)), None)
 
     async def _prepare(self, replica: Replica) -> Abilities:
         async with replica.preparing:

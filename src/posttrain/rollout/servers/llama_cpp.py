@@ -52,7 +52,8 @@ class LlamaCppEngine(ServerEngine):
         self._segment_tokens = segment_tokens
 
     async def _inspect(self, connection: Connection) -> Abilities:
-        return Abilities((await connection.json("/props"))["default_generation_settings"]["n_ctx"])
+        properties = await connection.json("/props")
+        return Abilities(properties["default_generation_settings"]["n_ctx"], model=properties.get("model_path"))
 
     async def _sample(
         self, connection: Connection, request: Request, generated: list[int]
