@@ -61,9 +61,10 @@ def test_grpo_takes_three_products_and_never_reads_the_device(fake_cuda, dtype):
     with fake_cuda.device:
         hidden, weight = torch.empty(8192, width, dtype=dtype), torch.empty(vocab, width, dtype=dtype)
         ids, old = torch.empty(8192, dtype=torch.long), torch.empty(8192)
+    problem = GRPOProblem(lengths, advantages.repeat(lengths), np.ones(3), old, old, GRPOObjective(beta=0.1))
     with Recorder() as seen:
         scorer = TokenScorer(Projection(hidden, Head(weight), vocab, 1.0), ids, None, [True, True, False], 2816 << 20)
-        solve_grpo(GRPOProblem(lengths, advantages, np.ones(3), old, old, GRPOObjective(beta=0.1)), scorer)
+        solve_grpo(problem, scorer)
 
     assert {product[:3] for product in seen.products} == {(dtype, dtype, torch.float32)}
     assert sum(product[3] for product in seen.products) == 3 * 8192 * weight.numel()

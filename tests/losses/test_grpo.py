@@ -42,6 +42,27 @@ def test_any_sequences_in_short_chunks(rows, beta, delta):
     torch.testing.assert_close(evaluated._asdict(), answer.outputs)
 
 
+@given(
+    st.lists(st.tuples(st.integers(0, 25), st.sampled_from([0, 0.6])), max_size=4),
+    st.sampled_from([0.0, 0.2]),
+    st.booleans(),
+)
+def test_advantages_for_each_token(rows, beta, on_policy):
+    lengths, drifts = map(list, zip((20, 0.6), *rows, strict=True))
+    advantages = torch.randn(sum(lengths)) * (torch.rand(sum(lengths)) < 0.7)
+    problem = sequences(lengths, advantages, drifts, beta=beta, delta=0.3)
+    assert_accurate(with_options(problem, old_log_probs=None) if on_policy else problem)
+
+
+def test_on_policy_needs_no_old_log_probs_and_no_extra_pass(monkeypatch):
+    problem = with_options(sequences([30, 30], [1.0, -1.0], clip_low=0, clip_high=0, delta=0), old_log_probs=None)
+    with counted_products(monkeypatch, problem) as count:
+        answer = problem.fused()
+    assert count() == 3
+    assert not answer.outputs["clipped"].any()
+    assert_accurate(problem, answer)
+
+
 @pytest.mark.parametrize("beta", [0.0, 0.2])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_long_masked_sequence_leaves_no_trace(device, dtype, beta):
@@ -183,7 +204,8 @@ BAD_INPUTS = {
     r"^lengths must sum to the 5 rows": {"lengths": [2, 2]},
     r"^lengths must be finite and not negative": {"lengths": [6, -1]},
     r"^lengths must be int32": {"lengths": [2.5, 2.5]},
-    r"^advantages must have shape \[2\]": {"advantages": torch.ones(5)},
+    r"^advantages must have shape \[2\] or \[5\]": {"advantages": torch.ones(4)},
+    r"^advantages must be finite, got inf at token 3": {"advantages": [0, 0, 0, math.inf, 0]},
     r"^advantages must be a tensor or a list of numbers": {"advantages": [1.0, None]},
     r"^advantages must be finite, got nan at sequence 1": {"advantages": [1.0, math.nan]},
     r"^sequence_weight must be finite and not negative": {"sequence_weight": [1.0, -1.0]},

@@ -80,7 +80,11 @@ class GRPO(CrossEntropy):
 
     def formula(self, log_probs, entropy):
         options, objective = self.options, self.options["objective"]
-        lengths, old = options["lengths"], options["old_log_probs"].to(log_probs.dtype)
+        lengths, old = options["lengths"], options["old_log_probs"]
+        old = log_probs.detach() if old is None else old.to(log_probs.dtype)
+        advantages = options["advantages"]
+        if len(advantages) != len(lengths):
+            advantages = advantages.split(lengths)
         weights = options.get("sequence_weight", [1 / len(lengths)] * len(lengths))
         ratio, kl = (log_probs - old).exp(), torch.zeros_like(old)
         if options.get("ref_log_probs") is not None:
@@ -88,16 +92,18 @@ class GRPO(CrossEntropy):
             kl = ratio * (gap.exp() - gap - 1)
         total, masked, start = 0, [], 0
         clipped, counted = torch.zeros_like(old, dtype=torch.bool), torch.zeros_like(old)
-        for length, advantage, weight in zip(lengths, options["advantages"], weights, strict=True):
+        for length, advantage, weight in zip(lengths, advantages, weights, strict=True):
             part, start = slice(start, start + length), start + length
             if not length or not weight:
                 masked.append(False)
                 continue
             drift = (old[part] - log_probs[part]).mean()
-            masked.append(bool(advantage < 0 and objective.delta is not None and drift > objective.delta))
+            off_policy = objective.delta is not None and bool(drift > objective.delta)
+            dropped = torch.as_tensor(advantage < 0) & off_policy
+            masked.append(bool(dropped.any()))
             free = ratio[part] * advantage
             bounded = ratio[part].clamp(1 - objective.clip_low, 1 + objective.clip_high) * advantage
-            total += weight * ((not masked[-1]) * torch.minimum(free, bounded) - objective.beta * kl[part]).mean()
+            total += weight * (~dropped * torch.minimum(free, bounded) - objective.beta * kl[part]).mean()
             clipped[part], counted[part] = bounded < free, 1
         per_token = {"log_probs": log_probs * counted, "entropy": entropy * counted, "kl": kl * counted}
         return {"loss": -total, **per_token, "clipped": clipped, "masked": torch.tensor(masked, device=old.device)}

@@ -40,6 +40,13 @@ def check_ids(name: str, tensor: Tensor, shape: tuple[int | str, ...], device: t
         raise ValueError(f"{name} must be int32 or int64, got {tensor.dtype}")
 
 
+def per_token_constant(name: str, values: Tensor | None, hidden: Tensor, dtype: torch.dtype) -> Tensor | None:
+    if values is None:
+        return None
+    check_tensor(name, values, (hidden.shape[0],), hidden.device)
+    return values.detach().to(dtype)
+
+
 def check_values(name: str, values: np.ndarray, unit: str, *, negative: bool = True) -> None:
     """`values` has one entry for each `unit`."""
     good = np.isfinite(values) if negative else np.isfinite(values) & (values >= 0)

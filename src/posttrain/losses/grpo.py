@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posttrain.losses.checks import check_ids, check_tensor, check_values
+from posttrain.losses.checks import check_ids, check_tensor, check_values, per_token_constant
 from posttrain.losses.chunks import result_dtype
 from posttrain.losses.grpo_chunks import GRPOProblem, solve_grpo
 from posttrain.losses.head import Head
@@ -37,7 +37,7 @@ def fused_grpo(
     token_ids: Tensor,
     lengths: Sequence[int] | np.ndarray | Tensor,
     advantages: Sequence[float] | np.ndarray | Tensor,
-    old_log_probs: Tensor,
+    old_log_probs: Tensor | None = None,
     ref_log_probs: Tensor | None = None,
     objective: GRPOObjective = _DEFAULT_OBJECTIVE,
     *,
@@ -53,8 +53,9 @@ def fused_grpo(
 
     Args:
         lengths: S integers that sum to N, best on the host. 0 is allowed.
-        advantages: [S].
-        old_log_probs: [N], the sampler's, at the same temperature and over the same support.
+        advantages: [S], or [N] with one for each token. If S equals N, they are the sequences'.
+        old_log_probs: [N], the sampler's, at the same temperature and over the same support. None means
+            on-policy: r is exactly 1.
         ref_log_probs: [N], the reference model's, likewise. Needed if `objective.beta` is not 0.
         sequence_weight: [S], not negative. None means 1/S each. Sequences of weight zero are never read.
     """
@@ -69,17 +70,16 @@ def fused_grpo(
     advantages = _as_tensor("advantages", advantages, dtype)
     weights = torch.ones(count, dtype=dtype) / count if sequence_weight is None else sequence_weight
     weights = _as_tensor("sequence_weight", weights, dtype)
-    check_tensor("advantages", advantages, (count,), None)
+    if advantages.shape not in ((count,), (hidden.shape[0],)):
+        raise ValueError(f"advantages must have shape [{count}] or [{hidden.shape[0]}], got {list(advantages.shape)}")
     check_tensor("sequence_weight", weights, (count,), None)
-    check_tensor("old_log_probs", old_log_probs, (hidden.shape[0],), hidden.device)
-    if ref_log_probs is not None:
-        check_tensor("ref_log_probs", ref_log_probs, (hidden.shape[0],), hidden.device)
-        ref_log_probs = ref_log_probs.detach().to(dtype)
-    elif objective.beta:
+    old = per_token_constant("old_log_probs", old_log_probs, hidden, dtype)
+    ref = per_token_constant("ref_log_probs", ref_log_probs, hidden, dtype)
+    if ref is None and objective.beta:
         raise ValueError(f"ref_log_probs is needed, because objective.beta is {objective.beta}")
 
     delta = math.inf if objective.delta is None else objective.delta
-    tensors = lengths, advantages, weights, old_log_probs.detach().to(dtype), ref_log_probs
+    tensors = lengths, advantages, weights, old, ref
     settings = [float(each) for each in (objective.clip_low, objective.clip_high, objective.beta, delta)]
     return GRPOOutput(*_grpo_op(*inputs, *tensors, settings, needed_gradients(hidden, head))[:6])
 
@@ -96,18 +96,22 @@ def _grpo(inputs: TokenInputs, *rest: Any) -> tuple[Tensor, ...]:
     *per_sequence, old, ref, settings, needs_grad = rest
     lengths, advantages, weights = (each.cpu().numpy() for each in per_sequence)
     check_values("lengths", lengths, "sequence", negative=False)
-    if lengths.sum() != len(old):
-        raise ValueError(f"lengths must sum to the {len(old)} rows of hidden, got {lengths.sum()}")
+    if lengths.sum() != len(inputs.hidden):
+        raise ValueError(f"lengths must sum to the {len(inputs.hidden)} rows of hidden, got {lengths.sum()}")
     check_values("sequence_weight", weights, "sequence", negative=False)
     weights = np.where(lengths > 0, weights, 0)
-    advantages, counted = np.where(weights > 0, advantages, 0), (weights > 0).repeat(lengths)
-    check_values("advantages", advantages, "sequence")
+    counted = (weights > 0).repeat(lengths)
+    if len(advantages) == len(lengths):
+        check_values("advantages", np.where(weights > 0, advantages, 0), "sequence")
+        advantages = advantages.repeat(lengths)
+    advantages = np.where(counted, advantages, 0)
+    check_values("advantages", advantages, "token")
     for name, values in (("old_log_probs", old), ("ref_log_probs", ref)):
         if values is not None:
             check_values(name, np.where(counted, values.cpu().numpy(), 0), "token")
 
     clip_low, clip_high, beta, delta = settings
-    objective = GRPOObjective(clip_low, clip_high, beta, delta if delta < math.inf else None)
+    objective = GRPOObjective(clip_low, clip_high, beta, delta if delta < math.inf and old is not None else None)
     problem = GRPOProblem(lengths.astype(np.int64), advantages, weights, old, ref, objective)
     scorer = inputs.scorer(counted, needs_grad)
     loss, kl, clipped, masked = solve_grpo(problem, scorer)
@@ -121,5 +125,5 @@ def _shapes(*flat: Any) -> tuple[Tensor, ...]:
     return loss, log_probs, entropy, torch.empty_like(entropy), *flags, *gradients
 
 
-_ARGUMENTS = "Tensor lengths, Tensor advantages, Tensor sequence_weight, Tensor old, Tensor? ref, float[] objective"
+_ARGUMENTS = "Tensor lengths, Tensor advantages, Tensor sequence_weight, Tensor? old, Tensor? ref, float[] objective"
 _grpo_op = token_operator("fused_grpo", [_ARGUMENTS], 10, _grpo, _shapes)

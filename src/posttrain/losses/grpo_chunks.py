@@ -19,9 +19,9 @@ from posttrain.losses.token_chunks import TokenScorer
 @dataclass(frozen=True, eq=False)
 class GRPOProblem:
     lengths: np.ndarray  # [S]
-    advantages: np.ndarray  # [S], 0 where the weight is
+    advantages: np.ndarray  # [N], 0 where the weight is
     weights: np.ndarray  # [S], 0 where the length is
-    old_log_probs: Tensor  # [N]
+    old_log_probs: Tensor | None  # [N]; None on-policy
     ref_log_probs: Tensor | None  # [N]
     objective: GRPOObjective
 
@@ -29,13 +29,19 @@ class GRPOProblem:
         """The token numbers of the sequences where [S] booleans are true."""
         return sequences.repeat(self.lengths).nonzero()[0]
 
+    def sequences_with(self, tokens: np.ndarray) -> np.ndarray:
+        """[S] booleans: the sequences that hold a token where [N] booleans are true."""
+        return np.diff(np.searchsorted(tokens.nonzero()[0], self.lengths.cumsum()), prepend=0) > 0
+
 
 def solve_grpo(problem: GRPOProblem, scorer: TokenScorer) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Scores every sequence that has weight. Returns the loss, and `kl`, `clipped` and `masked`."""
     formula, objective = _Formula(problem, scorer.log_probs), problem.objective
     counted = problem.weights > 0
-    trained = counted & ((problem.advantages != 0) | (objective.beta != 0)) & scorer.trains
-    doubtful = (problem.advantages < 0) & (objective.delta is not None)
+    always_trained = problem.sequences_with(problem.advantages > 0) | (objective.beta != 0)
+    negative = problem.sequences_with(problem.advantages < 0)
+    trained = counted & (always_trained | negative) & scorer.trains
+    doubtful = negative & (objective.delta is not None)
     long = doubtful & trained & (problem.lengths > scorer.height)
 
     # These go first, so that after a wrong guess the sums can start again. Subtracting would leave rounding behind.
@@ -44,7 +50,7 @@ def solve_grpo(problem: GRPOProblem, scorer: TokenScorer) -> tuple[Tensor, Tenso
         formula.decide_masks(long)
         if (masked := formula.masked.cpu().numpy()).any():
             scorer.gradients.clear()
-            scorer.score(problem.tokens_of(long if objective.beta else long & ~masked), formula.weigh)
+            scorer.score(problem.tokens_of(long & (always_trained | ~masked)), formula.weigh)
 
     short = doubtful & ~long
 
@@ -86,8 +92,9 @@ class _Formula:
     def __init__(self, problem: GRPOProblem, log_probs: Tensor) -> None:
         lengths, device = problem.lengths, log_probs.device
         self._problem, self._log_probs, self._lengths = problem, log_probs, upload(lengths, device)
+        self._old = log_probs if problem.old_log_probs is None else problem.old_log_probs
         self._sequence = upload(np.arange(len(lengths)).repeat(lengths), device)
-        per_token = np.array([problem.advantages, problem.weights / np.maximum(lengths, 1)]).repeat(lengths, axis=1)
+        per_token = np.array([problem.advantages, (problem.weights / np.maximum(lengths, 1)).repeat(lengths)])
         self._advantage, self._weight = upload(per_token, device).to(log_probs.dtype).unbind()
         self.masked = torch.zeros(len(lengths), dtype=torch.bool, device=device)
 
@@ -95,14 +102,14 @@ class _Formula:
         """Right for those of `sequences` ([S] booleans) whose tokens are all scored."""
         if (delta := self._problem.objective.delta) is None or not sequences.any():
             return
-        drift = self._problem.old_log_probs - self._log_probs
+        drift = self._old - self._log_probs
         drift = torch.segment_reduce(drift, "sum", lengths=self._lengths, unsafe=True) / self._lengths
         self.masked = torch.where(upload(sequences, drift.device), drift > delta, self.masked)
 
     def weigh(self, tokens: Tensor) -> Tensor:
         """The loss's derivative by the negative log-probability."""
         problem, log_probs = self._problem, self._log_probs[tokens]
-        ratio = (log_probs - problem.old_log_probs[tokens]).exp()
+        ratio = (log_probs - self._old[tokens]).exp()
         gain, clipped = self._policy_term(ratio, self._advantage[tokens], self._sequence[tokens])
         pull = gain.masked_fill_(clipped, 0)
         if problem.objective.beta and problem.ref_log_probs is not None:
@@ -111,7 +118,7 @@ class _Formula:
 
     def results(self) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, `kl` and `clipped`."""
-        old, ref, beta = self._problem.old_log_probs, self._problem.ref_log_probs, self._problem.objective.beta
+        old, ref, beta = self._old, self._problem.ref_log_probs, self._problem.objective.beta
         ratio = (self._log_probs - old).exp()
         gain, clipped = self._policy_term(ratio, self._advantage, self._sequence)
         if ref is None:
@@ -128,4 +135,5 @@ class _Formula:
         objective = self._problem.objective
         free, bounded = advantage * ratio, advantage * ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
         # Filled rather than multiplied by zero, because a ratio may have overflowed.
-        return torch.minimum(free, bounded).masked_fill_(self.masked[sequence] | (advantage == 0), 0), bounded < free
+        dropped = (self.masked[sequence] & (advantage < 0)) | (advantage == 0)
+        return torch.minimum(free, bounded).masked_fill_(dropped, 0), bounded < free
