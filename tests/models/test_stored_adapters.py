@@ -1,11 +1,14 @@
 """Adapters that peft saved, as teachers and as students, against the models that they were saved from."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from posttrain.models.description import describe_student
 from posttrain.models.loading import load_model, read_untrained
+from posttrain.recipes import SFTConfig, sft
 from posttrain.teachers import TeacherConfig, TeacherPool
 from tests.saved_models import load_as_published, save_tiny
 from tests.teachers.support import STREAMED, assert_same_logits, make_samples, plain_logits
@@ -65,6 +68,21 @@ def test_an_adapter_is_the_model_that_it_was_saved_from(kind, tmp_path):
         base.resize_token_embeddings(rows, mean_resizing=False)
         saving = {"save_embedding_layers": True}
     assert_teaches_and_studies_as(tmp_path / "adapter", save_adapter(tmp_path / "adapter", base, saving, **options))
+
+
+@pytest.mark.parametrize("kind", ["experts", "added, saved whole", "wrapper", "wrapper with experts", "conv1d"])
+def test_lora_on_top_of_an_adapter_gives_one_adapter_for_their_base(kind, tmp_path):
+    architecture, _, rows, options = KINDS[kind]
+    base = load_as_published(save_tiny(tmp_path / "base", architecture))
+    base.resize_token_embeddings(rows, mean_resizing=False)
+    save_adapter(tmp_path / "first", deepcopy(base), **options)
+    data = [{"prompt": "Low tide", "completion": " at six"}]
+    saved = sft(SFTConfig(student=tmp_path / "first", data=data, out=tmp_path / "run", steps=1, lora_rank=3, lr=1e-2))
+    adapter, (sample,) = tmp_path / "run" / "adapter", make_samples([{}])
+    assert describe_student(adapter).weights.source == str(tmp_path / "base")
+    stacked = peft.PeftModel.from_pretrained(base, adapter)
+    expected = plain_logits(load_as_published(saved), sample)
+    torch.testing.assert_close(plain_logits(stacked, sample), expected, atol=1e-4, rtol=0)
 
 
 def test_an_adapter_of_a_wrappers_text_class(tmp_path):
