@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from posttrain.chat import TrainingSequence
+from posttrain.chat import TrainingSequence, check_answers
 from posttrain.chat.interface import check_text_prompt
-from posttrain.chat.quick import check_answers
 from posttrain.data import Sample
 from posttrain.recipes.sft_config import SFTConfig
 from posttrain.training.cells import (

@@ -8,8 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from posttrain.chat import DeepSeekFormat, Prose, add_special_tokens, chat_format
-from posttrain.chat.template_date import writes_date
+from posttrain.chat import DeepSeekFormat, Prose, add_special_tokens, chat_format, writes_date
 from posttrain.models.description import Description, describe_student
 from posttrain.models.vocabulary import share_vocabulary
 from posttrain.training.config import TrainingConfig
