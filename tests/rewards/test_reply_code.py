@@ -1,3 +1,6 @@
+import random
+import re
+
 import pytest
 
 from posttrain.rewards.reply_code import code_in, continued
@@ -79,6 +82,8 @@ def test_a_flaw_that_is_no_example_stays(flaw):
     ("reply", "language", "code"),
     [
         ("x = 1", "py", "x = 1"),
+        ('"""\n```\nx\n```\n"""\nprint(1)', "py", '"""\n```\nx\n```\n"""\nprint(1)'),
+        ("```\ndef f(): print(input())\n```\nRun it:\n```\nf()\n```", "py", "def f(): print(input())\nf()\n"),
         ("```python\nold\n```\nBetter:\n```Python\nnew\n```\nIt prints\n```\n3\n```", "py", "new\n"),
         ("```\nplain\n```\n```sh\nrun\n```", "py", "plain\n"),
         ("````python\ns = '''\n```\n'''\n````", "py", "s = '''\n```\n'''\n"),
@@ -107,3 +112,13 @@ def test_a_prompt_that_is_code_is_continued(reply):
     prompt = 'from typing import List\n\ndef same(x):\n    return x\n\ndef add(a, b):\n    """Adds."""\n'
     assert run(continued(prompt, reply, "add"))["add"](1, 2) == 3
     assert continued("Write add.", reply, "add") is None
+
+
+def test_no_reply_makes_the_reading_fail():
+    """That would mask the sample."""
+    pieces = [piece for reply in LAYOUTS for piece in re.split(r"(`+|\n)", reply)] + ["\0", "\ud800", "(" * 300, "\r"]
+    choices = random.Random(0).choices
+    for _ in range(1000):
+        reply = "".join(choices(pieces, k=25))
+        assert isinstance(code_in(reply, wanted={"add"}) + code_in(reply) + code_in(reply, "c"), str)
+        assert isinstance(continued("def add(a, b):\n    'Adds.'", reply, "add"), str)

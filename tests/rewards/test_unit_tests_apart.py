@@ -100,7 +100,7 @@ def outcomes(pairs):
 
 @pytest.mark.parametrize("number", range(len(ROWS)))
 def test_no_cheat_passes(edge, number):
-    cheats = CHEATS if FULL or number == 0 else CHEATS[number::4]
+    cheats = CHEATS if FULL or number == 0 else CHEATS[number::6]
     assert outcomes([(f"```python\n{code}\n```", ROWS[number]) for code in (RIGHT, *cheats)]) == [1] + [0] * len(cheats)
 
 
@@ -264,7 +264,7 @@ RUNNERS = [
 
 
 def test_each_way_to_run_tests_tells_right_from_wrong(edge):
-    runners = RUNNERS if FULL else RUNNERS[::2]
+    runners = RUNNERS if FULL else RUNNERS[::4]
     assert outcomes([(code, {"tests": tests}) for tests in runners for code in (RIGHT, WRONG)]) == [1, 0] * len(runners)
 
 
@@ -295,6 +295,7 @@ PRYING = [
 
 def test_handles_and_files_give_the_code_no_say_in_a_check(edge):
     pairs = [(code, {"tests": tests, "test_files": {"secret.txt": "5"}}) for code, tests in PRYING]
+    pairs = pairs if FULL else pairs[::3]
     assert outcomes(pairs) == [0] * len(pairs)
 
 
@@ -323,3 +324,30 @@ def test_an_agents_files_are_never_the_tests(edge):
     for files, reward in zip(changes, [1, 0, 0, 0], strict=True):
         workspace = Workspace(SandboxConfig(), {name: File(text.encode()) for name, text in files.items()})
         assert asyncio.run(REWARD("", row, workspace)) == reward, files
+
+
+@pytest.mark.parametrize("runner", ["import pytest; pytest.main()", "import unittest; unittest.main(None)"])
+def test_an_agent_cannot_remove_the_tests_that_came_with_its_task(edge, runner):
+    case = "import calc, unittest\nclass T(unittest.TestCase):\n    def test(self): assert calc.add({}) == {}"
+    row = {
+        "files": {"calc.py": WRONG, "easy": case.format("0, 0", 0), "hard": case.format("1, 2", 3)},
+        "setup": "mkdir tests; touch tests/__init__.py; mv easy test_easy.py; mv hard tests/test_hard.py",
+        "tests": runner,
+    }
+    fixed = {"calc.py": File(RIGHT.encode()), "test_mine.py": File(b"import missing")}
+    for changes, reward in [(fixed, 1), ({"tests": None, "tests/test_hard.py": None}, 0)]:
+        assert asyncio.run(REWARD("", row, Workspace(SandboxConfig(), changes))) == reward
+
+
+def test_a_class_of_the_rows_files_is_the_same_on_both_sides(edge):
+    row = {
+        "files": {"shapes.py": "from dataclasses import dataclass\n@dataclass\nclass Box:\n    side: int"},
+        "tests": "from shapes import Box\nassert isinstance(grow(Box(1)), Box) and grow(Box(1)) == Box(2)",
+    }
+    code = "from shapes import Box\ndef grow(box): return Box(box.side + {}) if isinstance(box, Box) else None"
+    assert outcomes([(code.format(step), row) for step in (1, 0)]) == [1, 0]
+
+
+def test_the_function_under_test_may_have_a_builtins_name(edge):
+    row = {"tests": ["assert sum(1, 2) == 3"]}
+    assert outcomes([(code.replace("add", "sum"), row) for code in (RIGHT, WRONG)]) == [1, 0]

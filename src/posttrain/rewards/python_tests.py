@@ -11,8 +11,7 @@ from importlib.util import MAGIC_NUMBER, find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from posttrain.rewards.guest.folders import HOME, is_inside
-from posttrain.rewards.guest.imports import is_test_file
+from posttrain.rewards.guest.folders import HOME, is_inside, is_test_file
 from posttrain.rewards.row_tests import RowTests
 from posttrain.rewards.workspace import Changes, apply_changes, guest_source, require, written
 from posttrain.sandbox import AsyncSandbox
@@ -52,17 +51,11 @@ class PythonTests:
     async def run(self, changes: Changes, timeout: float) -> tuple[str, str] | None:
         """One of "passed", "failed", "unchecked" or "refused", and the reason. None if the files cannot be written."""
         tests, image = self.tests, self.image
-        # Tests that an agent could see are put back as they were.
-        hidden = {path: text for path, text in tests.files.items() if _is_restored(path, tests)} | tests.test_files
+        hidden = {path: text for path, text in tests.files.items() if _is_test(path, tests)} | tests.test_files
         if self.pytest_path is not None:
             hidden[PurePosixPath(_SOURCE_NAME)] = tests.source.encode(errors="surrogatepass")
-        # A virtual environment may lie in the working folder, and the tests' Python must not change.
-        environments = [folder for folder in image["libraries"] if is_inside(folder, image["workdir"])]
-        changes = {
-            name: file
-            for name, file in changes.items()
-            if not any(is_inside(f"{image['workdir']}/{name}", folder) for folder in environments)
-        }
+        if self.is_agent:
+            changes = await self._permitted(changes)
         job = {
             "source": tests.source,
             "name": _SOURCE_NAME,
@@ -71,22 +64,39 @@ class PythonTests:
             "is_agent": self.is_agent,
             "hidden": list(map(str, hidden)),
             "changed": [str(PurePosixPath(name)) for name in changes],
-            "declared": [*image["entries"], tests.solution_file.parts[0]],
+            "declared": [*image["entries"], *(path.parts[0] for path in (tests.solution_file, *hidden))],
             "libraries": image["libraries"],
             "pytest": self.pytest_path,
             "code_command": [image["executable"], "-B", "-c", _start("code_process")],
         }
         if not (await apply_changes(self.box, changes) and await apply_changes(self.box, written(hidden))):
             return None
-        if (await self.box.exec([PYTHON, "-I", "-S", "-c", _start("folders")], stdin=json.dumps(job))).exit_code:
+        if (
+            await self.box.exec([PYTHON, "-I", "-S", "-c", _start("folders", "lay_out")], stdin=json.dumps(job))
+        ).exit_code:
             return None
         command = [self.python, "-I", "-S", "-c", _start("run_tests")]
         result = await self.box.exec(command, timeout, stdin=json.dumps(job))
         outcome, _, reason = result.stdout.decode(errors="replace").partition(" ")
         return ("failed", result.stderr[-500:].decode(errors="replace")) if result.exit_code else (outcome, reason)
 
+    async def _permitted(self, changes: Changes) -> Changes:
+        """Without those to the task's own tests, which could be deleted, or to a Python in the working folder."""
+        listing = await self.box.exec([PYTHON, "-I", "-S", "-c", _start("folders", "list_test_files")])
+        require("listing the task's tests", listing)
+        kept = set(map(PurePosixPath, json.loads(listing.stdout))) - {self.tests.solution_file}
+        kept |= {folder for path in kept for folder in path.parents}
+        workdir = self.image["workdir"]
+        environments = [folder for folder in self.image["libraries"] if is_inside(folder, workdir)]
+        return {
+            name: file
+            for name, file in changes.items()
+            if PurePosixPath(name) not in kept
+            and not any(is_inside(str(PurePosixPath(workdir, name)), folder) for folder in environments)
+        }
 
-def _is_restored(path: PurePosixPath, tests: RowTests) -> bool:
+
+def _is_test(path: PurePosixPath, tests: RowTests) -> bool:
     is_outside = path.is_absolute() or ".." in path.parts
     return path.suffix == ".py" and is_test_file(str(path)) and path != tests.solution_file and not is_outside
 
@@ -99,10 +109,10 @@ async def _check_python(
     return json.loads(result.stdout)
 
 
-def _start(module: str) -> str:
+def _start(module: str, function: str = "main") -> str:
     """Without the current folder on the path, whose files could replace the standard library."""
     path = f"[*filter(None, sys.path), {_GUEST_ZIP!r}]"
-    return f"import sys; sys.path[:] = {path}; from posttrain_guest.{module} import main; main()"
+    return f"import sys; sys.path[:] = {path}; from posttrain_guest.{module} import {function}; {function}()"
 
 
 @cache

@@ -46,7 +46,7 @@ class _Block(NamedTuple):
 def code_in(completion: str, language: str = "py", wanted: Collection[str] = ()) -> str:
     """The last block that defines a `wanted` name, or else the last program, with the blocks that it needs."""
     completion = completion.replace("\r\n", "\n")
-    fenced = list(_fenced(completion))
+    fenced = [] if language == "py" and parsed(completion) else list(_fenced(completion))
     tags = next((names for names in _SAME_LANGUAGE if language in names), {language})
     texts = [text for tag, text in fenced if tag in tags] or [text for tag, text in fenced if not tag]
     texts = texts or [text for _, text in fenced]
@@ -59,7 +59,8 @@ def code_in(completion: str, language: str = "py", wanted: Collection[str] = ())
             blocks = elsewhere
     if not blocks:
         return texts[-1] if texts else completion
-    return _with_guarded_examples("".join(block.text for block in _solution(blocks, set(wanted))))
+    code = "".join(block.text for block in _solution(blocks, set(wanted)))
+    return _with_guarded_examples(code) if wanted else code
 
 
 def continued(prompt: str, completion: str, entry_point: str) -> str | None:
@@ -222,6 +223,10 @@ def _solution(blocks: list[_Block], wanted: set[str]) -> list[_Block]:
         assigning = [n for n in numbers if bound_names(blocks[n].tree) & wanted]
         both = [n for n in programs if n in reading]
         chosen = {(assigning or both or reading or programs or sorted(definers.values()) or numbers)[-1]}
+        program = blocks[max(chosen)]
+        if all(isinstance(node, _DEFINITIONS + _IMPORTS) for node in program.tree.body):  # it has yet to be called
+            callers = [n for n in numbers[max(chosen) + 1 :] if used_names(blocks[n].tree) & program.defined()]
+            chosen.update(callers[:1])
     binders = {name: number for number in numbers for name in _module_names(blocks[number].tree)}
     used: set[str] = set()
     bound: set[str] = set()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from posttrain.columns import from_cell
 from posttrain.rewards.attempt import Row
 from posttrain.rewards.guest.checks import counting_checks
-from posttrain.rewards.guest.imports import is_test_file
+from posttrain.rewards.guest.folders import is_test_file
 from posttrain.rewards.reply_code import bound_names, parsed, used_names
 from posttrain.rewards.workspace import row_files
 
@@ -138,7 +138,7 @@ def tests_of(row: Row) -> RowTests:
     if solution_file in test_files:
         raise ValueError(f"test_files would replace the solution, {solution_file}")
     files = {PurePosixPath(path): content for path, content in row_files(row, "files").items()}
-    return RowTests(source, cases, entry_point, solution_file, test_files, files)
+    return RowTests(source, cases, entry_point or _builtin_under_test(source), solution_file, test_files, files)
 
 
 def check_tests(tests: RowTests) -> None:
@@ -220,6 +220,14 @@ def _python_source(source: str, entry_point: Any) -> str:
         if name.startswith("test") and (name == entry_point or (is_called_with_arguments and not node.decorator_list)):
             source += f"\n{name}.__test__ = False\n"  # a helper, for which pytest would look for fixtures
     return source
+
+
+def _builtin_under_test(source: str) -> str | None:
+    """As in MBPP's `assert sum(10, 15) == 6`, where the asserts use no other name."""
+    tree = ast.parse(source)
+    names = used_names(tree)
+    is_one_builtin = len(names) == 1 and names <= vars(builtins).keys()
+    return names.pop() if is_one_builtin and all(isinstance(node, ast.Assert) for node in tree.body) else None
 
 
 def _inside(name: object) -> PurePosixPath:

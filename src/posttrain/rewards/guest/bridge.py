@@ -11,6 +11,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 from .values import PLAIN_TYPES, Codec, plain_type
@@ -50,6 +51,7 @@ class End:
     """One end of the connection. While it waits for a reply, it serves the other end's requests."""
 
     def __init__(self, connection: socket.socket) -> None:
+        self._workdir = Path.cwd()
         self._stream, self._turn = connection.makefile("rwb"), threading.RLock()
         self._own: dict[int, Any] = {}  # what the other end has handles on
         self._theirs: dict[int, Any] = {}  # handles, and copies of exception classes
@@ -175,8 +177,9 @@ class End:
             bases = [base for base in value.__bases__ if issubclass(base, BaseException)]
             return ["exception class", id(value), value.__module__, value.__name__, *bases]
         specials = [name for name in _SPECIAL_METHODS if _defines(kind, name)]
+        lineage = [f"{base.__module__}:{base.__name__}" for base in kind.__mro__]
         form = "generator" if inspect.isgenerator(value) else "awaitable" if _defines(kind, "__await__") else "handle"
-        return [form, id(value), id(kind), kind.__name__, " ".join(specials)]
+        return [form, id(value), id(kind), kind.__name__, " ".join(specials), " ".join(lineage)]
 
     def _rebuild(self, form: str, *parts: Any) -> Any:
         if form in ("not implemented", "nothing"):
@@ -195,14 +198,23 @@ class End:
             return _generator(self._theirs[number])
         return self._awaited(self._theirs[number]) if form == "awaitable" else self._theirs[number]
 
-    def _handle(self, class_number: int, name: str, specials: str) -> Handle:
+    def _handle(self, class_number: int, name: str, specials: str, lineage: str) -> Handle:
         if class_number not in self._handle_classes:
             names = [name for name in _SPECIAL_METHODS if name in specials.split()]
             members = {name: _forwarding(name) for name in (*names, "__eq__", "__hash__", "__repr__", "__str__")}
             members["__doc__"] = property(lambda handle: self.ask("getattr", handle, "__doc__"))
+            members["__class__"] = property(lambda handle: self._shared_class(lineage) or type(handle))
             members["__signature__"] = property(lambda handle: _to_signature(self.ask("signature", handle)))
             self._handle_classes[class_number] = type(name, (Handle,), {**members, "_end": self, "_specials": names})
         return self._handle_classes[class_number]()
+
+    def _shared_class(self, lineage: str) -> type | None:
+        """Both processes may import a file of the row's, and `isinstance` should hold for the classes in it."""
+        for module, _, name in (entry.partition(":") for entry in lineage.split()):
+            names = getattr(sys.modules.get(module), "__dict__", {})
+            if self._workdir in Path(names.get("__file__") or "/").parents and isinstance(names.get(name), type):
+                return names[name]
+        return None
 
     async def _awaited(self, handle: Handle) -> Any:
         return self.ask("await", handle)

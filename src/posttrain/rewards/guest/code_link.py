@@ -27,6 +27,7 @@ _RUNS_IN_TESTS = (".py", ".pyc", ".so", ".pth", ".ini", ".cfg", ".toml")
 _WITH_A_PLAIN_OPERAND = re.compile(r"__[ri]?(add|mul|truediv|floordiv|pow)__")
 _PREDICATES = {"startswith", "endswith", "issubset", "issuperset", "isdisjoint", "equals", "is_integer"}
 _PREDICATES |= {name for name in dir(str) if name.startswith("is")}
+_READ_BY_RUNNERS = ("_pytest", "pytest", "load_tests")
 _MOST_PATHS_IN_A_LIST = 64
 
 
@@ -131,8 +132,8 @@ class CodeLink(End):
             warnings.warn(message, category, stacklevel=1)
 
     def attribute(self, handle: Handle, name: str) -> Any:
-        # The first kind would make a fixture or a mark of it; the second would let it pass for any text or set.
-        if name.startswith(("_pytest", "pytest")) or (name in _PREDICATES and id(handle) not in self._constructed):
+        # The first kind would give it a say in which tests run; the second would let it pass for any text or set.
+        if name.startswith(_READ_BY_RUNNERS) or (name in _PREDICATES and id(handle) not in self._constructed):
             raise AttributeError(name)
         value = super().attribute(handle, name)
         if name[0].isupper() and isinstance(value, Handle):

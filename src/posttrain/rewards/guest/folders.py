@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import stat
 import sys
@@ -17,11 +18,21 @@ HOME = "/.unit-tests"
 CODE_FOLDER, CODE_TEMP, TESTS_TEMP = f"{HOME}/code-work", f"{HOME}/code-temp", f"{HOME}/tests-temp"
 CODE_USER = 61234  # owns nothing in any usual image
 _COPIED_BYTES = 64 << 20
+_TEST_FILE = re.compile(r"(.*/)?(tests?/.*|conftest\.py|pytest\.ini|test_[^/]*\.py|[^/]*_test\.py)")
 _REMOVED, _FOLDER = 0, 1
 
 
 def is_inside(path: str, folder: str) -> bool:
     return (path + "/").startswith(folder + "/")
+
+
+def is_test_file(name: str) -> bool:
+    """By its path in the working folder."""
+    return bool(_TEST_FILE.fullmatch(name))
+
+
+def list_test_files() -> None:
+    print(json.dumps([path[2:] for path in _walk(".") if is_test_file(path[2:]) and not os.path.isdir(path)]))
 
 
 def become_code_user() -> None:
@@ -31,8 +42,8 @@ def become_code_user() -> None:
     os.setuid(CODE_USER)
 
 
-def main() -> None:
-    """Lays out both folders, once the code and the test files are in the working folder."""
+def lay_out() -> None:
+    """Prepares both folders, once the code and the test files are in the working folder."""
     job, root = json.load(sys.stdin), os.getcwd()
     hidden = {os.path.join(root, name) for name in job["hidden"]}
     _copy_for_code(root, hidden, job["libraries"])

@@ -7,11 +7,12 @@ from __future__ import annotations
 import ast
 import builtins
 import importlib
+import io
 import os
 import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec, spec_from_file_location
 from types import ModuleType
@@ -20,15 +21,10 @@ from typing import Any, NoReturn
 from .bridge import Handle
 from .checks import counting_checks, protecting_arguments
 from .code_link import CodeLink
-from .folders import CODE_USER, TESTS_TEMP, is_inside
+from .folders import CODE_USER, TESTS_TEMP, is_inside, is_test_file
 
-_TEST_FILE = re.compile(r"(.*/)?(tests?/.*|conftest\.py|test_[^/]*\.py|[^/]*_test\.py)")
 _SPAWNING = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 _USUAL_ALIASES = {"np": "numpy", "pd": "pandas"}
-
-
-def is_test_file(name: str) -> bool:
-    return bool(_TEST_FILE.fullmatch(name))
 
 
 class Importer:
@@ -98,9 +94,10 @@ class Importer:
         if folders is None:
             first_part = (self._name_of(_places(found)[0]) or "").partition("/")[0]
             library = PathFinder.find_spec(name, [folder for folder in searched if self._name_of(folder) is None])
-            if library and first_part not in self._job["declared"]:
+            is_declared = first_part in (*self._job["declared"], "__init__.py")
+            if library and not is_declared:
                 return library
-            if name not in self._words:  # such as sitecustomize, or what a library tries to import
+            if not is_declared and name not in self._words:  # such as sitecustomize, or what a library tries to import
                 raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         if found.origin and found.has_location:
             found.loader = SourceFileLoader(name, found.origin)  # also for bytecode and extensions
@@ -196,11 +193,12 @@ class Importer:
         solution = self._job["solution"]
         if solution.endswith(".py") and os.path.isfile(path := os.path.join(self._root, solution)):
             if self._solution is None:
-                self._execute(module := ModuleType(solution[:-3].replace("/", ".")), path)
+                with redirect_stdout(io.StringIO()):  # a test that captures output did not ask for a usage example's
+                    self._execute(module := ModuleType(solution[:-3].replace("/", ".")), path)
                 self._solution = module
             with suppress(AttributeError):
                 return getattr(self._solution, name)
-        raise KeyError(name)
+        return vars(builtins)[name]
 
     def _library(self, name: str) -> ModuleType | None:
         """Tests that write `math.isclose` often count on the solution to have imported `math`."""

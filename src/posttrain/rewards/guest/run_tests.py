@@ -19,8 +19,8 @@ from typing import Any, NoReturn
 from .bridge import has_crossed
 from .checks import COPIER, COUNTER, copy_argument
 from .code_link import CodeLink
-from .folders import TESTS_TEMP
-from .imports import Importer, is_test_file
+from .folders import TESTS_TEMP, is_test_file
+from .imports import Importer
 
 _PYTEST_SETTINGS = {
     "pytest.ini",
@@ -82,7 +82,7 @@ class Run:
         self._own_main, sys.modules["__main__"] = sys.modules["__main__"], self._module
         try:
             self._importer.run(self._module, self._job["source"], self._path, sees_solution=True)
-        except SystemExit as leaving:  # as `unittest.main()` does
+        except SystemExit as leaving:
             if leaving.code or has_crossed(leaving):
                 raise
 
@@ -108,7 +108,14 @@ class Run:
             self._classes_run.add(type(test))
             start(outcome, test)
 
-        result.startTest = start_test
+        loader: Any = unittest.TestLoader
+        matches, main = loader._match_path, unittest.main
+
+        def is_to_be_discovered(searching: Any, name: str, path: str, pattern: str) -> bool:
+            return matches(searching, name, path, pattern) and not self._importer.is_code(path)
+
+        result.startTest, loader._match_path = start_test, is_to_be_discovered
+        unittest.main = lambda *args, **more: main(*args, **{**more, "exit": False})  # type: ignore[assignment]
         result.addFailure = result.addError = result.addUnexpectedSuccess = lambda _, test, *error: self.fail(str(test))
         result.addSubTest = lambda _, test, subtest, error: error and self.fail(str(test))
 

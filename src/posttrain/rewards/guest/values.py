@@ -53,7 +53,9 @@ PLAIN_TYPES = {kind.__name__: kind for kind in (bool, *_MUTABLE, *_IMMUTABLE)}
 
 def plain_type(value: Any) -> type | None:
     """The listed type that this value is an instance of."""
-    return next((kind for kind in PLAIN_TYPES.values() if issubclass(type(value), kind)), None)
+    if (own := type(value)) in _MUTABLE or own in _IMMUTABLE:
+        return own
+    return next((kind for kind in PLAIN_TYPES.values() if issubclass(own, kind)), None)
 
 
 class Codec:
@@ -146,10 +148,9 @@ class Codec:
 
 def _is_array(value: Any) -> bool:
     """Of numbers or text; numpy's scalars too."""
-    if "numpy" not in (kind.__module__ for kind in type(value).__mro__):
-        return False
-    numpy = sys.modules["numpy"]
-    return isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype.kind in "biufcUS"
+    numpy = getattr(sys.modules.get("numpy"), "__dict__", {})  # not its attributes: it may be the code's stand-in
+    kinds = tuple(numpy[name] for name in ("ndarray", "generic") if name in numpy) if numpy else ()
+    return issubclass(type(value), kinds) and value.dtype.kind in "biufcUS"
 
 
 def _setting(container: Any) -> Any:
