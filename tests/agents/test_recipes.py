@@ -5,7 +5,7 @@ import os
 import pytest
 
 from posttrain import rollout, sandbox
-from posttrain.recipes import DistillConfig, GRPOConfig, distill, grpo
+from posttrain.recipes import DistillConfig, GRPOConfig, distill, estimate_memory, grpo
 from tests.agents.scripts import bash
 from tests.ranks import PROCESSES
 from tests.recipes.conftest import seen  # noqa: F401
@@ -80,6 +80,7 @@ def test_grpo_trains_agents_on_their_tests_and_survives_a_kill(settings, tmp_pat
     grpo(killed)
     assert column(killed, "reward") == [0.5]  # a command that ran twice would fail the tests
     assert_same_run(whole, killed)
+    assert not sandbox.list_sandboxes(ended=True)  # the last checkpoint covers every episode
 
 
 def test_a_lost_sandbox_masks_its_sample(settings, tmp_path, monkeypatch, capsys):
@@ -104,3 +105,11 @@ def test_distillation_scores_only_what_the_agent_said(settings, tmp_path, monkey
         assert column(run, "tokens") == [sum(sample.trained_tokens for sample in seen[-1])]
         assert (column(run, "loss")[0] < 1e-6) == (name == "same")
     assert any("<tool_result>SECRET" in texts(sample)[1] for sample in seen[0])
+
+
+@pytest.mark.parametrize("agent_turns", [0, 3])
+def test_a_misspelt_image_fails_a_dry_run(settings, tmp_path, agent_turns):
+    settings = settings | {"out": tmp_path, "rewards": ["unit_tests"], "agent_turns": agent_turns}
+    for change in ({"sandbox_image": "pyhton"}, {"prompts": [ROWS[0] | {"image": "pyhton"}]}):
+        with pytest.raises(ValueError, match="no image 'pyhton'"):
+            estimate_memory(GRPOConfig(**settings | change))
