@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup test lint demo bench gpu-check
+.PHONY: setup test lint demo bench gpu-check rehearse
 
 setup: $(VENV)/.dev
 
@@ -33,4 +33,7 @@ bench: $(VENV)/.peers
 
 # Uses the packages that are already installed, and no network.
 gpu-check:
-	PYTHONPATH=src:kernels$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks --gpu-check --out $(or $(OUT),results)
+	$(PYTHON) -m benchmarks --gpu-check --out $(or $(OUT),results)
+
+rehearse: setup
+	$(BIN)/python -m benchmarks --gpu-check --rehearse --out results/rehearsal

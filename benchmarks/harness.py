@@ -6,10 +6,12 @@ import ctypes
 import gc
 import importlib.metadata
 import json
+import os
 import platform
 import re
 import statistics
 import time
+import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,17 +19,21 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks import measurements
 from posttrain.losses import release_workspace
 
 MIB = 1 << 20
 _PACKAGES = ["torch", "triton", "transformers", "trl", "liger-kernel", "torchao", "datasets"]
 
 
-def parser(description):
+def parser(description, toy=False):
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     options.add_argument("--quick", action="store_true", help="only the headline cases")
     options.add_argument("--json", type=Path, help="also write the results here")
+    options.add_argument("--jsonl", type=Path, help="also append each row of a table to this file")
+    if toy:
+        options.add_argument("--toy", action="store_true", help="at a size that Triton's interpreter can run")
     return options
 
 
@@ -51,6 +57,8 @@ def race(contenders, device, score=None, seconds=6.0, rounds=7):
     A first, untimed call warms each one up. `score` sees its result. The second gives the peak memory as well as a
     time. A contender stops after `rounds` calls or `seconds` in all; if one call takes longer, that call counts.
     """
+    if os.environ.get("TRITON_INTERPRET") == "1":  # a rehearsal, whose times mean nothing
+        seconds = 0
     results, runners = {name: Measurement() for name in contenders}, {}
     for name, prepare in contenders.items():
         try:
@@ -69,12 +77,27 @@ def race(contenders, device, score=None, seconds=6.0, rounds=7):
         except ImportError:
             results[name].failure = "absent"
         except Exception as error:
-            results[name].failure = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:80]}"
+            traceback.print_exc()
+            results[name].failure = f"{type(error).__name__}: {error}".splitlines()[0][:100]
     for _ in range(rounds - 1):
         for name, run in runners.items():
             if sum(results[name].times) < seconds:
                 results[name].times.append(timed(run, device)[1])
     return results
+
+
+def in_cuda_graph(function, *arguments):
+    """As decoding runs it: without the host's share, which would hide a kernel of some tens of microseconds."""
+    function(*arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = function(*arguments)
+
+    def replay():
+        graph.replay()
+        return out
+
+    replay.inputs = function, arguments  # a graph does not keep its tensors alive
+    return replay
 
 
 def timed(run, device):
@@ -119,20 +142,27 @@ class Report:
         for package in _PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 versions[package] = importlib.metadata.version(package)
-        self._path, self._console = options.json, Console(width=160)
-        self._content = {"device": name, "threads": torch.get_num_threads(), "versions": versions, "tables": {}}
+        self._path, self._lines, self._console = options.json, options.jsonl, Console(width=160)
+        machine = {"device": name, "threads": torch.get_num_threads(), "versions": versions}
+        self._content = machine | {"tables": {}}
+        if self._lines:
+            self._lines.parent.mkdir(parents=True, exist_ok=True)
+            measurements.append(self._lines, machine)
         self._console.print(f"{name}, {torch.get_num_threads()} threads, {versions}")
 
     def table(self, title, rows):
-        columns = list(dict.fromkeys(key for row in rows for key, value in row.items() if value is not None))
+        columns = measurements.columns(rows)
         table = Table(*columns, title=title, box=None, title_justify="left", min_width=len(title))
         for row in rows:
-            table.add_row(*(_cell(row.get(column)) for column in columns))
+            table.add_row(*(measurements.cell(row.get(column)) for column in columns))
+            self._keep(title, row)
         self._console.print(table, "")
-        self._content["tables"][title] = rows
-        if self._path:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.write_text(json.dumps(self._content, indent=1))
+
+    def row(self, title, row):
+        """One more row of a table whose rows take long."""
+        cells = [f"{column} {measurements.cell(row[column])}" for column in measurements.columns([row])]
+        print(f"{title}: {', '.join(cells)}")
+        self._keep(title, row)
 
     def race(self, title, results, baseline="posttrain", **columns):
         """A table of `race` results, with times as multiples of the baseline's. `columns` maps names to extra cells."""
@@ -152,8 +182,10 @@ class Report:
             ],
         )
 
-
-def _cell(value):
-    if isinstance(value, float):
-        return f"{value:.3g}" if abs(value) < 1000 else f"{value:.0f}"
-    return "" if value is None else str(value)
+    def _keep(self, title, row):
+        self._content["tables"].setdefault(title, []).append(row)
+        if self._lines:
+            measurements.append_row(self._lines, title, row)
+        if self._path:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps(self._content, indent=1))

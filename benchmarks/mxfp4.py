@@ -16,11 +16,13 @@ from tests.losses.oracle import relative_error
 # In each list the first two are the headline.
 # rows, columns, dim, dtype
 ROUNDING = {
+    "toy": [(32, 64, -1, torch.bfloat16)],
     "cpu": [(4096, 4096, -1, torch.float32), (4096, 4096, -1, torch.bfloat16), (2880, 2880, 0, torch.float32)],
     "cuda": [(32768, 16384, -1, torch.bfloat16), (32768, 16384, -1, torch.float32), (92160, 5760, 0, torch.bfloat16)],
 }
 # experts, outputs, inputs, tokens an expert: the first projection of Granite, Qwen3-30B, gpt-oss-20b and V4-Flash
 EXPERTS = {
+    "toy": [(2, 32, 64, 2)],
     "cpu": [(32, 1024, 1024, 1), (32, 1024, 1024, 8), (32, 1024, 1024, 128)],
     "cuda": [
         (128, 1536, 2048, 8),
@@ -32,7 +34,7 @@ EXPERTS = {
     ],
 }
 # tokens, outputs, inputs
-FP8 = {"cpu": [(512, 1024, 1024)], "cuda": [(16384, 4096, 4096)]}
+FP8 = {"toy": [(16, 128, 128)], "cpu": [(512, 1024, 1024)], "cuda": [(16384, 4096, 4096)]}
 SECONDS = 1.0
 
 
@@ -88,14 +90,6 @@ def race_rounding(report, device, rows, columns, dim, dtype):
         report.race(f"{ours.__name__} {rows} x {columns} {dtype} along dim {dim}", results, **cells)
 
 
-def in_cuda_graph(function, *arguments):
-    """As decoding runs it: without the host's share, which would hide a kernel of some tens of microseconds."""
-    function(*arguments)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = function(*arguments)
-    return lambda: (graph.replay(), out)[1]
-
-
 def grouped_mm(inputs, weight, offsets):
     return F.grouped_mm(inputs, weight.mT, offs=offsets)
 
@@ -105,7 +99,7 @@ def other_tilings(*problem):
 
     def prepare(tiling):
         with patch.object(mxfp4_matmul, "_choose_tiling", lambda *_: tiling):
-            return in_cuda_graph(packed_grouped_linear, *problem)
+            return harness.in_cuda_graph(packed_grouped_linear, *problem)
 
     inputs, experts, _ = problem
     tokens = mxfp4_matmul._choose_tiling(len(inputs), *experts.shape[:2], inputs.dtype, inputs.device).tokens
@@ -120,7 +114,7 @@ def race_experts(report, device, experts, height, width, tokens, tune=False):
     inputs = torch.randn(experts * tokens, width, dtype=torch.bfloat16, device=device)
     offsets = torch.arange(1, experts + 1, dtype=torch.int32, device=device) * tokens
     exact = inputs[-tokens:].double() @ dense[-1].double().T
-    wrap = in_cuda_graph if device.type == "cuda" else partial
+    wrap = harness.in_cuda_graph if device.type == "cuda" else partial
     contenders = {
         "posttrain": partial(wrap, packed_grouped_linear, inputs, weight, offsets),
         "grouped_mm, bf16": partial(wrap, grouped_mm, inputs, dense, offsets),
@@ -152,8 +146,8 @@ def race_fp8(report, device, tokens, height, width):
 
 
 def main():
-    parser = harness.parser(__doc__)
-    parser.add_argument("--only", choices=["rounding", "experts", "fp8"])
+    parser = harness.parser(__doc__, toy=True)
+    parser.add_argument("--only", nargs="+", choices=["rounding", "experts", "fp8"])
     parser.add_argument("--tune", action="store_true", help="on CUDA, also time other tilings of the packed product")
     options = parser.parse_args()
     device, report = options.device, harness.Report(options)
@@ -162,8 +156,8 @@ def main():
         "experts": (partial(race_experts, tune=options.tune), EXPERTS),
         "fp8": (race_fp8, FP8),
     }
-    for race, cases in [parts[options.only]] if options.only else parts.values():
-        for case in cases[device.type][: 2 if options.quick else None]:
+    for race, cases in (parts[name] for name in options.only or parts):
+        for case in cases["toy" if options.toy else device.type][: 2 if options.quick else None]:
             torch.manual_seed(0)
             race(report, device, *case)
 
