@@ -365,3 +365,14 @@ def test_an_idle_engine_holds_no_copy_of_the_weights(tmp_path, monkeypatch):
             assert made and not any(each() for each in made)
         finally:
             gc.enable()
+
+
+def test_a_log_takes_later_weights_of_its_model_but_no_other_model(model, tmp_path):
+    with RolloutClient(LocalEngine(model), tmp_path) as client:
+        client.generate([Request("a", prompt(3), 2)])
+    fused_step(model)
+    with RolloutClient(LocalEngine(model, policy_version=1), tmp_path) as client:
+        client.generate([Request("b", prompt(3), 2)])
+    other = LocalEngine(tiny_model("llama"), policy_version=1)
+    with RolloutClient(other, tmp_path) as client, pytest.raises(ValueError, match="another model"):
+        client.generate([Request("c", prompt(3), 2)])

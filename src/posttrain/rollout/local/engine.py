@@ -18,6 +18,7 @@ from posttrain.models.decoding.model import Borrowed, Decoder, Span
 from posttrain.models.decoding.probe import choose_decoder
 from posttrain.models.routing import Recorder
 from posttrain.rollout.engine import Tokens
+from posttrain.rollout.identity import ModelIdentity
 from posttrain.rollout.local import snapshots
 from posttrain.rollout.local.sampler import Drawn, Sampler, support_bound
 from posttrain.rollout.local.scheduler import Limits, Row, Scheduler
@@ -117,6 +118,9 @@ class LocalEngine:
     def pending(self) -> int:
         """The number of requests that are queued or running."""
         return len(self._scheduler)
+
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity.of(self.model, self.policy_version)
 
     def check(self, request: Request) -> None:
         name, prompt = f"request {request.id!r}", request.prompt_ids
