@@ -78,5 +78,5 @@ def known_weights(weights: Mapping[str, Any], kind: str, known: Collection[str])
 
 
 def _spelling(name: str, known: Collection[str]) -> str:
-    alike = [each for each in known if each.casefold() == name.strip().casefold()]
+    alike = [spelling for spelling in known if spelling.casefold() == name.strip().casefold()]
     return alike[0] if name not in known and len(alike) == 1 else name

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from posttrain.chat import CONTROLS, chat_format
 from posttrain.rewards import Attempt, Judge, JudgeConfig, Scorer, judging_task, verdict_line
-from posttrain.rewards.judging import parse_verdict
+from posttrain.rewards.judge.prompt import parse_verdict
 from posttrain.rollout import Preempted, RolloutClient
 from tests.hub import INSTRUCT, download
 from tests.rewards.scripted import ScriptedEngine, byte_tokenizer, chat

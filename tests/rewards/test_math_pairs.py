@@ -57,7 +57,22 @@ def test_every_right_answer_serves_as_a_gold_answer():
         ("#### 72 ways to count\nOne is by hand.", 0),
         ("It is 72", 0),
         ("Answer:", 0),
+        ("\\boxed{72}\n\nLet me verify this answer: 72 - 24 = 48.", 1),
+        ("\\boxed{71} Wait. So the correct answer is: 72", 1),
+        ("\\boxed{72}\n\n**Answer:** In 2 months she sold 72 clips.", 1),
+        ("\\boxed{72}, which I put in \\boxed{} as asked.", 1),
+        ("Wrong answer: 72", 0),
+        ("$\\boxed{71}$ or $\\boxed{72}$", 0),
+        ("\\boxed{70}, \\boxed{71}, \\text{ or } \\boxed{72}", 0),
+        ("\\boxed{72}, or \\boxed{72}", 1),
+        ("\\boxed{48 + 24} = \\boxed{72}", 1),
     ],
 )
 def test_marks_of_a_final_answer(completion, reward):
     assert math(completion, 72) == reward
+
+
+@pytest.mark.parametrize("gold", ["1,-200", r"The roots are $\boxed{1}$ and $\boxed{-200}$."])
+def test_boxes_side_by_side_are_one_list(gold):
+    replies = [r"\(x = \boxed{-200}\) or \(x = \boxed{1}\)", r"\boxed{1, -200}", r"\boxed{-200}"]
+    assert [math(reply, gold) for reply in replies] == [1, 1, 0]

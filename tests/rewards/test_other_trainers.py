@@ -67,6 +67,14 @@ def test_a_trl_function_may_log_change_its_arguments_and_ask_for_fields():
         Scorer({"r": reward}).check({})
 
 
+def test_a_trl_function_that_names_reasoning_gets_it_unless_it_is_a_column():
+    def thought(completions, reasoning=None, **kwargs):
+        return list(map(len, reasoning))
+
+    for row, length in [({}, 3), ({"reasoning": "gold"}, 4)]:
+        assert Scorer({"r": thought}).score([Attempt("a", "g", "p", "c", "hmm", row=row)]).totals == [length]
+
+
 VERL_ROW = {"data_source": "gsm8k", "reward_model": {"style": "rule", "ground_truth": "7"}, "extra_info": {"index": 3}}
 
 

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from posttrain.rewards import Attempt, LengthPenalty, Scorer, exact_match, final_box, math, math_process
+from posttrain.rewards import Attempt, LengthPenalty, Scorer, exact_match, final_box, math
+from posttrain.rewards.math import expressions
 from posttrain.training.tables import read_rows
 
 ENDLESS = r"\boxed{9^{9^{9^{9}}} + 1}"
@@ -150,6 +151,19 @@ def test_what_csv_leaves_open(tmp_path):
         exact_match.check(stored(tmp_path, "csv", [1, 2]))
 
 
+def test_numbers_as_numpy_prints_them_are_a_list(tmp_path):
+    answer = stored(tmp_path, "csv by datasets", [1e-05, 72.0])["answer"]
+    assert [math(f"#### {text}", answer) for text in ("0.00001", "72", "1")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("text", ['["a", "b"]', "['a', 'b']"])
+def test_text_that_spells_a_list_stays_text_where_a_file_has_lists(tmp_path, kind, text):
+    attempts = [Attempt(reply, "g", "p", reply, row=stored(tmp_path, kind, text)) for reply in (text, "a")]
+    assert Scorer({"exact": exact_match}).score(attempts).totals == [1, 0]
+    assert exact_match(text, text) == 1
+
+
 def test_a_32_bit_gold_answer_is_the_decimal_that_was_written(tmp_path):
     pq.write_table(pa.table({"prompt": ["p"], "answer": pa.array([0.1], pa.float32())}), tmp_path / "rows.parquet")
     ((_, row),) = read_rows(tmp_path / "rows.parquet", "prompt")
@@ -191,7 +205,7 @@ def test_final_box_matches_braces():
 
 
 def test_an_endless_answer_is_wrong_and_an_endless_gold_answer_fails(monkeypatch):
-    monkeypatch.setattr(math_process, "CPU_SECONDS", 0.5)
+    monkeypatch.setattr(expressions, "CPU_SECONDS", 0.5)
     pairs = [(ENDLESS, 17), (r"\boxed{16+1}", 17), (r"\boxed{3}", ENDLESS)]
     attempts = [Attempt(text, "g", "p", text, row={"answer": answer}) for text, answer in pairs]
     scores = Scorer({"math": math}).score(attempts)
@@ -201,7 +215,7 @@ def test_an_endless_answer_is_wrong_and_an_endless_gold_answer_fails(monkeypatch
 
 def test_an_interrupted_check_leaves_no_process_and_no_stale_verdict():
     assert math(r"\boxed{5}", 5) == 1
-    server = psutil.Process(math_process._checker._process.pid)
+    server = psutil.Process(expressions._checker._process.pid)
     processes = [server, *server.children()]
     attempt = Attempt("a", "g", "p", ENDLESS, row={"answer": 18})
     assert Scorer({"math": math}, timeout=0.2).score([attempt]).totals == [None]
@@ -211,9 +225,9 @@ def test_an_interrupted_check_leaves_no_process_and_no_stale_verdict():
 
 def test_the_process_ends_with_a_killed_trainer_and_no_torch_is_loaded():
     program = (
-        "import os, sys; from posttrain.rewards import math, math_process\n"
+        "import os, sys; from posttrain.rewards import math; from posttrain.rewards.math import expressions\n"
         "assert math('\\\\boxed{1}', 1) and not {'torch', 'sympy'} & set(sys.modules)\n"
-        "print(math_process._checker._process.pid, flush=True); input(); os._exit(137)"
+        "print(expressions._checker._process.pid, flush=True); input(); os._exit(137)"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
         server = psutil.Process(int(trainer.stdout.readline()))

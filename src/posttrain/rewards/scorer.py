@@ -9,10 +9,10 @@ from typing import Any
 
 from posttrain.columns import known_weights, weights_in
 from posttrain.rewards.attempt import Attempt, Row
-from posttrain.rewards.binding import Binding, Metrics, TrlBinding, bind
 from posttrain.rewards.calling import Caller, Failure, failure
-from posttrain.rewards.judge import Judge
-from posttrain.rewards.judging import is_judging_row, judging_reward
+from posttrain.rewards.functions import Binding, Metrics, TrlBinding, bind
+from posttrain.rewards.judge.prompt import is_judging_row, judging_reward
+from posttrain.rewards.judge.voting import Judge
 
 Reward = Callable[..., Any] | Judge
 
@@ -28,6 +28,23 @@ class Scores:
     # Unweighted; None where it failed or does not apply. "NAME/KEY" has what a reward reports beside its score.
     by_name: dict[str, list[float | None]]
     errors: list[str]  # one for each reward that failed on an attempt
+
+
+@dataclass(frozen=True)
+class LengthPenalty:
+    """What to subtract from a reward: `weight` for a reply that fills the window, and never more than `cap`."""
+
+    weight: float = 0.0
+    cap: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.weight < math.inf or not self.cap >= 0:
+            raise ValueError(f"a length penalty's weight must be finite, and neither it nor its cap negative: {self}")
+
+    def __call__(self, sampled_tokens: int, window: int) -> float:
+        if sampled_tokens < 0 or window < 1:
+            raise ValueError(f"cannot weigh {sampled_tokens} tokens against a window of {window}")
+        return min(self.cap, self.weight * sampled_tokens / window)
 
 
 class Scorer:

@@ -5,10 +5,10 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-from posttrain.columns import CsvCell, from_cell
+from posttrain.columns import CsvCell, TableRow, from_cell
 from posttrain.rewards.attempt import Row
-from posttrain.rewards.math_answers import Answer, matches, read_gold
-from posttrain.rewards.math_text import final_answer
+from posttrain.rewards.math.answers import Answer, matches, read_gold
+from posttrain.rewards.math.text import final_answer
 
 _DECIMAL = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,4})?")
 _QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
@@ -16,12 +16,12 @@ _QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
 _PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED.pattern})(?:,\s*|\s+|(?=\])))+\]")
 
 
-def exact_match(completion: str, answer: Any) -> float:
+def exact_match(completion: str, answer: Any, row: Row | None = None) -> float:
     """1 if the completion is the answer, or one of a list of them, apart from white space at its ends.
 
     An answer that is a number, rather than text, matches any decimal spelling of it.
     """
-    golds, text = _exact_golds(answer), completion.strip()
+    golds, text = _exact_golds(answer, row), completion.strip()
     return float(text in golds or (bool(_DECIMAL.fullmatch(text)) and Decimal(text) in golds))
 
 
@@ -31,34 +31,29 @@ def math(completion: str, answer: Any) -> float:
     return float(any(matches(gold, given) for gold in golds)) if given else 0.0
 
 
-def _exact_golds(answer: Any) -> list[str | Decimal]:
+def _exact_golds(answer: Any, row: Row | None) -> list[str | Decimal]:
     if len(_numbers_in_cell(answer)) > 1:
         raise ValueError(
             f"the gold answer {answer} may be one text or a list of answers, and CSV cannot tell which; "
             f'write ["{answer}"] for the text, or put each answer in quotes'
         )
-    golds = _accepted(_numbers_in_cell(answer) or answer)
+    # A file with types would have stored a list as a list. Of other text that spells one, nothing tells.
+    is_text = isinstance(answer, str) and not isinstance(answer, CsvCell)
+    golds = [] if is_text and isinstance(row, TableRow) else _accepted(_numbers_in_cell(answer) or answer)
+    golds += [answer] if is_text else []
     return [Decimal(_gold_text(gold)) if _is_real(gold) or _spells_number(gold) else _gold_text(gold) for gold in golds]
 
 
 def _math_golds(answer: Any) -> list[Answer]:
     """A gold answer may be bare, or a worked solution with a final answer."""
     numbers = _numbers_in_cell(answer)
-    is_interval = len(numbers) == 2 and numbers[0] < numbers[1]
+    is_interval = len(numbers) == 2 and "," in answer and numbers[0] < numbers[1]
     texts = map(_gold_text, _accepted(numbers if numbers and not is_interval else answer))
     return [read_gold(final_answer(text) or text) for text in texts]
 
 
-def _check_exact_match(row: Row) -> None:
-    _exact_golds(row["answer"])
-
-
-def _check_math(row: Row) -> None:
-    _math_golds(row["answer"])
-
-
-exact_match.check = _check_exact_match  # type: ignore[attr-defined]
-math.check = _check_math  # type: ignore[attr-defined]
+exact_match.check = lambda row: _exact_golds(row["answer"], row)  # type: ignore[attr-defined]
+math.check = lambda row: _math_golds(row["answer"])  # type: ignore[attr-defined]
 
 
 def _accepted(answer: Any) -> list[Any]:
@@ -73,9 +68,10 @@ def _accepted(answer: Any) -> list[Any]:
 
 
 def _numbers_in_cell(answer: Any) -> list[Any]:
-    """The numbers of a CSV cell such as [3, 2]. Other formats would have stored a list as a list."""
-    listed = from_cell(answer, "[") if isinstance(answer, CsvCell) else None
-    return listed if isinstance(listed, list) and all(map(_is_real, listed)) else []
+    """The numbers of a CSV cell such as [3, 2], or NumPy's [3 2]. Other formats would have stored a list as a list."""
+    listed = re.fullmatch(r"\[(.*)\]", answer.strip(), re.DOTALL) if isinstance(answer, CsvCell) else None
+    items = re.split(r",\s*|\s+", listed[1].strip()) if listed else []
+    return list(map(Decimal, items)) if all(map(_DECIMAL.fullmatch, items)) else []
 
 
 def _is_real(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """Reads an answer's structure, such as a list, a tuple, an interval or an equation, and compares two of them.
 
-The expressions at the leaves go to `math_process`. Where a spelling could mean two things, the reading is the one that
+The expressions at the leaves go to `expressions`. Where a spelling could mean two things, the reading is the one that
 gives no wrong answer a reward.
 """
 
@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from posttrain.rewards.math_process import TooCostly, are_equal, check_expression, ratio_sign
-from posttrain.rewards.math_text import GAP, normalize, trim
-from posttrain.rewards.math_units import PERCENT, Quantity, is_qualified, is_same_unit, split_unit, with_letter_as_unit
+from posttrain.rewards.math import units
+from posttrain.rewards.math.expressions import TooCostly, are_equal, check_expression, ratio_sign
+from posttrain.rewards.math.text import GAP, normalize, trim
+from posttrain.rewards.math.units import PERCENT, Quantity, is_qualified, split_unit
 
 _LONGEST = 2000  # characters; no answer is longer, and the parser's time grows fast
 _MOST_WORDS = 15  # more are a worked solution
@@ -32,22 +33,8 @@ _MATRIX = re.compile(
 )
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d(?::[0-5]\d)?)")
 _IN_A_BASE = re.compile(r"\(?(\d[\dA-Z]*|[A-F]+\d[\dA-F]*)\)?_\{(\d+)\}")
-_NUMBER_WORDS = [
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-]
-_SYNONYMS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS)} | {
+_NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
+_SYNONYMS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())} | {
     "all real numbers": r"(-\infty,\infty)",
     r"\mathbb{r}": r"(-\infty,\infty)",
     r"\emptyset": r"\{\}",
@@ -174,10 +161,10 @@ def _read_relation(sides: list[str], signs: list[str]) -> Answer:
         sides, signs = sides[::-1], [{">": "<", "≥": "≤"}[sign] for sign in reversed(signs)]
     places = [place for place, side in enumerate(sides) if re.fullmatch(_VARIABLE, side) and side != "e"]
     if set(signs) <= {"<", "≤"} and places and (places == [1] if len(sides) == 3 else len(places) + 1 == len(sides)):
-        if len(sides) == 2:
-            sides, signs = (
-                ([r"-\infty", *sides], ["<", *signs]) if places == [0] else ([*sides, r"\infty"], [*signs, "<"])
-            )
+        if places == [0]:
+            sides, signs = [r"-\infty", *sides], ["<", *signs]
+        elif len(sides) == 2:
+            sides, signs = [*sides, r"\infty"], [*signs, "<"]
         brackets = ("(" if signs[0] == "<" else "[") + (")" if signs[1] == "<" else "]")
         return Named(sides[1], Ordered(brackets, (_read(sides[0]), _read(sides[2]))))
     return Ordered("".join(signs), tuple(map(_read, sides)))
@@ -254,9 +241,8 @@ def _same_collection(gold: Answer, given: Answer) -> bool:
     wanted, found = _coordinates(gold), _coordinates(given)
     if (wanted is None) != (found is None):  # x = 1, y = 2 is the pair (1, 2), and not 2, 1
         other = gold if wanted is None else given
-        is_list = isinstance(other, Ordered | Unordered) and other.kind in ("()", "set")
-        items = other.items if isinstance(other, Ordered | Unordered) else ()
-        return is_list and _same_in_order(wanted or items, found or items)
+        items = other.items if isinstance(other, Ordered | Unordered) and other.kind in ("()", "set") else ()
+        return _same_in_order(wanted or items, found or items)
     if isinstance(gold, Unordered) and isinstance(given, Unordered) and gold.kind != given.kind:
         return False
     if any(isinstance(answer, Unordered) and answer.kind == "union" for answer in (gold, given)):
@@ -322,10 +308,12 @@ def _concludes(given: Answer, gold: Answer) -> bool:
 
 def _same_quantity(gold: Quantity, given: Quantity) -> bool:
     if gold.unit or given.unit:
-        gold, given = with_letter_as_unit(gold), with_letter_as_unit(given)
+        gold, given = units.with_letter_as_unit(gold), units.with_letter_as_unit(given)
+    elif re.fullmatch(r"-?[\d.]+", gold.value):
+        given = units.with_usual_letter_as_unit(given)
     if gold.unit and given.unit:
         hours = (re.sub(":00$", "", quantity.value) for quantity in (gold, given))
-        return is_same_unit(gold.unit, given.unit) and _same_value(*hours)
+        return units.is_same_unit(gold.unit, given.unit) and _same_value(*hours)
     if _same_value(gold.value, given.value):
         return True
     if gold.unit == PERCENT:
@@ -341,7 +329,8 @@ def _same_value(gold: str, given: str) -> bool:
     is_spelt = all(re.fullmatch(r"\(?[A-Za-z]+\)?", value) for value in (gold, given))
     is_product = re.fullmatch("[xyz]+|[ab]+|[mn]+|[pq]+", gold) and len(set(gold)) == len(gold) > 1
     is_variable = len(gold) == 1 and gold.upper() not in "ABCDE"  # r is not R, but the choice b is B
-    if _is_prose(gold) or _is_prose(given) or (is_spelt and not is_product and not is_variable):
+    is_hyphenated = re.fullmatch(r"\d+(?:-\d+)+", gold)  # a range, a score or a phone number, and no sum to work out
+    if _is_prose(gold) or _is_prose(given) or is_hyphenated or (is_spelt and not is_product and not is_variable):
         return _as_text(gold) == _as_text(given)
     return are_equal(gold, re.sub(r"^(\d+):(\d+)$", r"\1/\2", given))
 

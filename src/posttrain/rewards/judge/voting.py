@@ -12,16 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from posttrain.rewards.attempt import Attempt, Row
 from posttrain.rewards.calling import Failure
-from posttrain.rewards.judging import (
-    DEFAULT_INSTRUCTIONS,
-    DEFAULT_RUBRIC,
-    HIGHEST_SCORE,
-    LOWEST_SCORE,
-    judging_messages,
-    parse_verdict,
-    rubric_of,
-    transcript,
-)
+from posttrain.rewards.judge import prompt
 from posttrain.rewards.shortening import shorten
 from posttrain.rollout import Request, Rollout
 
@@ -45,9 +36,9 @@ class JudgeConfig:
     """The judge's reasoning effort."""
     context: int | None = None
     """The most tokens of a judging prompt and its judgement. Longer ones are split; a lone response is shortened."""
-    rubric: str = DEFAULT_RUBRIC
+    rubric: str = prompt.DEFAULT_RUBRIC
     """For rows without a "rubric"."""
-    instructions: str = DEFAULT_INSTRUCTIONS
+    instructions: str = prompt.DEFAULT_INSTRUCTIONS
     """What opens each judging prompt."""
     top_k: int | None = None
     """Sample from at most this many tokens. A server that keeps the support needs it."""
@@ -79,7 +70,7 @@ class Judge:
         self._generate, self._chat, self.config = generate, chat, config or JudgeConfig()
 
     def check(self, row: Row) -> None:
-        rubric_of(row)
+        prompt.rubric_of(row)
 
     def score(self, attempts: Sequence[Attempt]) -> list[float | Failure]:
         """Judges all groups in one call of `generate`. The order of `attempts` changes no request.
@@ -89,7 +80,7 @@ class Judge:
         """
         if len({attempt.id for attempt in attempts}) < len(attempts):
             raise ValueError("each attempt needs its own id")
-        ordered, groups = sorted(attempts, key=lambda each: each.id), defaultdict(list)
+        ordered, groups = sorted(attempts, key=lambda attempt: attempt.id), defaultdict(list)
         for attempt in ordered:
             groups[attempt.group].append(attempt)
         votes: dict[str, list[int]] = defaultdict(list)
@@ -107,11 +98,12 @@ class Judge:
                     reasons.update({attempt.id: f"no valid vote: {error}" for attempt in panel.shown})
 
         poll(groups.values(), "judge")
-        poll([[each] for each in ordered if each.id not in votes], "rejudge")
+        poll([[attempt] for attempt in ordered if attempt.id not in votes], "rejudge")
         # Were such a response masked, a bad one would do best to derail the judge.
         judged = {attempt.group for attempt in attempts if attempt.id in votes}
+        lowest, highest = prompt.LOWEST_SCORE, prompt.HIGHEST_SCORE
         return [
-            (fmean(votes.get(attempt.id, [LOWEST_SCORE])) - LOWEST_SCORE) / (HIGHEST_SCORE - LOWEST_SCORE)
+            (fmean(votes.get(attempt.id, [lowest])) - lowest) / (highest - lowest)
             if attempt.group in judged
             else Failure(reasons[attempt.id])
             for attempt in attempts
@@ -128,7 +120,8 @@ class Judge:
         room = sys.maxsize if config.context is None else config.context - config.max_new_tokens
 
         def encode(*texts: str) -> list[int]:
-            messages = judging_messages(first.prompt, texts, rubric_of(first.row, config.rubric), config.instructions)
+            rubric = prompt.rubric_of(first.row, config.rubric)
+            messages = prompt.judging_messages(first.prompt, texts, rubric, config.instructions)
             return self._chat.prompt(messages, effort=config.effort)
 
         prompt_ids = encode(*texts)
@@ -136,7 +129,8 @@ class Judge:
             texts = [shorten(texts[0], room, encode)]
             prompt_ids = encode(*texts)
         if len(prompt_ids) <= room:
-            digest = hashlib.sha256(json.dumps([[each.id for each in shown], prompt_ids]).encode()).hexdigest()[:16]
+            content = json.dumps([[attempt.id for attempt in shown], prompt_ids])
+            digest = hashlib.sha256(content.encode()).hexdigest()[:16]
             id = f"{stage}/{first.group}/{vote}/{digest}"  # the seed is a hash of it
             id += f"/top{config.top_k}" if config.top_k else ""  # a log refuses another request under a known id
             request = Request(
@@ -155,9 +149,10 @@ class Judge:
     def _read(self, rollout: Rollout, texts: list[str]) -> list[int]:
         if rollout.finish_reason != "stop":  # "1" may be the start of "10"
             raise ValueError(f"the judgement was cut off at {self.config.max_new_tokens} tokens")
-        return parse_verdict(self._chat.reply(rollout.token_ids, effort=self.config.effort).message["content"], texts)
+        reply = self._chat.reply(rollout.token_ids, effort=self.config.effort)
+        return prompt.parse_verdict(reply.message["content"], texts)
 
 
 def _text(attempt: Attempt) -> str:
-    text = transcript(attempt.replies) if attempt.messages else attempt.completion
+    text = prompt.transcript(attempt.replies) if attempt.messages else attempt.completion
     return text.encode(errors="replace").decode()  # JSON in a call can hold a lone surrogate, which no tokenizer takes

@@ -70,14 +70,14 @@ def parse_verdict(text: str, responses: Sequence[str]) -> list[int]:
 
 def transcript(messages: Sequence[Message]) -> str:
     """Messages without their reasoning. As JSON lines, so that a reply cannot pose as a tool's result."""
-    shown = [{key: each[key] for key in ("role", "content", "tool_calls") if each.get(key)} for each in messages]
-    return "\n".join(json.dumps(each, ensure_ascii=False) for each in shown)
+    shown = [{key: turn[key] for key in ("role", "content", "tool_calls") if turn.get(key)} for turn in messages]
+    return "\n".join(json.dumps(turn, ensure_ascii=False) for turn in shown)
 
 
 def rubric_of(row: Row, default: str = DEFAULT_RUBRIC) -> str:
     rubric = row.get("rubric")
-    if isinstance(rubric, list | tuple) and all(isinstance(each, str) for each in rubric):
-        rubric = "\n".join(f"- {each}" for each in rubric)
+    if isinstance(rubric, list | tuple) and all(isinstance(point, str) for point in rubric):
+        rubric = "\n".join(f"- {point}" for point in rubric)
     if rubric is not None and not isinstance(rubric, str):
         raise ValueError(f"rubric must be text or a list of texts, got {rubric!r}")
     return rubric if rubric and rubric.strip() else default

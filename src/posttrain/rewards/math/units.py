@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from posttrain.rewards.math_text import GAP, trim
+from posttrain.rewards.math.text import GAP, trim
 
 PERCENT = "%"
 
@@ -58,6 +58,7 @@ _QUALIFIER = re.compile(
     r"|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|[a-z]+teen|[a-z]+tie|hundred|thousand|[a-z]+illion)th"
     r"|one|two|three|four|five|six|seven|eight|nine|squared|cubed|factorial|root|power|negative|pi"
     r"|(?:co)?(?:sine|tangent)|sin|cos|tan|plus|minus|less|fewer|least|most|than|over|under"
+    r"|below|above|beyond|zero|twice|double|triple|reciprocal|inverse|opposite|except|without|nor|cannot"
     r"|or|not|no|never|is|was|if|unless|but|maybe|perhaps|guess|wrong|incorrect|false)s?",
     re.IGNORECASE,
 )
@@ -107,6 +108,11 @@ def is_same_unit(one: str, other: str) -> bool:
     return short == long or (short in "$€£¥₹" and long.startswith(f"{short} /"))
 
 
+def with_usual_letter_as_unit(quantity: Quantity) -> Quantity:
+    """Reads 72g as grams, for where the gold answer is a bare number. 72m may be millions, and 72s a product."""
+    return with_letter_as_unit(quantity) if re.fullmatch(r"-?[\d.]+[gLJW]", quantity.value) else quantity
+
+
 def with_letter_as_unit(quantity: Quantity) -> Quantity:
     """Reads 5m as five metres, for where the other answer has a unit."""
     glued = re.fullmatch(r"(.*[\d}]) ?([A-Za-z](?:\^\{\d\})?)", quantity.value)
@@ -124,7 +130,8 @@ def _unit(text: str, counts: bool = False, is_one: bool = False) -> str | None:
     text = re.sub(rf"[ {GAP}]+", " ", text)
     for pattern, replacement in _PHRASES:
         text = re.sub(pattern, replacement, text)
-    if not text.strip() or _TOKEN.sub("", text) or is_qualified(text):
+    is_factor = re.search(r"(?i)\btimes +\w", text)  # "3 times larger", unlike "3 times" and "3 times a day"
+    if not text.strip() or is_factor or _TOKEN.sub("", text) or is_qualified(text):
         return None
     parts, things = [], []
     for word, power in _TOKEN.findall(text):

@@ -7,13 +7,20 @@ from fractions import Fraction
 # What `normalize` leaves where text began or a space was typeset. It tells the unit of `5\text{m}` from the product 5m.
 GAP = "~"
 
-_BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{")
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{(?!\s*\})")  # an empty one quotes the prompt
 _BOX_WITHOUT_BRACES = re.compile(r"\\boxed\s+([^\s${]+)")  # as in a few of MATH's solutions
+_BETWEEN_BOXES = re.compile(r"(?:[ $,;~]|\\[()\[\], ;]|\\q?quad|(?:\\text\{ *)?(?:and|or)\b(?: *\})?|\b[a-z] ?=)+")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _TAG = re.compile(r"<answer>(?:((?:(?!<answer>).)*?)</answer>)?", re.DOTALL | re.IGNORECASE)
 _LINE_MARK = re.compile(r"(?P<hashes>(?<!#)####(?!#))|\banswer(?: is)?[*_ ]{0,4}[:\N{FULLWIDTH COLON}]", re.IGNORECASE)
+# What may stand before "answer:" in its sentence.
+_LEAD_IN = re.compile(
+    r"(?:^|[\n.!?>])(?:[^\w\n]|_|\b(?:so|thus|hence|therefore|and|the|my|our|final|correct(?:ed)?)\b)*\Z", re.IGNORECASE
+)
+_DISOWNING = re.compile(r"(?:wrong|incorrect|not the|not my) \Z", re.IGNORECASE)
 _MARKED = re.compile(r"[\s*_]*(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.DOTALL)
 _SET_PHRASE = re.compile(r"^the (?:final |correct )?answer is:?|I hope it is correct\.?$", re.IGNORECASE)
+_NEARBY = 80  # characters
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}")
 
 _TEXT = re.compile(r"\\(?:text(?:bf|rm|it|sf|tt|normal)?|mbox|math(?:rm|it|sf)|operatorname|emph)\s*\{([^{}]*)\}")
@@ -85,28 +92,49 @@ def final_answer(text: str) -> str | None:
     """What the last mark holds: a box, `<answer>`, `Answer:` or `####`. None if there is none, or it is not closed."""
     text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", text)
     marks = [(match.start(), match[1]) for match in _TAG.finditer(text)]
-    marks += [(match.start(), final_box(text)) for match in list(_BOX.finditer(text))[-1:]]
+    marks += [(match.start(), _final_boxes(text)) for match in list(_BOX.finditer(text))[-1:]]
     position, answer = max(marks, key=lambda mark: mark[0], default=(0, None))
     for mark in reversed(list(_LINE_MARK.finditer(text, position))):
         marked = _MARKED.match(text, mark.end())
         assert marked is not None
         line = marked[1].partition("</answer>")[0]
         is_heading = mark["hashes"] and _WORD.search(line) and text[marked.end() :].strip()
-        if line.strip() and not is_heading and not (answer and _restates(line, answer)):
+        before = text[max(mark.start() - _NEARBY, 0) : mark.start()]
+        is_aside = answer and (_restates(line, answer) or not (mark["hashes"] or _LEAD_IN.search(before)))
+        if line.strip() and not (is_heading or is_aside or _DISOWNING.search(before)):
             return _SET_PHRASE.sub("", line.strip("*_ \r")).strip()
     return answer and _SET_PHRASE.sub("", answer.strip()).strip()
 
 
 def final_box(text: str) -> str | None:
     """What the last box holds. None if there is no box, or if the last one is never closed."""
-    start = max((match.end() for match in _BOX.finditer(text)), default=None)
-    if start is None:
+    starts = [match.end() for match in _BOX.finditer(text)]
+    end = _closing_brace(text, starts[-1]) if starts else None
+    return None if end is None else text[starts[-1] : end].strip()
+
+
+def _final_boxes(text: str) -> str | None:
+    """Boxes that only a comma, "and" or "or" keeps apart are one list: several solutions, or a hedge."""
+    *earlier, following = _BOX.finditer(text)
+    if (last := final_box(text)) is None:
         return None
+    answers = [last]
+    for box in reversed(earlier):
+        end = _closing_brace(text, box.end())
+        between = text[end + 1 : following.start()] if end else ""
+        if not (_BETWEEN_BOXES.fullmatch(between) and re.search("[,;]|and|or", between)):
+            break
+        answers.append(text[box.end() : end].strip())
+        following = box
+    return "; ".join(dict.fromkeys(reversed(answers)))
+
+
+def _closing_brace(text: str, start: int) -> int | None:
     depth = 1
     for brace in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
-            return text[start : brace.start()].strip()
+            return brace.start()
     return None
 
 
@@ -137,8 +165,8 @@ def trim(text: str) -> str:
 
 def _restates(line: str, answer: str) -> bool:
     """Whether a line after a box is a sentence about it, rather than another answer."""
-    numbers = set(re.findall(r"\d+", line.replace(",", "")))
-    return len(_WORD.findall(line)) >= 2 and numbers <= set(re.findall(r"\d+", re.sub(r"\{,\}|,", "", answer)))
+    said, boxed = (set(re.findall(r"\d+", re.sub(r"\{,\}|,", "", part))) for part in (line, answer))
+    return len(_WORD.findall(line)) >= 2 and (said <= boxed or bool(boxed and boxed <= said))
 
 
 def _braced(argument: str) -> str:

@@ -5,6 +5,7 @@ answer, or null if it ran out of time or memory. Only that process imports SymPy
 """
 
 import atexit
+import itertools
 import json
 import os
 import random
@@ -168,9 +169,7 @@ def _are_identical(gold: Any, given: Any) -> bool:
     if difference.atoms(sympy.core.function.AppliedUndef):
         return bool(difference.expand() == 0)
     variables, draw = sorted(difference.free_symbols, key=str), random.Random(0)
-    for signs, size in (
-        [(signs, size) for signs in ([1], [-1], [1, -1]) for size in _SIZES] if variables else [([1], 1)]
-    ):
+    for signs, size in itertools.product(([1], [-1], [1, -1]), _SIZES) if variables else [([1], 1)]:
         point = {
             name: sympy.Rational(round(draw.choice(signs) * size * draw.uniform(500, 1500)), 997) for name in variables
         }

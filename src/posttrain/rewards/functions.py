@@ -1,13 +1,17 @@
-"""Fills a reward's parameters by name, as this package does it, or as TRL or verl would for a function of theirs."""
+"""Loads a reward function and fills its parameters by name: our way, or as TRL or verl would for one of theirs."""
 
+import hashlib
+import importlib
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import fields
-from functools import partial
+from functools import partial, reduce
+from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from posttrain.columns import TableRow, from_cell
@@ -15,10 +19,44 @@ from posttrain.rewards.attempt import Attempt, Row
 
 Metrics = Mapping[str, Any]  # what a reward reports beside its score
 
+_BUILT_IN = ("exact_match", "math", "unit_tests")
 _FIELDS = tuple(field.name for field in fields(Attempt))
 _TRL_LISTS = {"prompts", "completions", "completion_ids"}
 _TRL_OTHERS = {"trainer_state", "log_extra", "log_metric"}
 _VERL_NAMES = {"data_source", "solution_str", "ground_truth", "extra_info"}
+
+
+def load_reward(spec: str) -> Callable[..., Any]:
+    """A built-in's name, "file.py:function" or "module:function"."""
+    source, _, name = (f"posttrain.rewards:{spec}" if spec in _BUILT_IN else spec).rpartition(":")
+    if not source or not name:
+        raise ValueError(f"unknown reward {spec!r}; give {', '.join(_BUILT_IN)}, FILE.py:FUNCTION or MODULE:FUNCTION")
+    try:
+        module = _run_file(Path(source).expanduser()) if source.endswith(".py") else importlib.import_module(source)
+        function: Any = reduce(getattr, name.split("."), module)
+    except Exception as error:
+        raise ValueError(f"cannot load the reward {spec!r}: {type(error).__name__}: {error}") from error
+    if not callable(function):
+        raise ValueError(f"the reward {spec!r} is a {type(function).__name__}, not a function")
+    return function
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Once for each content, so that several rewards of one file share its globals."""
+    path = path.resolve()
+    source = path.read_bytes()
+    name = f"_reward_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
+        module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up while it runs
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
 
 
 def bind(name: str, function: Callable[..., Any]) -> "Binding":
@@ -34,6 +72,8 @@ def bind(name: str, function: Callable[..., Any]) -> "Binding":
 class Binding:
     """A function of one attempt, whose parameters are the attempt's fields and the row's columns."""
 
+    takes_lists = False  # whether one call scores all attempts
+
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         try:
             parameters = inspect.signature(function).parameters.values()
@@ -45,12 +85,8 @@ class Binding:
         self._name, self._function = name, function
         self.names = {item.name for item in named}
         self._required = [item.name for item in named if item.default is item.empty]
+        self._wants_reasoning = any(item.name == "reasoning" and item.default is None for item in named)
         self._takes_all = any(item.kind is item.VAR_KEYWORD for item in parameters)
-
-    @property
-    def takes_lists(self) -> bool:
-        """Whether one call scores all attempts."""
-        return False
 
     def check(self, row: Row) -> None:
         given = {*_FIELDS, *_filled(row), *self._names_beyond(row)}
@@ -74,18 +110,17 @@ class Binding:
         return partial(self._function, **wanted)
 
     def _still_required(self, attempts: Sequence[Attempt]) -> dict[str, list[Any]]:
-        """A function for another trainer gets our fields only if it could not be called without them."""
+        """A function for another trainer gets our fields only if it needs them, or has `reasoning=None`."""
         own = list(map(_own_arguments, attempts))
-        names = [name for name in self._required if any(name in arguments for arguments in own)]
+        wanted = [*self._required, "reasoning"] if self._wants_reasoning else self._required
+        names = [name for name in wanted if any(name in arguments for arguments in own)]
         return {name: [arguments.get(name) for arguments in own] for name in names}
 
 
 class TrlBinding(Binding):
     """Gives what TRL's GRPOTrainer gives."""
 
-    @property
-    def takes_lists(self) -> bool:
-        return True
+    takes_lists = True
 
     def call_for(self, attempts: Sequence[Attempt], trainer_state: Any) -> tuple[Callable[[], Any], Metrics]:
         rows = [_original(attempt.row) for attempt in attempts]
@@ -118,9 +153,9 @@ class TrlBinding(Binding):
 class VerlBinding(Binding):
     """Gives what verl's reward managers give `compute_score`: the naive one, or for plural names the batch one."""
 
-    @property
-    def takes_lists(self) -> bool:
-        return "solution_strs" in self.names
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        super().__init__(name, function)
+        self.takes_lists = "solution_strs" in self.names
 
     def call_for(self, attempts: Sequence[Attempt], trainer_state: Any) -> tuple[Callable[[], Any], Metrics]:
         rows = [_verl_columns(attempt.row) | {"solution_str": _whole_text(attempt)} for attempt in attempts]

@@ -1,0 +1,1 @@
+"""A generative reward model, and the labelled rows that train it."""
