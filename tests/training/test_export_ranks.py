@@ -18,7 +18,7 @@ from posttrain.training import export
 from posttrain.training.world import World
 from tests.ranks import on_ranks
 from tests.saved_models import save_tiny
-from tests.training.test_export import TOKENS, assert_close, changed_student, logits
+from tests.training.test_export import FULL, TOKENS, assert_close, changed_student, logits
 
 LAYERS = 6
 SHARD_BYTES = 150_000
@@ -56,7 +56,7 @@ def counted(peaks, name):
 
 
 def export_each_kind(rank, source, out):
-    world, peaks, expected = World(rank, dist.get_world_size(), torch.device("cpu")), {}, {}
+    world, peaks, expected = World(rank, dist.get_world_size(), torch.device("cpu"), distributed=True), {}, {}
     export.SHARD_BYTES = SHARD_BYTES
     for kind, settings in {"dense": {}, "lora": {"lora_rank": 2}, "qat": {"qat": True}}.items():
         student, inputs, config = changed_student(source, world, **settings)
@@ -74,13 +74,15 @@ def export_each_kind(rank, source, out):
     return peaks, expected
 
 
-def test_one_rank_holds_one_shard_and_no_rank_the_model(tmp_path):
+@pytest.mark.parametrize("ranks", [2, *[1] * FULL])
+def test_one_rank_holds_one_shard_and_no_rank_the_model(ranks, tmp_path):
     source = save_tiny(tmp_path / "source", "qwen3_moe", num_hidden_layers=LAYERS, initializer_range=0.05)
-    (first, expected), (second, _) = on_ranks(2, export_each_kind, source, tmp_path)
+    (first, expected), *others = on_ranks(ranks, export_each_kind, source, tmp_path)
     layer = (source / "model.safetensors").stat().st_size / LAYERS
     assert len(first) == 6
-    assert all(0 < peak <= SHARD_BYTES + layer for peak in first.values()), first
-    assert all(0 < peak <= layer for peak in second.values()), second
+    assert first["dense/model"] > SHARD_BYTES / 2  # the count sees the shard
+    assert all(peak <= SHARD_BYTES + layer for peak in first.values()), first
+    assert all(0 < peak <= layer for peaks, _ in others for peak in peaks.values()), others
     for kind, values in expected.items():
         folder = tmp_path / kind / "model"
         assert len(set(json.loads((folder / shards.INDEX).read_text())["weight_map"].values())) >= LAYERS
