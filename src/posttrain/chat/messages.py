@@ -1,6 +1,7 @@
 """Reads the parts of OpenAI-style messages, and refuses what would be lost or misread."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,8 @@ RARE_KEYS = (
     "tool_plan",
     "tool_responses",
 )
+_PART_TYPE = re.compile(r"^(input_|output_)?(text|image|audio|video)(_url)?$")
+_LABELS = {"role", "content", "name", "id", "tool_call_id", "weight", "loss", "task"}
 
 
 def objects(name: str, values: Any) -> Sequence[Mapping[str, Any]]:
@@ -32,8 +35,10 @@ def check_conversation(messages: Messages) -> None:
     if not objects("messages", messages):
         raise ValueError("there are no messages")
     for index, message in enumerate(messages):
-        if message.get("role") == "user" and message.get("content") is None:  # its text may be under another key
-            raise ValueError(f"messages[{index}]: a user message needs content, got {message!r:.80}")
+        has_other_part = any(message.get(key) for key in ("tool_calls", "tools", *REASONING_KEYS, *RARE_KEYS))
+        may_hide_text = not has_other_part and any(message[key] for key in message.keys() - _LABELS)
+        if message.get("content") is None and (may_hide_text or message.get("role") == "user"):
+            raise ValueError(f"messages[{index}]: a message needs content, got {message!r:.80}")
 
 
 @contextmanager
@@ -59,6 +64,13 @@ def text_of(message: Message, key: str = "content") -> str:
 
 def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
+
+
+def is_data(result: Any) -> bool:
+    """Whether a tool's result is a JSON value rather than text or a list of content parts."""
+    parts = result if isinstance(result, list | tuple) else ()
+    has_part = any(isinstance(part, Mapping) and _PART_TYPE.search(str(part.get("type"))) for part in parts)
+    return not has_part and not isinstance(result, str | None)
 
 
 def reasoning_of(message: Message) -> str:

@@ -29,6 +29,7 @@ from posttrain.chat.messages import (
     check_conversation,
     function_of,
     in_message,
+    is_data,
     is_trained,
     objects,
     reasoning_of,
@@ -133,8 +134,10 @@ def _in_call_order(turn: list[tuple[int, Message]], order: dict[str, int]) -> li
 def _user_text(message: Message) -> str:
     if message["role"] == "user":
         return text_of(message)
+    content = message.get("content")
+    result = to_json(content) if is_data(content) else text_of(message)
     # The tags are ordinary text, so a result could close itself and go on as the user. In JSON, \/ still means /.
-    result = text_of(message).replace("</tool_result", "<\\/tool_result")
+    result = result.replace("</tool_result", "<\\/tool_result")
     return f"<tool_result>{result}</tool_result>"
 
 
@@ -148,11 +151,11 @@ def _tools(tools: Tools | None, prose: AnyProse) -> list[str]:
 
 def _add_reply(exchange: Exchange, message: Message) -> dict[str, int]:
     """Returns the place of each call by its id."""
-    calls = objects("tool_calls", message.get("tool_calls") or [])
+    calls = message.get("tool_calls", [])
     exchange.reasoning, exchange.trained = reasoning_of(message), is_trained(message)
     exchange.answer = [text_of(message)]
     if calls:
-        invokes = [piece for call in calls for piece in _invoke(function_of(call))]
+        invokes = [piece for call in calls for piece in _invoke(call["function"])]
         exchange.answer += ["\n\n<", DSML, "tool_calls>\n", *invokes, "</", DSML, "tool_calls>"]
     exchange.answer.append(END)
     return {str(call["id"]): place for place, call in enumerate(calls) if call.get("id") is not None}

@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 
 from posttrain.chat.codec import Codec
 from posttrain.chat.controls import END_THINK, THINK, Control, any_of, or_high, split_controls
-from posttrain.chat.equivalents import ROLES, standardized
+from posttrain.chat.equivalents import ROLES, standardized, without_nulls
 from posttrain.chat.messages import (
     REASONING_KEYS,
     Message,
@@ -22,8 +22,8 @@ from posttrain.chat.messages import (
     Tools,
     arguments_of,
     check_conversation,
-    function_of,
     in_message,
+    is_data,
     objects,
     reasoning_of,
     text_of,
@@ -33,7 +33,6 @@ from posttrain.chat.messages import (
 from posttrain.chat.template_date import on_date
 
 QUESTION = {"role": "user", "content": "?"}
-_PART_TYPE = re.compile(r"^(input_|output_)?(text|image|audio|video)(_url)?$")
 _CALL_ID = "0" * 9
 _SCHEMA = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}}}
 # The usual switches for reasoning.
@@ -86,6 +85,7 @@ class TemplateText:
         if "documents" in arguments:  # retrieved text, where other arguments are settings
             self._arguments["documents"] = self._disguise(arguments["documents"])
         self._has_role, self._takes_parts = cache(self._probe_role), cache(self._probe_parts)
+        self._takes_data = cache(self._probe_data)
         self.before_content, self._must_be_joined = cache(self._probe_before_content), cache(self._probe_joining)
 
     # What the template is given
@@ -130,38 +130,30 @@ class TemplateText:
         content, role = message.get("content"), message["role"]
         if isinstance(content, str):
             return {**message, "content": [text_part(content)]} if self._needs_parts else message
-        if content is None or (role not in ("system", "user", "assistant") and _is_data(content)):
+        if content is None:
             return message
+        if role not in ("system", "user", "assistant") and is_data(content):
+            is_written = self._takes_data(type(content))
+            return message if is_written else self.in_accepted_form({**message, "content": to_json(content)})
         text = text_of(message)  # refuses an image, of which a template would write only the place
         return message if content and self._takes_parts(role) else self.in_accepted_form({**message, "content": text})
 
     def _disguise_message(self, message: Message) -> Message:
         message = self.in_accepted_form(message)
-        # Many templates take an empty list of calls for a call.
-        disguised = self._disguise({key: value for key, value in message.items() if value or key != "tool_calls"})
-        content = message.get("content")
+        disguised, content = self._disguise(message), message.get("content")
+        disguised.setdefault("content", "")  # OpenAI's is None beside a call, which many templates cannot take
         if message["role"] == "assistant" and isinstance(content, str):
             # Data for such models has the reply's own <think> and <tool_call> here, and templates look for them.
             disguised["content"] = self._special.sub(lambda match: self._numbers[match[0]], content)
-        elif not _is_data(content):
-            disguised["content"] = list(map(_without_nulls, disguised["content"]))
+        elif isinstance(content, list | tuple) and not is_data(content):
+            disguised["content"] = list(map(without_nulls, disguised["content"]))
             for part in disguised["content"][:-1]:  # or two parts could spell a token between them
                 if part["text"].rstrip().endswith(self._starts):
                     part["text"] += self.nothing
-        if message["role"] == "assistant":
-            disguised.setdefault("content", "")  # OpenAI's is None beside a call, which many templates cannot take
-        if "tool_calls" in disguised:
-            disguised["tool_calls"] = list(map(self._disguise_call, objects("tool_calls", message["tool_calls"])))
+        for call, given in zip(disguised.get("tool_calls", ()), message.get("tool_calls", ()), strict=True):
+            if not (isinstance(given["function"].get("arguments"), str) and self._takes_json_arguments):
+                call["function"]["arguments"] = self._disguise(arguments_of(given["function"]))
         return with_reasoning(disguised, reasoning) if (reasoning := reasoning_of(disguised)) else disguised
-
-    def _disguise_call(self, call: Message) -> Message:
-        call = _without_nulls(call)
-        function = _without_nulls(function_of(call))
-        if not (isinstance(function.get("arguments"), str) and self._takes_json_arguments):
-            function["arguments"] = arguments_of(function)
-        if "function" not in call:
-            call = {"type": "function"} | {key: function.pop(key) for key in ("id", "type") if key in function}
-        return self._disguise(call | {"function": function})
 
     def _disguise(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -308,6 +300,12 @@ class TemplateText:
         text = self._attempt(around.get(role, [question, message]), self._arguments)
         return all(_is_written_plainly(mark, text) for mark in marks)
 
+    def _probe_data(self, kind: type) -> bool:
+        """Whether the template writes a tool's result of this type. The others are given its JSON."""
+        number = int(self.secret)
+        result = saying({dict: {"a": number}, list: [{"a": number}]}.get(kind, number), "tool")
+        return str(number) in self._attempt([self.in_accepted_form(QUESTION), calling({}), result], self._arguments)
+
     @cached_property
     def _needs_parts(self) -> bool:
         """Some templates for images leave out content that is plain text."""
@@ -343,12 +341,6 @@ class TemplateText:
             return ""
 
 
-def _is_data(result: Any) -> bool:
-    """Whether a tool's result is a JSON value rather than a list of content parts."""
-    parts = result if isinstance(result, list | tuple) else ()
-    return not any(isinstance(part, Mapping) and _PART_TYPE.search(str(part.get("type"))) for part in parts)
-
-
 def _is_written_plainly(mark: str, text: str) -> bool:
     """Not in quotes, as it is where a template writes out a whole object."""
     return mark in text and not re.search(f"[\"']{mark}", text)
@@ -358,8 +350,3 @@ def _with_reasoning_part(message: Message) -> Message:
     if not (reasoning := reasoning_of(message)):
         return message
     return {**message, "content": [{"type": "thinking", "thinking": reasoning}, text_part(text_of(message))]}
-
-
-def _without_nulls(value: Any) -> Any:
-    """Tables fill the keys that an object lacks with None. Deeper down, as in arguments, a null is meant."""
-    return {key: item for key, item in value.items() if item is not None} if isinstance(value, Mapping) else value
