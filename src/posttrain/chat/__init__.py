@@ -2,6 +2,7 @@
 
 from posttrain.chat.controls import CONTROLS, EFFORTS, Effort
 from posttrain.chat.deepseek import DeepSeekFormat
+from posttrain.chat.equivalents import standardized
 from posttrain.chat.formats import FormatName, chat_format
 from posttrain.chat.interface import ChatFormat, Reply, TrainingSequence
 from posttrain.chat.messages import Message, Messages, Tools
@@ -39,5 +40,6 @@ __all__ = [
     "quick_instructions",
     "quick_prompts",
     "render",
+    "standardized",
     "writes_date",
 ]

@@ -133,7 +133,7 @@ class TemplateText:
         if content is None:
             return message
         if role not in ("system", "user", "assistant") and is_data(content):
-            is_written = self._takes_data(type(content))
+            is_written = self._takes_data(type(content).__name__)
             return message if is_written else self.in_accepted_form({**message, "content": to_json(content)})
         text = text_of(message)  # refuses an image, of which a template would write only the place
         return message if content and self._takes_parts(role) else self.in_accepted_form({**message, "content": text})
@@ -300,10 +300,10 @@ class TemplateText:
         text = self._attempt(around.get(role, [question, message]), self._arguments)
         return all(_is_written_plainly(mark, text) for mark in marks)
 
-    def _probe_data(self, kind: type) -> bool:
+    def _probe_data(self, kind: str) -> bool:
         """Whether the template writes a tool's result of this type. The others are given its JSON."""
         number = int(self.secret)
-        result = saying({dict: {"a": number}, list: [{"a": number}]}.get(kind, number), "tool")
+        result = saying({"dict": {"a": number}, "list": [{"a": number}]}.get(kind, number), "tool")
         return str(number) in self._attempt([self.in_accepted_form(QUESTION), calling({}), result], self._arguments)
 
     @cached_property
