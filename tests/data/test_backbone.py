@@ -78,7 +78,23 @@ def test_gradient_checkpointing_with_another_row_in_between(architecture, reentr
 def test_longrope_keeps_short_samples_from_long_ones():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 32}
     model = tiny_model("llama", rope_parameters=rope | {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8})
-    assert_agree(model, copy.deepcopy(model), random_samples([33, 34, 5, 60]), Backbone(model))
+    plain, backbone, samples = copy.deepcopy(model), Backbone(model), random_samples([33, 34, 5, 60])
+    assert_agree(model, plain, samples, backbone)
+    assert backbone.split_length == 33
+    for micro_batch in (samples[::2], samples[1::2]):
+        assert_agree(model, plain, micro_batch, backbone.forward)
+    with pytest.raises(ValueError, match="cannot share a forward pass"):
+        backbone.forward(samples)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_forward_is_one_pass_over_whatever_it_is_given(architecture):
+    model = tiny_model(architecture)
+    plain, backbone = copy.deepcopy(model), Backbone(model)
+    with counting(model) as calls:
+        assert_agree(model, plain, random_samples(LENGTHS), backbone.forward)
+        assert backbone.forward([]).shape == (0, model.config.hidden_size)
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

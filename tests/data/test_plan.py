@@ -84,6 +84,40 @@ def test_groups_that_share_prompts_stay_in_one_row_of_one_rank(columns):
     assert batch.costs == [4 * 180] * 4
 
 
+@given(
+    st.lists(st.tuples(st.integers(2, 300), st.sampled_from("ab"), st.sampled_from([None, *"uvwxyz"])), min_size=1),
+    st.integers(1, 4),
+    st.fixed_dictionaries(dict.fromkeys(["padded", "whole_groups", "share_prompts"], st.booleans())),
+    st.sampled_from([None, 100]),
+)
+def test_each_micro_batch_is_one_forward_pass(samples, world_size, options, split_length):
+    lengths, teachers, groups = zip(*samples, strict=True)
+    metadata = table(lengths, teachers, group=pa.array(groups, pa.string()))
+    (batch,) = Plan(metadata, 512, world_size=world_size, split_length=split_length, **options)
+    assert len({len(rows) for rows in batch.rows}) == 1
+    micro_batches = [row.tolist() for rows in batch.rows for row in rows if len(row)]
+    assert sorted(index for indices in micro_batches for index in indices) == list(range(len(samples)))
+    for indices in micro_batches:
+        own, names = [lengths[index] for index in indices], [groups[index] or index for index in indices]
+        if options["whole_groups"]:
+            assert all(names.count(name) == groups.count(name) for name in names if isinstance(name, str))
+        elif split_length:
+            assert min(own) > split_length or max(own) <= split_length
+        if options["padded"]:
+            computed = len(own) * max(own)
+        else:  # each prompt is one token
+            computed = sum(own) - options["share_prompts"] * (len(names) - len(set(names)))
+        assert computed <= 512 or (options["whole_groups"] and len(set(names)) == 1)
+
+
+@pytest.mark.parametrize("world_size", [1, 8])
+def test_padded_micro_batches_are_few_and_hold_little_padding(world_size):
+    lengths = np.random.default_rng(0).lognormal(6, 0.8, 2000).clip(1, 8192).astype(int)
+    (batch,) = Plan(table(lengths), 8192, world_size=world_size, padded=True)
+    computed = [len(row) * lengths[row].max(initial=0) for rows in batch.rows for row in rows]
+    assert sum(computed) < 1.2 * lengths.sum() and len(computed) < 1.5 * lengths.sum() / 8192
+
+
 def test_a_lone_group_still_keeps_all_ranks_busy():
     metadata = table([110] * 8, group=["g"] * 8, trained_tokens=[100] * 8)
     (batch,) = Plan(metadata, 4096, world_size=4, share_prompts=True)

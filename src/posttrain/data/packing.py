@@ -13,6 +13,9 @@ _GOOD_ENOUGH = 1.002  # times the lower bound on rows
 _PAIRS_TRIED = 48
 _MOST_SIZES = 1 << 15
 _SIZE_BITS = 12
+# A bucket's padding may reach this share of its tokens, and a few more: a pass costs more than so few tokens do.
+_PADDING_SHARE = 0.2
+_FREE_PADDING = 64
 
 
 def pack(lengths: ArrayLike, capacity: int) -> Integers:
@@ -43,6 +46,21 @@ def pack(lengths: ArrayLike, capacity: int) -> Integers:
     taken = per_row * repeats
     rows[order] = first_row.repeat(taken) + positions(taken) // per_row.repeat(taken)
     return rows
+
+
+def bucket(widths: Integers, counts: Integers, sizes: Integers, capacity: int) -> Integers:
+    """The padded micro-batch of each bundle, which is `counts` samples of up to `widths` tokens, and `sizes` in all.
+
+    Longest first, each micro-batch is as large as its padding allows. Taken alone, it stays one micro-batch.
+    """
+    labels, order = np.zeros(len(widths), np.int64), np.argsort(-widths, kind="stable")
+    label, width, padded, real = -1, 0, 0, 0
+    for index, longest, count, size in np.stack([order, widths[order], counts[order], sizes[order]], 1).tolist():
+        padded, real = padded + width * count, real + size
+        if label < 0 or padded > min(capacity, real * (1 + _PADDING_SHARE) + _FREE_PADDING):
+            label, width, padded, real = label + 1, longest, longest * count, size
+        labels[index] = label
+    return labels
 
 
 def runs_within(sizes: Iterable[int], limit: int) -> list[list[int]]:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from posttrain.data.balance import balance, deal_rows, in_cost_order, waiting
 from posttrain.data.bundles import bundle_groups
-from posttrain.data.packing import Integers, check_count, members, pack, stable_order
+from posttrain.data.packing import Integers, bucket, check_count, members, pack, stable_order
 
 _LITTLE_WAITING = 1.02
 
@@ -64,6 +64,9 @@ class Plan:
         seed: int | None = 0,
         keep_groups: bool = True,
         share_prompts: bool = False,
+        whole_groups: bool = False,
+        padded: bool = False,
+        split_length: int | None = None,
         allow_overlong: bool = False,
         attention_span: int = 24576,
         interleaved_sets: int = 1,
@@ -74,8 +77,11 @@ class Plan:
         check_count("seed", 0 if seed is None else seed, least=0)
         check_count("attention_span", attention_span)
         check_count("interleaved_sets", interleaved_sets)
-        if share_prompts and not keep_groups:
-            raise ValueError("share_prompts needs keep_groups")
+        check_count("split_length", 1 if split_length is None else split_length)
+        if (share_prompts or whole_groups) and not keep_groups:
+            raise ValueError("share_prompts and whole_groups need keep_groups")
+        share_prompts = share_prompts and not padded
+        self._whole_groups, self._padded, self._split_length = whole_groups, padded, split_length
         self.metadata, self.capacity, self.world_size = metadata.combine_chunks(), capacity, world_size
         self._attention_span, self._interleaved_sets = attention_span, interleaved_sets
         self._lengths = _checked_lengths(self.metadata, None if allow_overlong else capacity)
@@ -90,8 +96,10 @@ class Plan:
             # numpy keeps a bit generator's raw stream the same between releases, and not its shuffles.
             groups = np.random.PCG64(seed).random_raw(groups.max(initial=0) + 1).argsort()[groups]
         shuffled = stable_order(groups)
-        self._order, self._groups = start[shuffled], groups[shuffled] if share_prompts else None
-        self._prompts = _prompt_lengths(self.metadata, self._lengths, self._trained) if share_prompts else self._lengths
+        self._order, self._groups = start[shuffled], groups[shuffled] if share_prompts or whole_groups else None
+        self._prompts = np.zeros_like(self._lengths)
+        if share_prompts:
+            self._prompts = _prompt_lengths(self.metadata, self._lengths, self._trained)
         self._bounds = _cut(np.bincount(groups).cumsum(), batch_size or len(metadata)) if len(metadata) else [0]
         self._batches: dict[int, MiniBatch] = {}
 
@@ -123,14 +131,25 @@ class Plan:
         chosen = self._order[span]
         lengths, sets = self._lengths[chosen], self._teacher_sets[chosen]
         if self._groups is None:
-            rows, costs = self._share_out(chosen, lengths, self._cost(lengths), sets)
+            rows, costs = self._share_out(chosen, lengths, self._cost(lengths), sets, lengths, np.ones_like(lengths))
         else:
             prompts = self._prompts[chosen]
-            labels, repeated = bundle_groups(self._groups[span], sets, lengths, prompts, self.capacity, self.world_size)
+            groups = self._groups[span]
+            if self._whole_groups:
+                _, starts, labels = np.unique(groups, return_index=True, return_inverse=True)
+                repeated = np.minimum.reduceat(prompts, starts)[labels]
+                repeated[starts] = 0
+            else:
+                kinds = 2 * sets + (lengths > (self._split_length or np.inf))
+                labels, repeated = bundle_groups(groups, kinds, lengths, prompts, self.capacity, self.world_size)
             bundles, firsts = members(labels), np.unique(labels, return_index=True)[1]
             own = lengths - repeated, self._cost(lengths) - self._cost(repeated)
             sizes, work = (np.bincount(labels, each).astype(np.int64) for each in own)
-            rows, costs = self._share_out(np.arange(len(bundles)), sizes, work, sets[firsts])
+            widths = np.zeros_like(sizes)
+            np.maximum.at(widths, labels, lengths)
+            rows, costs = self._share_out(
+                np.arange(len(bundles)), sizes, work, sets[firsts], widths, np.bincount(labels)
+            )
             rows = [[chosen[[i for each in row for i in bundles[each]]] for row in rank] for rank in rows]
         return MiniBatch(index, self.metadata, rows, costs, int(lengths.sum()), int(self._trained[chosen].sum()))
 
@@ -138,7 +157,7 @@ class Plan:
         return lengths + lengths * lengths // self._attention_span
 
     def _share_out(
-        self, items: Integers, sizes: Integers, costs: Integers, sets: Integers
+        self, items: Integers, sizes: Integers, costs: Integers, sets: Integers, widths: Integers, counts: Integers
     ) -> tuple[list[list[Integers]], list[int]]:
         """Each rank's rows of items, and its cost.
 
@@ -148,9 +167,22 @@ class Plan:
         ranks, families = self.world_size, sets // self._interleaved_sets
         clipped = np.minimum(sizes, self.capacity)  # an overlong sample fills a row
 
+        def cut(share: Integers) -> Integers:
+            if self._padded:
+                labels = np.zeros_like(share)
+                for chosen in filter(len, members(sets[share])):
+                    own = share[chosen]
+                    labels[chosen] = labels.max() + 1 + bucket(widths[own], counts[own], sizes[own], self.capacity)
+                labels -= 1
+            else:
+                labels = _pack_by_teachers(clipped[share], sets[share], self.capacity)
+            if self._split_length:
+                labels = np.unique(2 * labels + (widths[share] > self._split_length), return_inverse=True)[1]
+            return labels
+
         def rows_of(shares: list[Integers], multiple: int) -> list[list[Integers]]:
             """As many for each share. One family's rows rise in cost and the next one's fall, so neighbours match."""
-            packed = [_pack_by_teachers(clipped[share], sets[share], self.capacity) for share in shares]
+            packed = [cut(share) for share in shares]
             count = (max(labels.max(initial=0) for labels in packed) // multiple + 1) * multiple
             orders = [share[np.lexsort((sets[share], labels))] for share, labels in zip(shares, packed, strict=True)]
             rows = [

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from posttrain.data import PackedBatch, Sample
-from posttrain.data.packing import Integers, check_count, members
+from posttrain.data.packing import Integers, bucket, check_count, members
 from posttrain.models.head import last_hidden_states
 from posttrain.models.packed_forward import packed_hidden_states, probe_packing
 from posttrain.models.prefixes import common_prefixes, split_tree
@@ -19,9 +19,6 @@ from posttrain.models.routing import has_routing, replay_routing
 from posttrain.models.segments import Segments, take_rows
 from posttrain.prefetch import to_device
 
-# A bucket's padding may reach this share of its tokens, and a few more: a pass costs more than so few tokens do.
-_PADDING_SHARE = 0.2
-_FREE_PADDING = 64
 _RANDOM = re.compile("drop|jitter|noise")
 
 
@@ -39,7 +36,8 @@ class Backbone:
         self.packs, self._shares = probe_packing(model, self._device)
         # LongRoPE changes every position's frequencies once the longest sample of a pass exceeds this length.
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-        self._rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+        is_longrope = rope.get("rope_type") == "longrope"
+        self.split_length: int | None = rope["original_max_position_embeddings"] + 1 if is_longrope else None
 
     @property
     def shares(self) -> bool:
@@ -68,6 +66,20 @@ class Backbone:
         idle = [output for group, output in zip(groups, outputs, strict=True) if not group]
         return torch.cat([*(pieces[index] for index in range(len(samples))), *idle])
 
+    def forward(self, samples: Sequence[Sample] | PackedBatch) -> Tensor:
+        """What a call gives, in exactly one forward pass over the micro-batch as it is, also if it is empty."""
+        samples = _as_samples(samples)
+        _check_tokens(samples, self._vocab_size)
+        if self._replays:
+            _check_routings(samples)
+        if self.split_length and len({len(sample) > self.split_length for sample in samples}) > 1:
+            raise ValueError(
+                f"samples {min(samples, key=len).id!r} and {max(samples, key=len).id!r} cannot share a forward pass: "
+                f"LongRoPE gives samples of more than {self.split_length} tokens other frequencies. "
+                "Plan(..., split_length=backbone.split_length) keeps them apart, unless they are of one whole group"
+            )
+        return self._forward(samples)
+
     def passes(self, samples: Sequence[Sample] | PackedBatch) -> int:
         """How many forward passes a call needs. Even no samples take one."""
         return max(1, len(self.split(samples)))
@@ -85,11 +97,12 @@ class Backbone:
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         limit = max_tokens or max(1, len(lengths) * int(lengths.max(initial=0)))
-        is_long = (lengths - 1 > self._rope_switch) & (self._rope_switch > 0)
+        is_long = lengths > (self.split_length or np.inf)
         groups = []
         for chosen in filter(len, members(is_long.astype(np.int64))):
             if not self.packs:
-                groups += [chosen[group].tolist() for group in members(_buckets(lengths[chosen], limit))]
+                labels = bucket(lengths[chosen], np.ones_like(chosen), lengths[chosen], limit)
+                groups += [chosen[group].tolist() for group in members(labels)]
             elif lengths[chosen].sum() <= limit:
                 groups.append(chosen.tolist())
             else:
@@ -205,15 +218,3 @@ def _check_routings(samples: Sequence[Sample]) -> None:
                 f"sample {id!r}: routing must be integers [L, MoE layers, k], alike in all samples; "
                 f"got {routing.dtype} {list(routing.shape)}"
             )
-
-
-def _buckets(lengths: np.ndarray, max_tokens: int) -> np.ndarray:
-    """Longest first, each bucket as large as its padding allows. A bucket, taken alone, stays one bucket."""
-    labels, order = np.zeros(len(lengths), np.int64), np.argsort(-lengths, kind="stable")
-    bucket, width, padded, real = -1, 0, 0, 0
-    for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        padded, real = padded + width, real + length
-        if bucket < 0 or padded > min(max_tokens, real * (1 + _PADDING_SHARE) + _FREE_PADDING):
-            bucket, width, padded, real = bucket + 1, length, length, length
-        labels[index] = bucket
-    return labels
