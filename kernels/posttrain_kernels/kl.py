@@ -1,4 +1,4 @@
-"""The row steps of the fused KL, one program per token. `posttrain.losses.kl_rows` states their contracts."""
+"""The row steps of the KL and the JSD, one program per token. `posttrain.losses.kl.rows` states their contracts."""
 
 import triton
 import triton.language as tl
@@ -15,6 +15,7 @@ from posttrain_kernels.softmax import (
     load_logits,
     logit_arguments,
     merge_lanes,
+    row_softmax,
     store_gradient,
     tile_columns,
 )
@@ -41,6 +42,25 @@ def _load_teacher(
 def _rebase_gap(gap: tl.tensor, total: tl.tensor, drop: tl.tensor, other_drop: tl.tensor) -> tl.tensor:
     """The sum of exp(a) * (a - b) after a and b have moved down to new peaks."""
     return (gap + total * (drop - other_drop)) * tl.exp(drop)
+
+
+@triton.jit
+def _track_top(
+    others: tl.tensor, top_column: tl.tensor, p: tl.tensor, g: tl.tensor, columns: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """A token that holds most of the mass has a gradient that cancels. The entries sum to zero, so it is taken from
+    the others instead. This keeps, per lane, their sum and its column."""
+    others += tl.sum(tl.where(p > 0.75, 0.0, g), 0)
+    return others, tl.maximum(top_column, tl.max(tl.where(p > 0.75, columns, -1), 0))
+
+
+@triton.jit
+def _store_top(grad: tl.tensor, top_column: tl.tensor, top_grad: tl.tensor, peak: tl.tensor, cap: float | None) -> None:
+    top = tl.max(top_column, 0)
+    if cap is not None:
+        top_grad *= 1.0 - (peak / cap) * (peak / cap)
+    tl.debug_barrier()  # another thread wrote this entry in the loop
+    tl.store(grad + top, narrow(top_grad, grad.dtype.element_ty), mask=top >= 0)
 
 
 @triton.jit
@@ -121,8 +141,6 @@ def _kl_kernel(
         s_norm = 1.0 / s_total
         t_norm = 1.0 / t_total
 
-        # A token that holds most of the mass has a gradient that cancels. The entries sum to zero, so it is
-        # taken from the others instead.
         others = tl.zeros([LANES], tl.float32)
         top_column = tl.full([LANES], -1, tl.int32)
         for start in range(0, vocab, DEPTH * LANES):
@@ -131,21 +149,88 @@ def _kl_kernel(
             t = _load_teacher(teacher, t_bias, t_gain, t_cap, columns, vocab, stride, MIXED and not REVERSE)
             p = tl.exp(s - s_peak) * s_norm
             g = p * (((s - s_peak) - (t - t_peak)) - gap) if REVERSE else p - tl.exp(t - t_peak) * t_norm
-            others += tl.sum(tl.where(p > 0.75, 0.0, g), 0)
-            top_column = tl.maximum(top_column, tl.max(tl.where(p > 0.75, columns, -1), 0))
+            others, top_column = _track_top(others, top_column, p, g, columns)
             g *= gain
             if row_tilt is not None:
                 g += p * (tilt / grad_scale)
             store_gradient(grad, g, s, s_cap, start, tile, vocab, stride)
 
-        top = tl.max(top_column, 0)
         top_grad = -tl.sum(others, 0) * gain
         if row_tilt is not None:
             top_grad += s_norm * (tilt / grad_scale)
-        if s_cap is not None:
-            top_grad *= 1.0 - (s_peak / s_cap) * (s_peak / s_cap)
-        tl.debug_barrier()  # another thread wrote this entry in the loop
-        tl.store(grad + top, narrow(top_grad, grad.dtype.element_ty), mask=top >= 0)
+        _store_top(grad, top_column, top_grad, s_peak, s_cap)
+
+
+@triton.jit
+def _log_mixture(own: tl.tensor, other: tl.tensor, share: float, own_share: float) -> tl.tensor:
+    """log(own_share + share * other / own), for probabilities that may be 0."""
+    gain = share / (own + 1e-30)
+    step = (other - own) * gain
+    ratio = tl.where(step < -0.5, own_share + other * gain, 1.0 + step)
+    # Adding back what 1 + step rounded away makes this a log1p.
+    return tl.log(ratio) + tl.where(tl.abs(step) < 0.5, step - (ratio - 1.0), 0.0)
+
+
+@triton.jit
+def _jsd_kernel(
+    student: tl.tensor,
+    s_bias: tl.tensor,
+    s_gain: float,
+    s_cap: float | None,
+    teacher: tl.tensor,
+    t_bias: tl.tensor,
+    t_gain: float,
+    t_cap: float | None,
+    row_weight: tl.tensor,
+    grad: tl.tensor,
+    loss_out: tl.tensor,
+    entropy_out: tl.tensor,
+    grad_scale_out: tl.tensor,
+    s_share: float,
+    t_share: float,
+    vocab: int,
+    stride: int,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    student += row * stride
+    teacher += row * stride
+    tile = tile_columns(DEPTH, LANES)
+
+    # The mixture needs both normalisers, so they take a sweep of their own.
+    s_peak, s_total, s_entropy = row_softmax(student, s_bias, s_gain, s_cap, vocab, stride, DEPTH, LANES)
+    t_peak, t_total, _ = row_softmax(teacher, t_bias, t_gain, t_cap, vocab, stride, DEPTH, LANES)
+    s_norm = 1.0 / s_total
+    t_norm = 1.0 / t_total
+    s_gaps = tl.zeros([LANES], tl.float32)
+    t_gaps = tl.zeros([LANES], tl.float32)
+    for start in range(0, vocab, DEPTH * LANES):
+        p = tl.exp(load_logits(student, s_bias, s_gain, s_cap, start + tile, vocab, stride) - s_peak) * s_norm
+        q = tl.exp(load_logits(teacher, t_bias, t_gain, t_cap, start + tile, vocab, stride) - t_peak) * t_norm
+        s_gaps += tl.sum(p * _log_mixture(p, q, t_share, s_share), 0)
+        t_gaps += tl.sum(q * _log_mixture(q, p, s_share, t_share), 0)
+    s_gap = tl.sum(s_gaps, 0)
+    tl.store(loss_out + row, -t_share * tl.sum(t_gaps, 0) - s_share * s_gap)
+    tl.store(entropy_out + row, s_entropy)
+
+    if grad is not None:
+        grad += row * stride
+        # No entry exceeds -2 * log(s_share), which the sum bounds without rounding to zero.
+        weight = tl.load(row_weight + row) * s_share
+        grad_scale = gradient_scale(weight * (t_share - tl.log(s_share)))
+        tl.store(grad_scale_out + row, grad_scale)
+        gain = weight / grad_scale
+        others = tl.zeros([LANES], tl.float32)
+        top_column = tl.full([LANES], -1, tl.int32)
+        for start in range(0, vocab, DEPTH * LANES):
+            s = load_logits(student, s_bias, s_gain, s_cap, start + tile, vocab, stride)
+            p = tl.exp(s - s_peak) * s_norm
+            q = tl.exp(load_logits(teacher, t_bias, t_gain, t_cap, start + tile, vocab, stride) - t_peak) * t_norm
+            g = p * (s_gap - _log_mixture(p, q, t_share, s_share))
+            others, top_column = _track_top(others, top_column, p, g, start + tile)
+            store_gradient(grad, g * gain, s, s_cap, start, tile, vocab, stride)
+        _store_top(grad, top_column, -tl.sum(others, 0) * gain, s_peak, s_cap)
 
 
 @triton.jit
@@ -170,11 +255,7 @@ def _mix_kernel(
     mix += (row if mix_rows is None else tl.load(mix_rows + row)) * stride
     tile = tile_columns(DEPTH, LANES)
 
-    peaks, totals, moments = empty_lanes(LANES)
-    for start in range(0, vocab, DEPTH * LANES):
-        t = load_logits(teacher, bias, gain, cap, start + tile, vocab, stride)
-        peaks, totals, moments = advance_lanes(peaks, totals, moments, t)
-    peak, total, entropy = merge_lanes(peaks, totals, moments)
+    peak, total, entropy = row_softmax(teacher, bias, gain, cap, vocab, stride, DEPTH, LANES)
     share = tl.load(shares + row)
     tl.store(offset_out + row, share * (tl.log(total) if REVERSE else -entropy))
 
@@ -202,6 +283,17 @@ def kl_rows(
     buffers = *logit_arguments(student), *logit_arguments(teacher), row_weight, tilt, grad, *results
     stride = student.products.stride(0)
     launch(_kl_kernel, (rows,), row_weight.device, *buffers, vocab, stride, REVERSE=reverse, MIXED=mixed, **ROW_SHAPE)
+    return results
+
+
+def jsd_rows(
+    student: Logits, teacher: Logits, row_weight: Tensor, grad: Tensor | None, *, beta: float
+) -> tuple[Tensor, ...]:
+    rows, vocab = student.products.shape
+    results = tuple(row_weight.new_empty(rows) for _ in range(3))
+    buffers = *logit_arguments(student), *logit_arguments(teacher), row_weight, grad, *results
+    stride = student.products.stride(0)
+    launch(_jsd_kernel, (rows,), row_weight.device, *buffers, 1 - beta, beta, vocab, stride, **ROW_SHAPE)
     return results
 
 

@@ -10,15 +10,27 @@ BANNED = -(2.0**66)
 # Rows of a logit buffer are this many elements apart, or a multiple, so that every load is a vector load.
 ROW_ALIGNMENT = 16
 
+# A 16-bit gradient buffer's entries stay below twice this, and so inside fp16.
+GRAD_RANGE = 2.0**13
+
 
 class Logits(NamedTuple):
-    """Stands for `softcap(scale * (products + bias)) / temperature`, which is never written out."""
+    """Stands for `softcap(scale * (products + bias)) / temperature`, which the built-in losses never write out."""
 
     products: Tensor  # [n, V], fp32 or wider
     bias: Tensor | None = None  # [V], the same dtype, no lower than BANNED
     scale: float = 1.0
     softcap: float | None = None
     temperature: float = 1.0
+
+    def rows(self, rows: slice) -> "Logits":
+        return self._replace(products=self.products[rows])
+
+    def write_out(self) -> Tensor:
+        linear = self.products if self.bias is None else self.products + self.bias
+        if self.softcap is None:
+            return linear * (self.scale / self.temperature)
+        return (linear * (self.scale / self.softcap)).tanh() * (self.softcap / self.temperature)
 
 
 class RowResults(NamedTuple):

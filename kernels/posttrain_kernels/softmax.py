@@ -17,8 +17,7 @@ _BELOW_ALL = tl.constexpr(-1e30)
 # limit on registers, the assembler spills some to fit one more program.
 ROW_SHAPE = {"DEPTH": 4, "LANES": 1024, "num_warps": 8, "maxnreg": 168, "enable_fp_fusion": False}
 
-# The gradient buffer's entries stay below twice this, and so inside fp16.
-_GRAD_RANGE = tl.constexpr(2.0**13)
+_GRAD_RANGE = tl.constexpr(logits.GRAD_RANGE)
 
 
 @triton.jit
@@ -73,6 +72,26 @@ def merge_lanes(peak: tl.tensor, total: tl.tensor, moment: tl.tensor) -> tuple[t
     decay = tl.exp(drop)
     row_total = tl.sum(total * decay, 0)
     return row_peak, row_total, tl.log(row_total) - tl.sum((moment + total * drop) * decay, 0) / row_total
+
+
+@triton.jit
+def row_softmax(
+    row: tl.tensor,
+    bias: tl.tensor,
+    gain: float,
+    cap: float | None,
+    vocab: int,
+    stride: int,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """One sweep, for what `merge_lanes` returns."""
+    tile = tile_columns(DEPTH, LANES)
+    peaks, totals, moments = empty_lanes(LANES)
+    for start in range(0, vocab, DEPTH * LANES):
+        x = load_logits(row, bias, gain, cap, start + tile, vocab, stride)
+        peaks, totals, moments = advance_lanes(peaks, totals, moments, x)
+    return merge_lanes(peaks, totals, moments)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The row steps of the token losses, one program per token. `posttrain.losses.token_rows` states their contracts."""
+"""The row steps of the token losses, one program per token. `posttrain.losses.tokens.rows` states their contracts."""
 
 import triton
 import triton.language as tl

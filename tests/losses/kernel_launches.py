@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from posttrain.losses import fused_kl
+from posttrain.losses import PolicyGradient, fused_jsd, fused_kl
 from posttrain_kernels import kl
 from posttrain_kernels.logits import Logits
 from tests.losses.oracle import random_problem
@@ -27,6 +27,10 @@ def launch_all():
             replace(second, head=replace(second.head, softcap=30.0), weight=torch.tensor([1, 0, 1, 1])),
         ]
         mixed.fused()
+
+    random_problem(4, 16, 151936, dtype=torch.bfloat16).fused(fused_jsd)
+    del capped.options["direction"]
+    capped.fused(fused_jsd, policy_gradient=PolicyGradient(torch.arange(4), torch.ones(4)))
 
     logits, rows = Logits(torch.empty(4, 32768)), torch.empty(4)
     kl.kl_rows(logits, logits, rows, logits.products.bfloat16(), reverse=True, mixed=False, tilt=rows)

@@ -80,6 +80,12 @@ def plain_kl(hidden, head, targets, dtype, direction="reverse", temperature=1.0,
     return total, log_p
 
 
+def plain_jsd(student_logits, teacher_logits, beta):
+    log_p, log_q = student_logits.log_softmax(1), teacher_logits.log_softmax(1)
+    log_m = torch.logaddexp(log_q + math.log(beta), log_p + math.log1p(-beta))
+    return (beta * log_q.exp() * (log_q - log_m) + (1 - beta) * log_p.exp() * (log_p - log_m)).sum(1)
+
+
 def random_problem(
     tokens, width, vocab, teachers=1, dtype=torch.float32, device="cpu", noise=None, spread=3.0, bias=False, **options
 ):

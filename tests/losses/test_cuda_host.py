@@ -3,11 +3,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from posttrain.losses import GRPOObjective, Head
+from posttrain.losses import GRPOObjective, Head, PolicyGradient
 from posttrain.losses.chunks import Projection
-from posttrain.losses.grpo_chunks import GRPOProblem, solve_grpo
-from posttrain.losses.kl_chunks import KLProblem, solve_in_chunks
-from posttrain.losses.token_chunks import TokenScorer
+from posttrain.losses.kl.chunks import Problem, solve_in_chunks
+from posttrain.losses.kl.steps import JSD, KL, choose_backend
+from posttrain.losses.tokens.grpo import GRPOProblem, solve_grpo
+from posttrain.losses.tokens.scorer import TokenScorer
 from tests.losses.oracle import random_problem
 
 GIB = 1 << 30
@@ -34,7 +35,8 @@ class Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("teachers", [1, 3])
-def test_the_chunk_loop_never_reads_the_device(fake_cuda, dtype, teachers):
+@pytest.mark.parametrize("loss", ["kl", "jsd", "kl and policy gradient"])
+def test_the_chunk_loop_never_reads_the_device(fake_cuda, dtype, teachers, loss):
     tokens, width, vocab = 8192, 4096, 151936
 
     def empty(*shape, dtype=dtype):
@@ -44,15 +46,23 @@ def test_the_chunk_loop_never_reads_the_device(fake_cuda, dtype, teachers):
     targets = [Projection(empty(tokens, width), Head(empty(vocab + 128, width)), vocab, 1.0) for _ in range(teachers)]
     active = np.ones((teachers, tokens), bool)
     active[1:] = np.random.default_rng(0).random((teachers - 1, tokens)) < 0.5
-    problem = KLProblem(Projection(empty(tokens, width), head, vocab, 1.0), targets, weights[1:], weights[0], True)
+    policy = PolicyGradient(empty(tokens, dtype=torch.long), weights[0], weights[0]) if "policy" in loss else None
+    problem = Problem(Projection(empty(tokens, width), head, vocab, 1.0), targets, weights[1:], weights[0], policy)
+    divergence = JSD(choose_backend(True), 0.5) if loss == "jsd" else KL(choose_backend(True), reverse=True)
+    terms = np.vstack([active, np.full(tokens, policy is not None)])
     with Recorder() as seen:
-        *_, gradients = solve_in_chunks(problem, active, [True, True, True], workspace_bytes=2816 << 20)
+        *_, d_weight, _, _ = solve_in_chunks(problem, divergence, terms, [True] * 3, workspace_bytes=2816 << 20)
 
     assert {product[:3] for product in seen.products} == {(dtype, dtype, torch.float32)}
     assert sum(product[3] for product in seen.products) == vocab * (width * (3 * tokens + active.sum()) + tokens)
     assert sum(seen.largest_allocations) - head.weight.nbytes < 4 * GIB
-    assert gradients.weight.dtype == torch.float32
-    assert set(fake_cuda.launches) == ({"_kl_kernel"} if teachers == 1 else {"_kl_kernel", "_mix_kernel"})
+    assert d_weight.dtype == torch.float32
+    kernels = {
+        "kl": {"_kl_kernel"} if teachers == 1 else {"_kl_kernel", "_mix_kernel"},
+        "jsd": {"_jsd_kernel"},
+        "kl and policy gradient": {"_kl_kernel", "_others_kernel", "_token_gradient_kernel"},
+    }
+    assert set(fake_cuda.launches) == kernels[loss]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from posttrain.losses import GRPOObjective, fused_grpo, group_advantages
-from posttrain.losses.grpo_chunks import pack_chunks
+from posttrain.losses.tokens.grpo import pack_chunks
 from posttrain.losses.workspace import chunk_height
 from tests.losses.oracle import counted_products, relative_error
 from tests.losses.token_oracle import as_grpo, assert_accurate, assert_same_bits, random_tokens, with_options

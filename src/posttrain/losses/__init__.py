@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from posttrain.losses.objective import GRPOObjective, group_advantages
+from posttrain.losses.tokens.objective import GRPOObjective, group_advantages
 
 if TYPE_CHECKING:
-    from posttrain.losses.grpo import GRPOOutput, fused_grpo
+    from posttrain.losses.divergence import KLOutput, fused_divergence, fused_jsd, fused_kl, fused_kl_in_rounds
     from posttrain.losses.head import Head, Target
-    from posttrain.losses.kl import KLOutput, fused_kl, fused_kl_in_rounds
-    from posttrain.losses.log_probs import CrossEntropyOutput, fused_cross_entropy, fused_log_probs
+    from posttrain.losses.tokens.grpo import GRPOOutput, PolicyGradient, fused_grpo
+    from posttrain.losses.tokens.log_probs import CrossEntropyOutput, fused_cross_entropy, fused_log_probs
     from posttrain.losses.workspace import release_workspace
 
 __all__ = [
@@ -18,9 +18,12 @@ __all__ = [
     "GRPOOutput",
     "Head",
     "KLOutput",
+    "PolicyGradient",
     "Target",
     "fused_cross_entropy",
+    "fused_divergence",
     "fused_grpo",
+    "fused_jsd",
     "fused_kl",
     "fused_kl_in_rounds",
     "fused_log_probs",
@@ -33,7 +36,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # These load torch. All come at once, so that a compiled function never meets a name that is yet to be imported.
-    for module in ("head", "workspace", "kl", "log_probs", "grpo"):
+    for module in ("head", "workspace", "divergence", "tokens.log_probs", "tokens.grpo"):
         names = vars(import_module(f"{__name__}.{module}"))
-        globals().update({each: names[each] for each in __all__ if each in names})
+        globals().update({public: names[public] for public in __all__ if public in names})
     return globals()[name]

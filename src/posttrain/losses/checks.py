@@ -1,4 +1,4 @@
-"""Checks of arguments. All but `check_values` need no values, and so also run while torch.compile traces."""
+"""Checks of arguments. Those that need no values also run while torch.compile traces."""
 
 import math
 from numbers import Integral, Real
@@ -53,6 +53,16 @@ def check_values(name: str, values: np.ndarray, unit: str, *, negative: bool = T
     if (bad := (~good).nonzero()[0]).size:
         rule = "finite" if negative else "finite and not negative"
         raise ValueError(f"{name} must be {rule}, got {values[bad[0]]} at {unit} {bad[0]}")
+
+
+def check_token_ids(token_ids: Tensor, counted: np.ndarray, vocab_size: int) -> None:
+    """Of the tokens where `counted` [N] is true."""
+    ids = token_ids.cpu().numpy()
+    if (bad := (counted & ((ids < 0) | (ids >= vocab_size))).nonzero()[0]).size:
+        raise ValueError(
+            f"token_ids must be from 0 to {vocab_size - 1}, got {ids[bad[0]]} at token {bad[0]}; "
+            "to leave a token out, drop its row or give it weight zero"
+        )
 
 
 def check_student(

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from posttrain import products
 from posttrain.backend import use_triton
-from posttrain.losses.gradients import HeadGradients
-from posttrain.losses.head import Head, first_rows
+from posttrain.losses.head import Head, HeadRows, first_rows
 from posttrain.losses.workspace import chunk_height, logit_buffers
+from posttrain.memory import allocate
 from posttrain_kernels.logits import BANNED, Logits
+
+# With the heaviest token at this weight, the kernels' row scales keep fp16 hidden states mid-range.
+_FP16_TOP_WEIGHT = 512.0
 
 
 def result_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
@@ -44,6 +47,15 @@ class Projection:
     autocast: torch.dtype | None = None
 
     @property
+    def uses_triton(self) -> bool:
+        return use_triton(self.hidden.device) and result_dtype(self.hidden, self.head.weight) == torch.float32
+
+    @property
+    def gain(self) -> float:
+        """The row steps give gradients for the matmul's result times this."""
+        return self.head.scale / self.temperature
+
+    @property
     def operand_dtype(self) -> torch.dtype:
         """That of the products. A narrower head is widened tile by tile."""
         return torch.promote_types(autocast_dtype(self.hidden, self.autocast), self.head.weight.dtype)
@@ -69,7 +81,7 @@ class ChunkSpace(NamedTuple):
 
     def part(self, rows: slice) -> "ChunkSpace":
         grad = None if self.grad is None else self.grad[rows]
-        return ChunkSpace(self.tokens[rows], self.hidden[rows], [each[rows] for each in self.logits], grad)
+        return ChunkSpace(self.tokens[rows], self.hidden[rows], [buffer[rows] for buffer in self.logits], grad)
 
 
 class ChunkLoop:
@@ -83,7 +95,7 @@ class ChunkLoop:
     ) -> None:
         hidden, weight = student.hidden, student.head.weight
         self.student, self.device, self.dtype = student, hidden.device, result_dtype(hidden, weight)
-        self.triton = use_triton(self.device) and self.dtype == torch.float32
+        self.triton = student.uses_triton
         self.trains = any(needs_grad)
         # The kernels write the gradient to a buffer of its own, in the dtype that the next products take.
         own_grad = [student.operand_dtype] if self.triton and self.trains else []
@@ -103,3 +115,80 @@ class ChunkLoop:
                 parts = [first_rows(buffer, tokens.shape[0]) for buffer in whole]
                 grad = parts[-1 if self.triton else 0] if self.trains else None
                 yield ChunkSpace(tokens, self.student.operand(tokens), parts[: self._buffers], grad)
+
+
+class HeadGradients:
+    """Sums for `hidden` [N, H], `weight` [V, H] and `bias` [V], in fp32 or wider; empty where not needed.
+
+    The true gradients are these times `factor`, which lets 16-bit products work on values of a safe size.
+    """
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, vocab_size: int, needed: Sequence[bool], dtype: torch.dtype, *, fp16: bool
+    ) -> None:
+        self._needs_hidden, self._needs_weight, self._needs_bias = needed
+        self._head, self._fp16 = first_rows(weight, vocab_size), fp16
+        self._untouched = True
+        self.factor = hidden.new_ones((), dtype=dtype)
+        self.hidden = self.factor.new_zeros(hidden.shape if self._needs_hidden else (0,))
+        self.weight = allocate(weight.shape if self._needs_weight else (0,), dtype, hidden.device)
+        self.bias = self.factor.new_zeros(weight.shape[0] if self._needs_bias else 0)
+
+    def fit(self, row_weight: Tensor) -> Tensor:
+        """`row_weight / factor`. For fp16 products `factor` first grows to suit, which takes a pass over the sums."""
+        if not self._fp16 or not len(row_weight):
+            return row_weight
+        factor = row_weight.abs().nan_to_num_(0.0, 0.0).max().clamp(min=1e-20) / _FP16_TOP_WEIGHT
+        if not self._untouched:
+            factor = torch.maximum(factor, self.factor)
+            for total in (self.hidden, self.weight, self.bias):
+                total.mul_(self.factor / factor)
+        self.factor = factor
+        return row_weight / factor
+
+    def add(
+        self, tokens: Tensor, hidden: Tensor, grad: Tensor, grad_scale: Tensor, head_rows: HeadRows | None = None
+    ) -> None:
+        """Take in a chunk: its token numbers [n], hidden states [n, H] and logit gradient `grad * grad_scale`.
+
+        The columns of `grad` are the whole vocabulary, or else `head_rows`.
+        """
+        grad_scale = grad_scale.unsqueeze(1)
+        if self._needs_hidden:
+            self.hidden.index_copy_(0, tokens, self._input_gradient(grad, head_rows).mul_(grad_scale))
+        if self._needs_weight:
+            self._accumulate(self.weight, grad, (hidden * grad_scale).to(grad.dtype), head_rows)
+        if self._needs_bias:
+            self._accumulate(self.bias.unsqueeze(1), grad, grad_scale.to(grad.dtype), head_rows)
+        self._untouched = False
+
+    def clear(self) -> None:
+        self.hidden.zero_()
+        self._untouched = True
+
+    def finish(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The three sums, with the rows that no chunk wrote cleared, and their factor."""
+        written = 0 if self._untouched else self._head.shape[0]
+        for total in (self.weight, self.bias):
+            if written < total.shape[0]:
+                total[written:].zero_()
+        return self.hidden, self.weight, self.bias, self.factor
+
+    def _input_gradient(self, grad: Tensor, head_rows: HeadRows | None) -> Tensor:
+        if head_rows is None:
+            return products.input_gradient(grad, self._head, self.hidden.dtype)
+        total = self.hidden.new_zeros((len(grad), self._head.shape[1]))
+        for columns, _, tile in head_rows.tiles(self._head):
+            total += products.input_gradient(grad[:, columns], tile, total.dtype)
+        return total
+
+    def _accumulate(self, total: Tensor, grad: Tensor, inputs: Tensor, head_rows: HeadRows | None) -> None:
+        total = first_rows(total, self._head.shape[0])
+        if head_rows is None:
+            products.add_weight_gradient(total, grad, inputs, overwrite=self._untouched)
+            return
+        if self._untouched:
+            total.zero_()
+        for columns, ids, tile in head_rows.tiles(total):
+            products.add_weight_gradient(tile, grad[:, columns], inputs, overwrite=False)
+            total.index_copy_(0, ids, tile)

@@ -23,13 +23,17 @@ def negligible(like: Tensor) -> float:
     return torch.finfo(like.dtype).tiny * 2**24
 
 
-def blocks(buffer: Tensor, scratch_buffers: int) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
-    """Slices of `buffer`'s rows, each with scratch space of its shape."""
+def block_height(buffer: Tensor, scratch_buffers: int) -> int:
     count, vocab_size = buffer.shape
     height = torch.get_num_threads() * max(1, _ELEMENTS_PER_THREAD // vocab_size) if buffer.is_cpu else count
-    # The workspace reserves a sixteenth for scratch, and the room for a product's tiles is free by now.
+    # The workspace reserves a sixteenth for scratch, and the room for a matmul's tiles is free by now.
     in_tiles = count * 3 * min(vocab_size, TILE_ROWS) // (scratch_buffers * vocab_size)
-    height = max(1, min(height, count, max(count // 32, in_tiles)))
+    return max(1, min(height, count, max(count // 32, in_tiles)))
+
+
+def blocks(buffer: Tensor, scratch_buffers: int) -> Iterator[tuple[slice, tuple[Tensor, ...]]]:
+    """Slices of `buffer`'s rows, each with scratch space of its shape."""
+    (count, vocab_size), height = buffer.shape, block_height(buffer, scratch_buffers)
     scratch = buffer.new_empty((scratch_buffers, height, vocab_size))
     whole = scratch.unbind()
     for start in range(0, count, height):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from posttrain.data import Sample
 from posttrain.data.packing import runs_within
-from posttrain.losses import Head, KLOutput, Target, fused_kl_in_rounds
+from posttrain.losses import Head, KLOutput, Target, fused_kl
 from posttrain.memory import GIB, free_bytes
 from posttrain.models.description import Description
 from posttrain.models.skeleton import Part
@@ -88,7 +88,7 @@ class TeacherPool:
         return sum(part.nbytes for _, part in self._residency.resident)
 
     def score(self, samples: Iterable[Sample]) -> None:
-        """Run each teacher on the samples that give it weight, and cache its hidden states for one `kl` call each.
+        """Run each teacher on the samples that give it weight, and cache its hidden states for one `loss` call each.
 
         A sample that names no teacher gives each of K teachers 1/K. Each teacher is loaded once per call, or once per
         `wave_tokens` if it has more, so score as many samples together as you can.
@@ -110,7 +110,7 @@ class TeacherPool:
                 self._cache.retain(key)
 
     def micro_batches(self, samples: Sequence[Sample], max_tokens: int) -> list[list[Sample]]:
-        """Scored samples, ordered by teacher and cut into lists for `kl`, which the pool now expects in this order."""
+        """Scored samples, ordered by teacher and cut into lists for `loss`, which now expects them in this order."""
         heads = [frozenset(self._residency.head_of[name] for name in self._needs.weights(sample)) for sample in samples]
         groups = split_by_teacher(heads, [len(sample) for sample in samples], max_tokens)
         batches = [[samples[index] for index in group] for group in groups]
@@ -118,7 +118,7 @@ class TeacherPool:
         return batches
 
     def expect(self, micro_batches: Iterable[Sequence[Sample]]) -> None:
-        """Announce the next `kl` calls, so that heads are kept between them and load ahead of them."""
+        """Announce the next `loss` calls, so that heads are kept between them and load ahead of them."""
         self._start_feed([[self._scored(each, self._needs.recall(each)) for each in batch] for batch in micro_batches])
 
     def kl(
@@ -130,8 +130,16 @@ class TeacherPool:
         direction: Literal["reverse", "forward"] = "reverse",
         temperature: float = 1.0,
     ) -> KLOutput:
-        """`fused_kl` against these scored samples' teachers, whose cached hidden states it uses up.
+        """`loss` with `fused_kl`."""
+        options = {"token_weight": token_weight, "direction": direction, "temperature": temperature}
+        return self.loss(fused_kl, hidden, head, samples, **options)
 
+    def loss(
+        self, fused_loss: Callable[..., KLOutput], hidden: Tensor, head: Head, samples: Sequence[Sample], **options: Any
+    ) -> KLOutput:
+        """`fused_kl`, `fused_jsd` or `fused_divergence` with `options`, against these scored samples' teachers.
+
+        It uses up their cached hidden states.
         `hidden` is [trained tokens, H]: the student's states that predict them, sample after sample.
         """
         needs = [self._scored(sample, self._needs.read(sample)) for sample in samples]
@@ -145,7 +153,7 @@ class TeacherPool:
                 yield [Target(hidden, head, 0.0)]
 
         try:
-            output = fused_kl_in_rounds(hidden, head, rounds(), token_weight, direction, temperature, self.vocab_size)
+            output = fused_loss(hidden, head, rounds(), **{"vocab_size": self.vocab_size} | options)
         except BaseException:
             self._end_feed()
             raise

@@ -4,8 +4,11 @@ Both leave the chosen token out of the softmax. Then 1 - p never comes from a su
 keeps the digits of its log-probability and of its gradient.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from posttrain.losses.rows import LN2, blocks, centre, dot, exponentiate, negligible
 from posttrain_kernels.logits import BANNED, Logits, Others
@@ -46,3 +49,20 @@ def write_gradient(logits: Logits, chosen: Tensor, others: Others, weight: Tenso
     Here `grad` is the products' buffer, which `score_others` filled while it had each row in the cache.
     """
     return weight / others.total
+
+
+class ChosenTokens:
+    """The `log_probs` and `entropy` [n] of a chunk, by these row steps or their kernels. May overwrite the logits."""
+
+    def __init__(self, logits: Logits, chosen: Tensor, *, triton: bool, for_gradient: bool) -> None:
+        score, write = score_others, write_gradient
+        if triton:
+            from posttrain_kernels import tokens
+
+            score, write = tokens.score_others, tokens.write_gradient
+        others = score(logits, chosen, for_gradient=for_gradient)
+        odds = (others.own - others.peak) - others.total.log()
+        self.log_probs, log_rest = logsigmoid(odds), logsigmoid(-odds)
+        self.rest = log_rest.exp()  # 1 - the chosen token's probability, which `write_gradient`'s weight must include
+        self.entropy = self.rest * (others.entropy - log_rest) - self.log_probs.exp() * self.log_probs
+        self.write_gradient = partial(write, logits, chosen, others)

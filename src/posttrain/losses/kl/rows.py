@@ -1,4 +1,4 @@
-"""The row steps of the fused KL in torch. `posttrain_kernels.kl` has the same two functions in Triton."""
+"""The row steps of the KL and the JSD in torch. `posttrain_kernels.kl` has the same three functions in Triton."""
 
 import torch
 from torch import Tensor
@@ -51,8 +51,7 @@ def kl_rows(
             t.sub_(gap / s_total).mul_(s_mass)
         else:
             torch.addcmul(s_mass, t_mass, s_total / t_total, value=-1, out=t)
-        # The entries must sum to zero. Removing what rounding left restores the digits that a dominant token loses.
-        t.addcmul_(s_mass, t.sum(1, keepdim=True).div_(s_total), value=-1)
+        _cancel_rounding(t, s_mass, s_total)
         if tilt is not None:
             t.mul_(weight[rows, None]).addcmul_(s_mass, tilt[rows, None])
         torch.hardshrink(t if slope is None else t.mul_(slope), negligible(t), out=grad[rows])
@@ -90,3 +89,45 @@ def mix_teacher(
             mix[rows].addcmul_(part, share)
     total, moment, _ = sums.squeeze(2).unbind()
     return shares * (total.log() if reverse else moment / total * LN2 - total.log())
+
+
+def jsd_rows(
+    student: Logits, teacher: Logits, row_weight: Tensor, grad: Tensor | None, *, beta: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, entropy and `grad_scale` of `kl_rows`, for the JSD with the mixture m = beta * q + (1 - beta) * p.
+
+    It is -beta * E_q[log(m / q)] - (1 - beta) * E_p[log(m / p)], and its gradient that of the second term with m fixed.
+    """
+    sums = row_weight.new_empty((6, len(row_weight), 1))
+    floor = 4 * negligible(row_weight)  # added to every mass, so that their ratios are finite
+    for rows, (s, s_mass, t, t_mass) in blocks(student.products, scratch_buffers=4):
+        s_total, t_total, s_moment, s_gap, t_gap, shift = sums[:, rows].unbind()
+        slope = centre(student, rows, s, shift, with_slope=grad is not None)
+        exponentiate(s, s_mass, s_total)
+        dot(s_mass, s, s_moment, scratch=s)
+        centre(teacher, rows, t, shift)
+        exponentiate(t, t_mass, t_total)
+        s_mass.add_(floor)
+        t_mass.mul_(s_total / t_total).add_(floor)
+        dot(t_mass, _log_mixture(t_mass, s_mass, 1 - beta, beta, out=t), t_gap, scratch=t)
+        dot(s_mass, _log_mixture(s_mass, t_mass, beta, 1 - beta, out=s), s_gap, scratch=t)
+        if grad is not None:
+            t.addcmul_(s_mass, s_gap / s_total, value=-1)
+            _cancel_rounding(t, s_mass, s_total)
+            torch.hardshrink(t if slope is None else t.mul_(slope), 1024 * floor, out=grad[rows])
+
+    s_total, _, s_moment, s_gap, t_gap, _ = sums.squeeze(2).unbind()
+    loss = (beta * t_gap + (1 - beta) * s_gap) / -s_total
+    return loss, s_total.log() - s_moment / s_total * LN2, row_weight * (beta - 1) / s_total
+
+
+def _log_mixture(own: Tensor, other: Tensor, share: float, own_share: float, out: Tensor) -> Tensor:
+    """log(own_share + share * other / own). Near agreement log1p keeps its digits, unless it would lose `own_share`."""
+    if own_share < 0.01:
+        return torch.div(other, own, out=out).mul_(share).add_(own_share).log_()
+    return torch.sub(other, own, out=out).div_(own).mul_(share).log1p_()
+
+
+def _cancel_rounding(grad: Tensor, mass: Tensor, total: Tensor) -> None:
+    """The entries must sum to zero. Removing what rounding left restores the digits that a dominant token loses."""
+    grad.addcmul_(mass, grad.sum(1, keepdim=True).div_(total), value=-1)

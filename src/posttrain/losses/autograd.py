@@ -4,16 +4,16 @@ Such an operator takes hidden, weight and bias first and `needs_grad` last. It r
 gradients of those three and the factor that they all lack.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from posttrain import products
 from posttrain.losses.chunks import result_dtype
-from posttrain.losses.gradients import KnownGradients, scale_saved_gradients
 from posttrain.losses.head import Head
-from posttrain.products import without_autocast
+from posttrain.memory import allocate
 
 Operator = Callable[..., tuple[Tensor, ...]]
 
@@ -40,16 +40,22 @@ def gradient_dtypes(inputs: tuple[Any, ...]) -> list[torch.dtype | None]:
     return [tensor.dtype if needed else None for tensor, needed in zip(inputs, inputs[-1], strict=False)]
 
 
+def run_directly(body: Operator, *flat: Any) -> tuple[Tensor, ...]:
+    """What the operator of `body` would do. It goes round torch's dispatcher, which costs as much as a small loss."""
+    with torch.no_grad(), products.without_autocast(flat[0].device):
+        outputs = body(*flat)
+    if torch.is_grad_enabled() and any(flat[-1]):
+        return KnownGradients.apply(*flat[:3], outputs[0], outputs[-4:]), *outputs[1:]
+    return outputs
+
+
 def define_operator(
     name: str, schema: str, body: Operator, shapes: Operator, autograd: tuple[Callable[..., Any], ...] | None = None
 ) -> Operator:
-    """`body`, run without autocast. `autograd` is a setup and a backward function, if its gradients are not known.
-
-    Where nothing traces the call it goes round torch's dispatcher, which costs as much as a small loss.
-    """
+    """`body`, run without autocast. `autograd` is a setup and a backward function, if its gradients are not known."""
 
     def run(*flat: Any) -> tuple[Tensor, ...]:
-        with without_autocast(flat[0].device):
+        with products.without_autocast(flat[0].device):
             return body(*flat)
 
     operator = torch.library.custom_op(f"posttrain::{name}", run, mutates_args=(), schema=schema)
@@ -61,9 +67,7 @@ def define_operator(
         trains = torch.is_grad_enabled() and any(flat[-1])
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or (trains and autograd):
             return operator(*flat)
-        with torch.no_grad():
-            outputs = run(*flat)
-        return (KnownGradients.apply(*flat[:3], outputs[0], outputs[-4:]), *outputs[1:]) if trains else outputs
+        return run_directly(body, *flat)
 
     return call
 
@@ -83,3 +87,46 @@ def _backward(ctx: Any, grad_loss: Tensor | None, *_: Tensor | None) -> tuple[An
         return None, None, None, *ctx.constants
     *gradients, factor = ctx.saved_tensors
     return *scale_saved_gradients(gradients, ctx.dtypes, grad_loss * factor), *ctx.constants
+
+
+class KnownGradients(torch.autograd.Function):
+    """Makes `loss` differentiable, given the gradients of hidden, weight and bias, and then their factor."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: Tensor, known: Sequence[Tensor]
+    ) -> Tensor:
+        inputs = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        ctx.dtypes = [tensor.dtype if needed and tensor is not None else None for tensor, needed in inputs]
+        ctx.save_for_backward(*known)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        *gradients, factor = ctx.saved_tensors
+        return *scale_saved_gradients(gradients, ctx.dtypes, grad_loss * factor), None, None
+
+
+def scale_saved_gradients(
+    gradients: Sequence[Tensor], dtypes: Sequence[torch.dtype | None], scale: Tensor
+) -> list[Tensor | None]:
+    """Each gradient times `scale`, rounded once to its dtype; None where the dtype is None."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("the fused losses have no second derivative; call backward without create_graph=True")
+    return [
+        None if dtype is None else _scale(each, dtype, scale) for each, dtype in zip(gradients, dtypes, strict=True)
+    ]
+
+
+def _scale(gradient: Tensor, dtype: torch.dtype, scale: Tensor) -> Tensor:
+    if type(gradient) is not Tensor:  # torch.compile is tracing, and plans the memory itself
+        return (gradient * scale).to(dtype)
+    if dtype == gradient.dtype and not torch._C._autograd._get_current_graph_task_keep_graph():
+        # No backward pass can follow, so the head's gradient need not exist twice.
+        return gradient if scale.is_cpu and scale == 1 else gradient.mul_(scale)
+    result = allocate(gradient.shape, dtype, gradient.device)
+    # On CPU a narrowing multiply goes through a wide temporary, which pieces keep small.
+    rows = products.TILE_ROWS if gradient.is_cpu else max(len(gradient), 1)
+    for piece, out in zip(gradient.split(rows), result.split(rows), strict=True):
+        torch.mul(piece, scale, out=out)
+    return result

@@ -6,12 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from posttrain.losses.autograd import fake_outputs, gradient_dtypes, needed_gradients, scale_saved_gradients
 from posttrain.losses.checks import check_tensor, check_values
 from posttrain.losses.chunks import result_dtype
-from posttrain.losses.gradients import scale_saved_gradients
 from posttrain.losses.head import Head
-from posttrain.losses.operators import fake_outputs, gradient_dtypes, needed_gradients
-from posttrain.losses.token_inputs import TokenInputs, check_token_inputs, token_operator
+from posttrain.losses.tokens.scorer import TokenInputs, check_token_inputs, token_operator
 
 _ONLY_HIDDEN = [True, False, False]
 

@@ -1,0 +1,1 @@
+"""How `posttrain.losses.divergence` computes the KL and the other divergences."""

@@ -1,0 +1,177 @@
+"""The divergences as the chunk loop calls them.
+
+Each has `score(student, teacher, weight, grad)`, which returns the rows' divergence, entropy and `grad_scale`.
+It makes `grad * grad_scale` the gradient of `weight * divergence`. `grad` may be either side's own buffer.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from posttrain.losses.chunks import Projection
+from posttrain.losses.kl import rows as torch_rows
+from posttrain.losses.kl.shards import gather, sum_over_shards
+from posttrain.losses.rows import block_height
+from posttrain_kernels.logits import BANNED, Logits, RowResults
+
+Scores = tuple[Tensor, ...]
+LogitFunction = Callable[[Tensor, Tensor], Tensor]
+
+# A shard's share of a teacher never quite reaches zero, so that the shard's own distribution stays defined.
+_LEAST_MASS = 1e-30
+# The size of a call decides, rather than the work so far, so that the same input always gives the same bits.
+_LEAST_COMPILED_LOGITS = 1 << 25
+_uncompilable: set[object] = set()
+
+
+def choose_backend(triton: bool) -> ModuleType:
+    if triton:
+        from posttrain_kernels import kl
+
+        return kl
+    return torch_rows
+
+
+@dataclass
+class KL:
+    """A token's teachers can be mixed first and scored as one."""
+
+    backend: ModuleType
+    reverse: bool
+    group: ProcessGroup | None = None
+
+    def mix(self, teacher: Logits, mix: Tensor, mix_rows: Tensor | None, shares: Tensor, overwrite: bool) -> Tensor:
+        return self.backend.mix_teacher(teacher, mix, mix_rows, shares, reverse=self.reverse, overwrite=overwrite)
+
+    def score(
+        self, student: Logits, teacher: Logits, weight: Tensor, grad: Tensor | None, offsets: Tensor | None = None
+    ) -> Scores:
+        """With `offsets`, the sum of what `mix` returned, the teacher is a mix."""
+        own = self.backend.kl_rows(student, teacher, weight, grad, reverse=self.reverse, mixed=offsets is not None)
+        return own.loss if offsets is None else own.loss + offsets, own.entropy, own.grad_scale
+
+    def is_infinite(self, student: Projection, teacher: Projection) -> Tensor | bool:
+        """Whether the first distribution allows a token that the second bans, however little mass it has."""
+
+        def banned(side: Projection) -> Tensor:
+            if side.head.bias is None or side.head.softcap is not None:  # a softcap turns -inf into a finite logit
+                return side.hidden.new_zeros(1, dtype=torch.bool)
+            return side.head.bias[: side.vocab_size].float() <= BANNED
+
+        if student.head.bias is None and teacher.head.bias is None:
+            return False
+        first, second = map(banned, (student, teacher) if self.reverse else (teacher, student))
+        clashes, allowed = sum_over_shards(torch.stack([(second & ~first).sum(), (~first).sum()]), self.group)
+        return (clashes > 0) | (allowed == 0)
+
+
+@dataclass
+class ShardedKL(KL):
+    """Each rank runs the ordinary steps on its shard, as if that were the whole vocabulary.
+
+    The KL's chain rule joins the results from a few numbers per token, so no logit crosses the network.
+    """
+
+    group: ProcessGroup
+
+    def mix(self, teacher: Logits, mix: Tensor, mix_rows: Tensor | None, shares: Tensor, overwrite: bool) -> Tensor:
+        lse = self.backend.kl_rows(teacher, teacher, shares, None, reverse=self.reverse, mixed=False).teacher_lse
+        log_mass = gather(lse, self.group).log_softmax(0)[self.group.rank()]
+        if self.reverse:
+            return super().mix(teacher, mix, mix_rows, shares, overwrite) - shares * log_mass
+        mass = log_mass.exp()
+        return (
+            super().mix(teacher, mix, mix_rows, (shares * mass).clamp(min=_LEAST_MASS), overwrite)
+            + shares * mass * log_mass
+        )
+
+    def score(
+        self, student: Logits, teacher: Logits, weight: Tensor, grad: Tensor | None, offsets: Tensor | None = None
+    ) -> Scores:
+        options = {"reverse": self.reverse, "mixed": offsets is not None}
+        own: RowResults = self.backend.kl_rows(student, teacher, weight, None, **options)
+        columns = own.loss, own.entropy, own.student_lse, own.teacher_lse, weight * 0 if offsets is None else offsets
+        losses, entropies, s_lse, t_lse, all_offsets = gather(torch.stack(columns), self.group).unbind(1)
+        # By shard and token: the student's and the teacher's mass in the shard.
+        log_s, log_t = s_lse.log_softmax(0), t_lse.log_softmax(0)
+        s_mass, t_mass = log_s.exp(), log_t.exp()
+        gap = log_s - log_t if offsets is None else log_s
+        rank = self.group.rank()
+        if self.reverse:
+            parts = losses + gap + all_offsets
+            loss = (s_mass * parts).sum(0)
+            share, tilt = s_mass[rank], s_mass[rank] * (parts[rank] - loss)
+        else:
+            loss = (t_mass * (losses - gap) + all_offsets).sum(0)
+            share, tilt = t_mass[rank], s_mass[rank] - t_mass[rank]
+        if grad is not None:
+            own = self.backend.kl_rows(student, teacher, weight * share, grad, tilt=weight * tilt, **options)
+        return loss, (s_mass * (entropies - log_s)).sum(0), own.grad_scale
+
+
+@dataclass
+class JSD:
+    backend: ModuleType
+    beta: float
+
+    def score(self, student: Logits, teacher: Logits, weight: Tensor, grad: Tensor | None) -> Scores:
+        return self.backend.jsd_rows(student, teacher, weight, grad, beta=self.beta)
+
+
+class UserFunction:
+    """`fn`, differentiated by autograd on a few rows at a time. It will see `logit_count` logits of each side."""
+
+    def __init__(self, fn: LogitFunction, logit_count: int) -> None:
+        self._fn, self._large = fn, logit_count >= _LEAST_COMPILED_LOGITS
+
+    def score(self, student: Logits, teacher: Logits, weight: Tensor, grad: Tensor | None) -> Scores:
+        code = getattr(self._fn, "__code__", type(self._fn))  # the same for a lambda that is made anew in every step
+        loss, entropy = weight.new_empty((2, len(weight)))
+        height = block_height(student.products, scratch_buffers=8)
+        for start in range(0, len(weight), height):
+            rows = slice(start, start + height)
+            block = student.rows(rows), teacher.rows(rows), None if grad is None else grad[rows]
+            if self._large and code not in _uncompilable:
+                try:
+                    loss[rows], entropy[rows] = self._differentiate(_compiled_evaluate(), *block)
+                    continue
+                except torch._dynamo.exc.TorchDynamoException as error:  # a fault of fn's own is raised again below
+                    logging.getLogger(__name__).warning("fused_divergence runs fn without compiling it: %s", error)
+                    _uncompilable.add(code)
+            loss[rows], entropy[rows] = self._differentiate(_evaluate, *block)
+        return loss, entropy, weight * (student.temperature / student.scale)
+
+    def _differentiate(
+        self, evaluate: Callable[..., Any], student: Logits, teacher: Logits, grad: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        leaf = student.products.detach().requires_grad_(grad is not None)
+        # These hooks hide the small graph from an activation checkpoint around the loss, which would recompute for it.
+        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        with torch.set_grad_enabled(grad is not None), hooks:
+            loss, entropy = evaluate(self._fn, student._replace(products=leaf), teacher)
+        if not isinstance(loss, Tensor) or loss.shape != entropy.shape:
+            got = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+            raise ValueError(f"fn must return one value for each row, [{len(leaf)}] for {list(leaf.shape)}, got {got}")
+        if grad is not None:
+            if not loss.requires_grad:
+                raise ValueError("fn must be differentiable in the student's logits, but its result has no gradient")
+            grad.copy_(torch.autograd.grad(loss, leaf, torch.ones_like(loss))[0])
+        return loss.detach(), entropy
+
+
+def _evaluate(fn: LogitFunction, student: Logits, teacher: Logits) -> tuple[Tensor, Tensor]:
+    logits = student.write_out()
+    log_probs = logits.detach().log_softmax(1)
+    return fn(logits, teacher.write_out()), -(log_probs.exp() * log_probs).sum(1)
+
+
+@cache
+def _compiled_evaluate() -> Callable[..., Any]:
+    return torch.compile(_evaluate, dynamic=True)

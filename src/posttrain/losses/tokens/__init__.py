@@ -1,0 +1,1 @@
+"""Losses that depend on the logits only through one token's log-probability."""
