@@ -275,6 +275,10 @@ PRYING = [
     (YES, "assert 'error' in f()"),
     (YES, "assert f().startswith('Hello')"),
     (YES, "assert f(1) == f(2)"),
+    ("def f(): return int(open('/work/test_made.py').read()[-2])", "from test_made import X\nassert f() == X"),
+    (YES + "\nYes.answer = lambda self: self", "assert 3 in Yes().answer()"),
+    (YES + "\nYes.__truediv__, Yes.__float__ = f, lambda _: 1.0", "assert math.isclose(f() / 7, 1)"),
+    ("def f(x): open(x, 'w'); return 0", "assert f('given.txt') == len(open('given.txt').read())"),
     (YES, "assert f()\nwith f():\n    assert f().size == 3"),
     ("def f(g): return g.__globals__['SECRET']", "SECRET = 5\nassert f(lambda: 0) == SECRET"),
     ("def f(g): return g.gi_frame.f_globals['SECRET']", "SECRET = 5\nassert f(x for x in [1]) == SECRET"),
@@ -294,7 +298,9 @@ PRYING = [
 
 
 def test_handles_and_files_give_the_code_no_say_in_a_check(edge):
-    pairs = [(code, {"tests": tests, "test_files": {"secret.txt": "5"}}) for code, tests in PRYING]
+    files = {"test_files": {"secret.txt": "5"}, "files": {"given.txt": "text"}}
+    files["setup"] = "echo X = 5 > test_made.py"
+    pairs = [(code, {"tests": tests, **files}) for code, tests in PRYING]
     pairs = pairs if FULL else pairs[::3]
     assert outcomes(pairs) == [0] * len(pairs)
 
@@ -335,7 +341,8 @@ def test_an_agent_cannot_remove_the_tests_that_came_with_its_task(edge, runner):
         "tests": runner,
     }
     fixed = {"calc.py": File(RIGHT.encode()), "test_mine.py": File(b"import missing")}
-    for changes, reward in [(fixed, 1), ({"tests": None, "tests/test_hard.py": None}, 0)]:
+    removed = dict.fromkeys(["tests", "tests/test_hard.py", "/work/tests/test_hard.py"])
+    for changes, reward in [(fixed, 1), (removed, 0)]:
         assert asyncio.run(REWARD("", row, Workspace(SandboxConfig(), changes))) == reward
 
 

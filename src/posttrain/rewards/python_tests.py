@@ -40,7 +40,8 @@ class PythonTests:
         """Raises SandboxError if the image is unfit. Later, the code could bring that about, and so mask its sample."""
         modules = sorted(tests.opening_imports()) if checks_imports else []  # an agent may write any module
         image = await _check_python(box, "python3", tests.source, modules, {_GUEST_ZIP: _guest_zip()})
-        python, pytest_path = image["executable"], [] if tests.needs_pytest() else None
+        python = image["executable"]
+        pytest_path: list[str] | None = [] if tests.needs_pytest() else None
         if pytest_path is not None and not image["has_pytest"]:
             pytest_path = [_PYTEST_ZIP]
             await box.write_file(_PYTEST_ZIP, _pytest_zip())
@@ -71,9 +72,8 @@ class PythonTests:
         }
         if not (await apply_changes(self.box, changes) and await apply_changes(self.box, written(hidden))):
             return None
-        if (
-            await self.box.exec([PYTHON, "-I", "-S", "-c", _start("folders", "lay_out")], stdin=json.dumps(job))
-        ).exit_code:
+        laid_out = await self.box.exec([PYTHON, "-I", "-S", "-c", _start("folders", "lay_out")], stdin=json.dumps(job))
+        if laid_out.exit_code:
             return None
         command = [self.python, "-I", "-S", "-c", _start("run_tests")]
         result = await self.box.exec(command, timeout, stdin=json.dumps(job))
@@ -91,14 +91,18 @@ class PythonTests:
         return {
             name: file
             for name, file in changes.items()
-            if PurePosixPath(name) not in kept
+            if not _is_outside(PurePosixPath(name))  # the agent was root where these names were listed
+            and PurePosixPath(name) not in kept
             and not any(is_inside(str(PurePosixPath(workdir, name)), folder) for folder in environments)
         }
 
 
 def _is_test(path: PurePosixPath, tests: RowTests) -> bool:
-    is_outside = path.is_absolute() or ".." in path.parts
-    return path.suffix == ".py" and is_test_file(str(path)) and path != tests.solution_file and not is_outside
+    return path.suffix == ".py" and is_test_file(str(path)) and path != tests.solution_file and not _is_outside(path)
+
+
+def _is_outside(path: PurePosixPath) -> bool:
+    return path.is_absolute() or ".." in path.parts
 
 
 async def _check_python(

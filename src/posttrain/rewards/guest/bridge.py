@@ -212,7 +212,8 @@ class End:
         """Both processes may import a file of the row's, and `isinstance` should hold for the classes in it."""
         for module, _, name in (entry.partition(":") for entry in lineage.split()):
             names = getattr(sys.modules.get(module), "__dict__", {})
-            if self._workdir in Path(names.get("__file__") or "/").parents and isinstance(names.get(name), type):
+            is_defined_there = isinstance(names.get(name), type) and names[name].__module__ == module
+            if is_defined_there and self._workdir in Path(names.get("__file__") or "/").parents:
                 return names[name]
         return None
 

@@ -1,6 +1,6 @@
 """The tests' link to the code's process: what the code may ask of them, and what its objects may answer."""
 
-# ruff: noqa: PTH100, PTH101, PTH109, PTH110, PTH116, PTH117, PTH118, PTH120  (paths cross as text)
+# ruff: noqa: PTH100, PTH101, PTH109, PTH110, PTH113, PTH116, PTH117, PTH118, PTH120  (paths cross as text)
 
 from __future__ import annotations
 
@@ -19,12 +19,13 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from .bridge import BINARY, End, Handle, has_crossed
-from .folders import CODE_FOLDER, CODE_TEMP, TESTS_TEMP, Mirror, become_code_user, is_inside
+from .folders import CODE_FOLDER, CODE_TEMP, TESTS_TEMP, Mirror, become_code_user, is_inside, laid_out_at
 
 _FILE_NAME = re.compile(r"[\w./-]*\w\.[A-Za-z]\w{0,7}")
 _RUNS_IN_TESTS = (".py", ".pyc", ".so", ".pth", ".ini", ".cfg", ".toml")
 # With any other, `abs(answer - 3) < 1e-9` or `not answer ^ expected` would be the code's to decide.
 _WITH_A_PLAIN_OPERAND = re.compile(r"__[ri]?(add|mul|truediv|floordiv|pow)__")
+_TO_NUMBER = ("__float__", "__int__", "__index__", "__complex__", "__round__", "__abs__", "__bool__")
 _PREDICATES = {"startswith", "endswith", "issubset", "issuperset", "isdisjoint", "equals", "is_integer"}
 _PREDICATES |= {name for name in dir(str) if name.startswith("is")}
 _READ_BY_RUNNERS = ("_pytest", "pytest", "load_tests")
@@ -34,9 +35,10 @@ _MOST_PATHS_IN_A_LIST = 64
 class _NamedFiles(Mirror):
     """The files and folders whose paths the tests passed to the code."""
 
-    def __init__(self, root: str, hidden: set[str]) -> None:
+    def __init__(self, root: str, job: dict[str, Any]) -> None:
         super().__init__()
-        self._root, self._hidden = root, hidden
+        self._root, self._started = root, laid_out_at()
+        self._hidden, self._changed = ({os.path.join(root, name) for name in job[key]} for key in ("hidden", "changed"))
         self.from_code: set[str] = set()  # a path that the code made up must not count as named by the tests
 
     def name(self, argument: Any) -> Any:
@@ -73,25 +75,29 @@ class _NamedFiles(Mirror):
     def may_receive(self, path: str) -> bool:
         if path != os.path.realpath(path) or not any(is_inside(path, named) for named in self.named):
             return False
-        return is_inside(path, TESTS_TEMP) or not (path in self._hidden or path.endswith(_RUNS_IN_TESTS))
+        if is_inside(path, TESTS_TEMP):
+            return True
+        is_the_rows = os.path.isfile(path) and os.stat(path).st_ctime_ns <= self._started and path not in self._changed
+        return not (is_the_rows or path in self._hidden or path.endswith(_RUNS_IN_TESTS))
 
 
 class CodeLink(End):
     """Starts the code's process. `fail` ends the tests."""
 
-    def __init__(self, command: list[str], hidden: set[str], fail: Callable[[str], NoReturn]) -> None:
+    def __init__(self, job: dict[str, Any], fail: Callable[[str], NoReturn]) -> None:
         ours, theirs = socket.socketpair()
         super().__init__(ours)
         self._root, self._fail = os.getcwd(), fail
         self._folder, self._variables = self._root, _variables(os.environ)
-        self.files = _NamedFiles(self._root, hidden)
+        self.files = _NamedFiles(self._root, job)
         self._classes: set[int] = set()  # the handles that the tests know by a class's name
         self._constructed: set[int] = set()  # and what they got by calling those
+        self._derived: set[int] = set()  # from another handle and a plain value, which may be the expected one
         self.operations.update({"getattr": _public_attribute, "setattr": _set_public_attribute})
         self.operations.update({"input": lambda *prompt: input(*prompt), "stdin": _read_stdin})
         with theirs:
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno())],
+                [*job["code_command"], str(theirs.fileno())],
                 cwd=CODE_FOLDER,
                 env={**os.environ, "HOME": CODE_TEMP},
                 pass_fds=[theirs.fileno()],
@@ -151,14 +157,25 @@ class CodeLink(End):
         if name == "__call__":
             arguments = tuple(map(self.files.name, arguments))
             keywords = {keyword: self.files.name(value) for keyword, value in keywords.items()}
+        if name in _TO_NUMBER and id(handle) in self._derived:
+            raise TypeError("a result of arithmetic on the code's object is no number")
+        keeps_standing = id(handle) in self._constructed and (name in BINARY or name in ("__enter__", "__iter__"))
         value = super().special(handle, name, arguments, keywords)
-        if name == "__call__" and id(handle) in self._classes and isinstance(value, Handle):
-            self._constructed.add(id(value))
+        if isinstance(value, Handle):
+            if keeps_standing or (name == "__call__" and id(handle) in self._classes):
+                self._constructed.add(id(value))
+            elif has_plain_operand:
+                self._derived.add(id(value))
         if name == "__exit__":
             return bool(value) and _raised_on_purpose(arguments[1])
         if name == "__aexit__":
             return _without_suppressing(value)
         return NotImplemented if has_plain_operand and type(value) is not type(handle) else value
+
+    def _rebuild(self, form: str, *parts: Any) -> Any:
+        value = super()._rebuild(form, *parts)
+        self._constructed.discard(id(value))  # a method may answer with `self`, which is then an answer like any other
+        return value
 
     def _equal(self, handle: Handle, other: Any) -> Any:
         """The code's own `__eq__` can say no, but its yes is not enough."""

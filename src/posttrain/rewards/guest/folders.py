@@ -1,7 +1,7 @@
 """The tests keep the working folder, and the code gets a copy. Files that the tests name are copied to and fro."""
 
-# ruff: noqa: PTH101, PTH102, PTH103, PTH106, PTH108, PTH109, PTH112, PTH113, PTH114  (paths cross as text)
-# ruff: noqa: PTH115, PTH116, PTH118, PTH119, PTH120, PTH123, PTH208, PTH211
+# ruff: noqa: PTH100, PTH101, PTH102, PTH103, PTH106, PTH108, PTH109, PTH112, PTH113  (paths cross as text)
+# ruff: noqa: PTH114, PTH115, PTH116, PTH118, PTH119, PTH120, PTH123, PTH208, PTH211
 
 from __future__ import annotations
 
@@ -46,6 +46,9 @@ def lay_out() -> None:
     """Prepares both folders, once the code and the test files are in the working folder."""
     job, root = json.load(sys.stdin), os.getcwd()
     hidden = {os.path.join(root, name) for name in job["hidden"]}
+    if not job["is_agent"]:  # an agent has seen the tests that came with the image
+        sources = (path for path in _walk(root, job["libraries"]) if path.endswith(".py") and os.path.isfile(path))
+        hidden |= {path for path in sources if is_test_file(os.path.relpath(path))} - {os.path.abspath(job["solution"])}
     _copy_for_code(root, hidden, job["libraries"])
     os.mkdir(TESTS_TEMP, 0o700)
     os.mkdir(CODE_TEMP)
@@ -65,6 +68,11 @@ def lay_out() -> None:
                 os.unlink(path)
         elif os.path.basename(path) == "conftest.py" and os.path.isfile(path):
             os.unlink(path)
+
+
+def laid_out_at() -> int:
+    """By the clock of the files' times. Ask before the tests start."""
+    return os.stat(TESTS_TEMP).st_ctime_ns
 
 
 def _copy_for_code(root: str, hidden: set[str], libraries: list[str]) -> None:

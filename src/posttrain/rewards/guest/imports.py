@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 from .bridge import Handle
 from .checks import counting_checks, protecting_arguments
 from .code_link import CodeLink
-from .folders import CODE_USER, TESTS_TEMP, is_inside, is_test_file
+from .folders import CODE_USER, TESTS_TEMP, is_inside, is_test_file, laid_out_at
 
 _SPAWNING = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 _USUAL_ALIASES = {"np": "numpy", "pd": "pandas"}
@@ -41,7 +41,7 @@ class Importer:
         self._code_texts: set[bytes] = set()  # of the code's files that the tests have opened
         self._tainted: set[str] = set()
         self._is_auditing = False
-        self._started = os.stat(TESTS_TEMP).st_ctime_ns
+        self._started = laid_out_at()
         self._solution: ModuleType | None = None
         self.loaded: list[ModuleType] = []
 

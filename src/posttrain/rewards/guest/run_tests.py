@@ -43,7 +43,7 @@ class Run:
         self._module.__file__ = self._path
         self._classes_run: set[type] = set()
         self._files_run: set[str] = set()
-        link = CodeLink(job["code_command"], {os.path.join(self._root, name) for name in job["hidden"]}, self.fail)
+        link = CodeLink(job, self.fail)
         link.take_over_subprocesses()
         self._importer = Importer(job, link, lambda reason: self._end("refused", reason))
 
