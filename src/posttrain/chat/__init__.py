@@ -1,18 +1,25 @@
 """Conversations as text and as token ids: DeepSeek-V4's format, or a model's own template. Loads no torch."""
 
 from posttrain.chat.controls import CONTROLS, EFFORTS, Effort
-from posttrain.chat.deepseek import DeepSeekFormat
+from posttrain.chat.deepseek.format import DeepSeekFormat
+from posttrain.chat.deepseek.parsing import Delta, StreamParser, parse
+from posttrain.chat.deepseek.prose import Prose
+from posttrain.chat.deepseek.quick import (
+    QuickAnswer,
+    QuickTask,
+    check_answers,
+    quick_example,
+    quick_instructions,
+    quick_prompts,
+)
+from posttrain.chat.deepseek.rendering import render
+from posttrain.chat.deepseek.special_tokens import add_special_tokens
 from posttrain.chat.equivalents import standardized
 from posttrain.chat.formats import FormatName, chat_format
 from posttrain.chat.interface import ChatFormat, Reply, TrainingSequence
 from posttrain.chat.messages import Message, Messages, Tools
-from posttrain.chat.parsing import Delta, StreamParser, parse
-from posttrain.chat.prose import Prose
-from posttrain.chat.quick import QuickAnswer, QuickTask, check_answers, quick_example, quick_instructions, quick_prompts
-from posttrain.chat.rendering import render
-from posttrain.chat.special_tokens import add_special_tokens
-from posttrain.chat.template import TemplateFormat
-from posttrain.chat.template_date import writes_date
+from posttrain.chat.template.format import TemplateFormat
+from posttrain.chat.template.text import writes_date
 
 __all__ = [
     "CONTROLS",

@@ -21,20 +21,20 @@ class Codec:
         self.special = {spelling for spelling, token in self._added.items() if token.special}
         # Many control tokens are added without being special, but so are words, HTML tags and runs of spaces.
         self.ids: dict[str, int] = {
-            each: vocabulary[each]
-            for each in self._added
-            if each in self.special
-            or each in CONTROLS
-            or _BARRED.match(each)
-            or (_BRACKETED.fullmatch(each) and each in template)
+            spelling: vocabulary[spelling]
+            for spelling in self._added
+            if spelling in self.special
+            or spelling in CONTROLS
+            or _BARRED.match(spelling)
+            or (_BRACKETED.fullmatch(spelling) and spelling in template)
         }
         self.spelling = any_of(self.ids)
-        self.controls = {index: Control(each) for each, index in self.ids.items()}
+        self.controls = {index: Control(spelling) for spelling, index in self.ids.items()}
         # Text that the vocabulary cannot spell rightly becomes the unknown token.
         self._never_text = self.controls.keys() - {tokenizer.unk_token_id}
         self._size = max(vocabulary.values()) + 1
         self._word = min((token for token in vocabulary if token.isascii() and token.isalnum()), default="")
-        wrapped, bare = (tokenizer.encode(self._word, add_special_tokens=each) for each in (True, False))
+        wrapped, bare = (tokenizer.encode(self._word, add_special_tokens=wrap) for wrap in (True, False))
         self._start = wrapped[: wrapped.index(bare[0])] if bare else []
 
     def raw(self, text: str) -> list[int]:
@@ -87,7 +87,7 @@ class Codec:
 
     def _only_meant(self, ids: list[int], pieces: list[str]) -> bool:
         meant, checked = [self.ids[piece] for piece in pieces if isinstance(piece, Control)], self._never_text
-        return [each for each in ids if each in checked] == [each for each in meant if each in checked]
+        return [index for index in ids if index in checked] == [index for index in meant if index in checked]
 
     def _by_alias(self, pieces: list[str]) -> list[int]:
         backend, aliases, real_ids = self._aliased
@@ -102,16 +102,15 @@ class Codec:
         backend, secret = copy.deepcopy(self._tokenizer.backend_tokenizer), uuid.uuid4().hex
         backend.no_truncation()
         backend.no_padding()
-        backend.add_special_tokens([AddedToken(each, special=True, normalized=False) for each in self.ids])
+        backend.add_special_tokens([AddedToken(spelling, special=True, normalized=False) for spelling in self.ids])
         backend.encode_special_tokens = True
-        aliases = {each: f"<{secret}{index}>" for each, index in self.ids.items()}
+        aliases = {spelling: f"<{secret}{index}>" for spelling, index in self.ids.items()}
+        tokens = ((alias, self._added[spelling]) for spelling, alias in aliases.items())
         backend.add_tokens(
-            [
-                AddedToken(alias, lstrip=self._added[each].lstrip, rstrip=self._added[each].rstrip, normalized=False)
-                for each, alias in aliases.items()
-            ]
+            [AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False) for alias, token in tokens]
         )
-        return backend, aliases, {backend.token_to_id(alias): self.ids[each] for each, alias in aliases.items()}
+        real_ids = {backend.token_to_id(alias): self.ids[spelling] for spelling, alias in aliases.items()}
+        return backend, aliases, real_ids
 
     def _alone(self, piece: str) -> list[int]:
         """For a vocabulary that itself spells control tokens: halve the text until none is found."""

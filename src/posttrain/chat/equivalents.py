@@ -44,7 +44,7 @@ def standardized(messages: Messages, has_role: Callable[[str], bool]) -> list[Me
             if role in _CALL_ROLES or _has_legacy_call(message):
                 message = _with_calls(message, role, index)
                 unanswered += message["tool_calls"]
-                if role in _CALL_ROLES and standard and _goes_on(standard[-1], message):
+                if role in _CALL_ROLES and standard and _continues(standard[-1], message):
                     earlier = standard.pop()
                     calls = [*earlier.get("tool_calls", []), *message["tool_calls"]]
                     message = {**message, **earlier, "tool_calls": calls}
@@ -142,7 +142,7 @@ def without_nulls(given: Message) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value is not None}
 
 
-def _goes_on(earlier: Message, calling: Message) -> bool:
+def _continues(earlier: Message, calling: Message) -> bool:
     """Whether a turn of calls belongs to the reply before it."""
     same_speaker = earlier.get("role") == "assistant" and is_trained(earlier) == is_trained(calling)
     return same_speaker and not reasoning_of(calling)

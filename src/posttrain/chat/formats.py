@@ -6,12 +6,11 @@ from typing import Any, Literal, get_args
 
 from posttrain.chat.codec import Codec
 from posttrain.chat.controls import DSML, missing_controls
-from posttrain.chat.deepseek import DeepSeekFormat
+from posttrain.chat.deepseek.format import DeepSeekFormat
+from posttrain.chat.deepseek.prose import AnyProse, ReadFile, prose_of
 from posttrain.chat.interface import ChatFormat
-from posttrain.chat.prose import AnyProse, ReadFile
-from posttrain.chat.saved_template import prose_of
-from posttrain.chat.template import TemplateFormat
-from posttrain.chat.template_text import TemplateText, calling
+from posttrain.chat.template.format import TemplateFormat
+from posttrain.chat.template.text import TemplateText, calling
 
 FormatName = Literal["auto", "template", "deepseek-v4"]
 
@@ -49,5 +48,5 @@ def chat_format(
 
 def _writes_other_calls(tokenizer: Any) -> bool:
     """DeepSeek-V4.1 has the same tokens, but other tags around them."""
-    text = TemplateText(tokenizer, Codec(tokenizer), {}, with_tools=True).probe(calling({}))
+    text = TemplateText(tokenizer, Codec(tokenizer), {}, with_tools=True, date=None).probe(calling({}))
     return DSML in text and f"{DSML}tool_calls>" not in text

@@ -26,7 +26,7 @@ _LABELS = {"role", "content", "name", "id", "tool_call_id", "weight", "loss", "t
 
 
 def objects(name: str, values: Any) -> Sequence[Mapping[str, Any]]:
-    if not isinstance(values, list | tuple) or not all(isinstance(each, Mapping) for each in values):
+    if not isinstance(values, list | tuple) or not all(isinstance(value, Mapping) for value in values):
         raise ValueError(f"{name} must be a list of objects, got {values!r:.80}")
     return values
 

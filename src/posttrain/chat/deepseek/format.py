@@ -7,12 +7,11 @@ from typing import Any
 
 from posttrain.chat.codec import Codec
 from posttrain.chat.controls import END, END_THINK, missing_controls, or_high, thinks
+from posttrain.chat.deepseek.parsing import StreamParser
+from posttrain.chat.deepseek.prose import AnyProse, prose_of
+from posttrain.chat.deepseek.rendering import lay_out, pieces_of, task_pieces
 from posttrain.chat.interface import NOTHING_TO_TRAIN, Reply, TrainingSequence, check_text_prompt, text_sequence
 from posttrain.chat.messages import Message, Messages, Tools
-from posttrain.chat.parsing import StreamParser
-from posttrain.chat.prose import AnyProse
-from posttrain.chat.rendering import lay_out, pieces_of, task_pieces
-from posttrain.chat.saved_template import prose_of
 
 
 class DeepSeekFormat:
@@ -93,5 +92,5 @@ class DeepSeekFormat:
 
     def answer(self, token_ids: Sequence[int]) -> str:
         """The text that answers a Quick Instruction, up to the first control token."""
-        ids = [*token_ids, *self.stop_ids]
-        return "".join(self._codec.decode(ids[: [each in self._codec.controls for each in ids].index(True)]))
+        text_ids = itertools.takewhile(lambda token: token not in self._codec.controls, token_ids)
+        return "".join(self._codec.decode(list(text_ids)))

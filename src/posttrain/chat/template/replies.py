@@ -1,16 +1,16 @@
-"""Finds what the assistant wrote in a template's text, by rendering conversations with and without each reply."""
+"""Replies under a model's own template: where they end, where they lie in its text, and how a sampled one is read."""
 
+import bisect
 import itertools
 import os
-import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
-from posttrain.chat.codec import Codec
 from posttrain.chat.controls import Control, any_of
-from posttrain.chat.messages import Message, Messages, Tools, reasoning_of, text_of
-from posttrain.chat.template_text import QUESTION, TemplateText, calling, saying, with_reasoning
+from posttrain.chat.interface import Reply
+from posttrain.chat.messages import Message, Messages, Tools, assistant_message, reasoning_of, text_of
+from posttrain.chat.template.text import QUESTION, TemplateText, calling, saying, with_reasoning
 
 # Up to this many replies, rendering every prefix whole is the cheaper way.
 _FEW = 8
@@ -25,8 +25,8 @@ class Step(NamedTuple):
 class ReplyEnds:
     """The tokens on which a model stops writing, as its template shows them."""
 
-    def __init__(self, text: TemplateText, codec: Codec, eos: str | None) -> None:
-        self._text, self._codec, self._eos = text, codec, eos
+    def __init__(self, text: TemplateText) -> None:
+        self._text, self._codec, self._eos = text, text.codec, text.eos
 
     @cached_property
     def tokens(self) -> list[str]:
@@ -47,7 +47,7 @@ class ReplyEnds:
 
     def ended(self, reply: str, calls: bool) -> str:
         """Up to its end token, which is added if the template writes it only with the next turn, or never."""
-        if ending := self._ending.search(reply):
+        if ending := any_of(self.tokens).search(reply):
             return reply[: ending.end()]
         if calls and self._of_call and not self._after_answer:
             return reply + self._of_call
@@ -56,10 +56,6 @@ class ReplyEnds:
     @cached_property
     def _after_answer(self) -> list[str]:
         return self._after(saying(self._text.mark))
-
-    @cached_property
-    def _ending(self) -> re.Pattern[str]:
-        return any_of(self.tokens)
 
     @cached_property
     def _of_answer(self) -> str | None:
@@ -94,6 +90,8 @@ def _opener(pieces: list[str]) -> str | None:
 
 
 class ReplyFinder:
+    """Finds what the assistant wrote by rendering conversations with and without each reply."""
+
     def __init__(self, text: TemplateText, ends: ReplyEnds, tools: Tools, effort: str | None) -> None:
         self._text, self._ends, self._effort, self._options = text, ends, effort, text.options(tools, effort)
 
@@ -182,3 +180,40 @@ def _after_open_reasoning(message: Message, reply: str, opening: str, closing: s
     if closed:
         return reasoning.lstrip().removeprefix(opening).lstrip("\n") + closing + reply
     return f"{reasoning_of(message)}\n{closing}\n\n{reply}"
+
+
+class ReplyReader:
+    """Tells reasoning from content. Calls stay in the content, in the model's own markup."""
+
+    def __init__(self, text: TemplateText) -> None:
+        self._text, self._codec = text, text.codec
+        self._prompt_opens = cache(lambda effort: text.opens_reasoning(text.probe(effort=effort)))
+
+    def read(self, ids: list[int], effort: str | None) -> Reply:
+        """`ids` come without the end token."""
+        opening, closing = self._text.reasoning_tags
+        head = ids[: len(opening) + 8]
+        start = self._find(head, opening) if self._decode(head).lstrip().startswith(opening) else None
+        if start is None and not self._prompt_opens(effort):
+            return Reply(assistant_message(self._decode(ids).removeprefix(self._text.before_content(effort)), ""), 0)
+        if (end := self._find(ids, closing)) is None:
+            raise ValueError(f"malformed reply: the reasoning is not closed by {closing} before the reply ends")
+        reasoning, _, rest = self._decode(ids[: end.stop]).rpartition(closing)
+        if start is not None:
+            reasoning = reasoning.partition(opening)[2]
+        message = assistant_message((rest + self._decode(ids[end.stop :])).lstrip("\n"), reasoning.strip("\n"))
+        return Reply(message, max(end.start - (0 if start is None else start.stop), 0))
+
+    def _find(self, ids: list[int], tag: str) -> range | None:
+        """The places of the tag's first tokens: by id if it has control tokens, and else by its spelling."""
+        pieces = self._text.pieces(tag)
+        if any(isinstance(piece, Control) for piece in pieces):
+            wanted = self._codec.encode(pieces)
+            places = (at for at in range(len(ids)) if ids[at : at + len(wanted)] == wanted)
+            return next((range(at, at + len(wanted)) for at in places), None)
+        stop = bisect.bisect(range(len(ids) + 1), False, key=lambda count: tag in self._decode(ids[:count]))
+        starts = (at for at in reversed(range(stop)) if tag in self._decode(ids[at:stop]))
+        return range(next(starts), stop) if stop <= len(ids) else None
+
+    def _decode(self, ids: list[int]) -> str:
+        return "".join(self._codec.decode(ids))

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from posttrain.chat.controls import TASKS
-from posttrain.chat.deepseek import DeepSeekFormat
+from posttrain.chat.deepseek.format import DeepSeekFormat
+from posttrain.chat.deepseek.rendering import task_roles
 from posttrain.chat.interface import ChatFormat
 from posttrain.chat.messages import Message, Messages, Tools, is_trained, objects, reasoning_of, text_of
-from posttrain.chat.rendering import task_roles
 
 if TYPE_CHECKING:
     from posttrain.rollout import LocalEngine
@@ -106,7 +106,7 @@ def quick_example(messages: Messages, task: str, answer: str, url: str | None = 
     """The conversation that teaches `answer` to a task, for `sequences` or `render`. Nothing else in it is trained."""
     *earlier, last = messages[: _subject(objects("messages", messages), task) + 1]
     asking: Message = {**last, "task": task} | ({} if url is None else {"url": url})
-    untrained = [{**each, "weight": 0} if each.get("role") == "assistant" else {**each} for each in (*earlier, asking)]
+    untrained = [{**turn, "weight": 0} if turn.get("role") == "assistant" else {**turn} for turn in (*earlier, asking)]
     return [*untrained, {"role": "assistant", "content": answer}]
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from posttrain.chat.codec import Codec
 from posttrain.chat.controls import BEGIN, CONTROLS, DSML, END, END_THINK, THINK, missing_controls
-from posttrain.chat.prose import Prose
-from posttrain.chat.saved_template import prose_of, template_with
+from posttrain.chat.deepseek.prose import Prose, prose_of, template_with
 
 
 def add_special_tokens(tokenizer: Any, model: Any = None, *, prose: Prose | None = None) -> list[str]:
@@ -21,13 +20,13 @@ def add_special_tokens(tokenizer: Any, model: Any = None, *, prose: Prose | None
     known, added, like = tokenizer.get_vocab(), missing_controls(tokenizer), _likes(tokenizer)
     template = template_with(prose or prose_of(tokenizer))  # first, since new tokens would look like DeepSeek's own
     # Decoding that skips special tokens must leave what the parser needs.
-    tokens = [AddedToken(each, special=each not in (THINK, END_THINK, DSML), normalized=False) for each in added]
+    tokens = [AddedToken(name, special=name not in (THINK, END_THINK, DSML), normalized=False) for name in added]
     tokenizer.add_tokens(tokens)
     tokenizer.eos_token, tokenizer.chat_template = str(END), template
     if model is not None:
         rows = model.get_input_embeddings().weight.shape[0]
-        ids = {each: tokenizer.convert_tokens_to_ids(str(each)) for each in CONTROLS}
-        new = {index: like[each] for each, index in ids.items() if each not in known or index >= rows}
+        ids = {control: tokenizer.convert_tokens_to_ids(str(control)) for control in CONTROLS}
+        new = {index: like[control] for control, index in ids.items() if control not in known or index >= rows}
         _add_rows(model, new, trained=min([rows, *new]))
         for config in (model.config.get_text_config(), getattr(model, "generation_config", None)):
             if config is not None:
@@ -43,7 +42,7 @@ def _likes(tokenizer: Any) -> dict[str, list[int]]:
         ids = []
         with suppress(ValueError):  # a toy vocabulary may have no letters
             ids = codec.encode([" ".join(re.findall("[A-Za-z]+", control.replace("/", "end ")))])
-        ids = [each for each in ids if each != tokenizer.unk_token_id] or [place]
+        ids = [index for index in ids if index != tokenizer.unk_token_id] or [place]
         likes[control] = ids if ends.get(control) is None else [ends[control]]
     return likes
 
@@ -61,5 +60,5 @@ def _add_rows(model: Any, like: Mapping[int, list[int]], trained: int) -> None:
         for table in tables:
             mean = table[:trained].mean(0, dtype=torch.float32)
             for index, others in like.items():
-                others = [each for each in others if each < trained]
+                others = [other for other in others if other < trained]
                 table[index] = (mean + table[others].mean(0, dtype=torch.float32)) / 2 if others else mean

@@ -8,22 +8,20 @@ from typing import Any
 
 from posttrain.chat.codec import Codec
 from posttrain.chat.controls import TASKS, Control, or_high
+from posttrain.chat.deepseek.prose import AnyProse, Prose
 from posttrain.chat.interface import NOTHING_TO_TRAIN, Reply, TrainingSequence, check_text_prompt, text_sequence
 from posttrain.chat.messages import Message, Messages, Tools, is_trained, text_part
-from posttrain.chat.prose import AnyProse, Prose
-from posttrain.chat.template_check import PartCheck
-from posttrain.chat.template_reading import ReplyReader
-from posttrain.chat.template_replies import ReplyEnds, ReplyFinder, Step
-from posttrain.chat.template_text import TemplateText
+from posttrain.chat.template.check import PartCheck
+from posttrain.chat.template.replies import ReplyEnds, ReplyFinder, ReplyReader, Step
+from posttrain.chat.template.text import TemplateText
 
 
 class _Template:
     """One of a tokenizer's templates, with what has been found out about it."""
 
-    def __init__(self, text: TemplateText, codec: Codec, eos: str | None) -> None:
-        self.text, self.ends = text, ReplyEnds(text, codec, eos)
-        self.check = PartCheck(self.text, self.ends)
-        self.reader = ReplyReader(self.text, codec)
+    def __init__(self, text: TemplateText) -> None:
+        self.text, self.ends, self.reader = text, ReplyEnds(text), ReplyReader(text)
+        self.check = PartCheck(text, self.ends)
 
 
 class TemplateFormat:
@@ -110,8 +108,7 @@ class TemplateFormat:
         raise ValueError("tool results can be appended only in the deepseek-v4 format, not with a model's own template")
 
     def _choose_template(self, with_tools: bool) -> _Template:
-        text = TemplateText(self._tokenizer, self._codec, self._arguments, with_tools, self._date)
-        return _Template(text, self._codec, self._tokenizer.eos_token)
+        return _Template(TemplateText(self._tokenizer, self._codec, self._arguments, with_tools, self._date))
 
     @cached_property
     def _templates(self) -> list[_Template]:
@@ -131,9 +128,7 @@ class TemplateFormat:
         if effort == "none":
             prepared = list(map(text.without_reasoning, prepared))
         if any(str(message.get("task")) in TASKS for message in prepared) and text.source and "task" not in text.source:
-            raise ValueError(
-                "the model's chat template would drop the Quick Instruction; the deepseek-v4 format would not"
-            )
+            raise ValueError("the chat template would drop the Quick Instruction; the deepseek-v4 format would not")
         if effort == "max" and not text.has_max_effort:
             # A new system message would displace the template's default one, or be refused.
             first, lead = prepared[0].get("content") or "", self._prose.think_max_paragraph

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from posttrain.chat.controls import any_of
 from posttrain.chat.messages import RARE_KEYS, Message, Messages, Tools, is_trained, reasoning_of
-from posttrain.chat.template_replies import ReplyEnds, ReplyFinder, Step
-from posttrain.chat.template_text import TemplateText, with_reasoning
+from posttrain.chat.template.replies import ReplyEnds, ReplyFinder, Step
+from posttrain.chat.template.text import TemplateText, with_reasoning
 
 _SHAPES_KEPT = 1024
 _WORD = re.compile(r"[^\W_]+")

@@ -1,26 +1,25 @@
-"""The two passages of a prompt that are wording rather than structure."""
+"""The two passages of a prompt that are wording rather than structure, and where a tokenizer's come from."""
 
 import ast
 import json
+import re
 import string
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
-from functools import cached_property
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from posttrain.chat.controls import DSML, END_THINK, THINK
+from posttrain.chat.controls import DSML, END_THINK, THINK, missing_controls
 
 SCHEMAS = "{tool_schemas}"
 _FORMAT = 1
 _ENCODER = "encoding/encoding_dsv4.py"
-_PLACEHOLDERS = {
-    "dsml_token": DSML,
-    "thinking_start_token": THINK,
-    "thinking_end_token": END_THINK,
-    "tool_schemas": SCHEMAS,
-}
+_PLACEHOLDERS = {"dsml_token": DSML, "thinking_start_token": THINK, "thinking_end_token": END_THINK}
+_HEADER = "{#- posttrain deepseek-v4, format 1 -#}\n"
+_SETTING = re.compile(r'\{%- set (before_schemas|after_schemas|think_max) = (".*") -%\}\n')
 _UNREADABLE = (OSError, SyntaxError, KeyError, TypeError, ValueError)
 
 ReadFile = Callable[[str], bytes | None]  # a checkpoint's file by its name, or None if there is none
@@ -76,7 +75,7 @@ class Prose:
                 raise ValueError("expected a JSON object")
             if (version := content.pop("format", _FORMAT)) != _FORMAT:
                 raise ValueError(f"it has format {version!r}, and this version reads format {_FORMAT}")
-            if unknown := content.keys() - {each.name for each in fields(cls)}:
+            if unknown := content.keys() - {"tools", "think_max"}:
                 raise ValueError(f"unknown key {min(unknown)!r}; the keys are 'tools' and 'think_max'")
             return cls(**content)
         except (OSError, ValueError) as error:
@@ -99,7 +98,8 @@ class CheckpointProse:
     def tools(self) -> str:
         try:
             pieces = string.Formatter().parse(self._constants["TOOLS_TEMPLATE"])
-            return Prose(tools="".join(text + (_PLACEHOLDERS[name] if name else "") for text, name, *_ in pieces)).tools
+            values = _PLACEHOLDERS | {"tool_schemas": SCHEMAS, None: ""}
+            return Prose(tools="".join(text + values[name] for text, name, *_ in pieces)).tools
         except _UNREADABLE as error:
             raise _unavailable("tool instructions", error) from error
 
@@ -134,3 +134,31 @@ def _unavailable(passage: str, error: Exception) -> ValueError:
         f"cannot read the {passage} that this DeepSeek-V4 checkpoint was trained on from its {_ENCODER}: {cause}. "
         "Copy that file from the model's repository, or give the text with --chat-prose"
     )
+
+
+def template_with(prose: AnyProse) -> str:
+    """The format as a chat template, which plain transformers can run and which carries the prose."""
+    before, after = prose.tools.split(SCHEMAS)
+    settings = {"before_schemas": before, "after_schemas": after, "think_max": prose.think_max_paragraph}
+    lines = [f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in settings.items()]
+    return _HEADER + "".join(lines) + files(__package__).joinpath("chat_template.jinja").read_text("utf-8")
+
+
+def prose_of(tokenizer: Any, read_file: ReadFile | None = None) -> AnyProse:
+    """The prose that was saved with the tokenizer; or its checkpoint's, if it came with the format's tokens."""
+    if not (template := str(tokenizer.chat_template)).startswith(_HEADER):
+        if missing_controls(tokenizer) or not tokenizer.name_or_path:
+            return Prose()
+        return CheckpointProse(read_file or partial(_read_beside, tokenizer))
+    try:
+        saved = {name: json.loads(text) for name, text in _SETTING.findall(template)}
+        return Prose(saved["before_schemas"] + SCHEMAS + saved["after_schemas"], saved["think_max"].rstrip("\n"))
+    except (KeyError, ValueError) as error:
+        raise ValueError(f"the prose at the top of the tokenizer's chat template is damaged: {error!r}") from None
+
+
+def _read_beside(tokenizer: Any, name: str) -> bytes | None:
+    from transformers.utils import cached_file
+
+    path = cached_file(tokenizer.name_or_path, name, _raise_exceptions_for_missing_entries=False)
+    return None if path is None else Path(path).read_bytes()

@@ -18,6 +18,7 @@ from posttrain.chat.controls import (
     split_controls,
     thinks,
 )
+from posttrain.chat.deepseek.prose import SCHEMAS, AnyProse, Prose
 from posttrain.chat.equivalents import standardized
 from posttrain.chat.messages import (
     RARE_KEYS,
@@ -36,7 +37,6 @@ from posttrain.chat.messages import (
     text_of,
     to_json,
 )
-from posttrain.chat.prose import SCHEMAS, AnyProse, Prose
 
 _ROLES = {"system": [], "developer": [USER], "latest_reminder": [REMINDER]}
 _ONLY_FOR: dict[str, tuple[str, ...]] = {"tools": ("system", "developer"), "tool_calls": ("assistant",)}
@@ -96,7 +96,7 @@ def lay_out(
         messages = [{**messages[0], "tools": tools}, *messages[1:]]
     interleaved, last_asked = bool(tools), 0
     call_order: dict[str, int] = {}
-    for fused, turn in itertools.groupby(enumerate(messages), lambda each: each[1].get("role") in ("user", "tool")):
+    for fused, turn in itertools.groupby(enumerate(messages), lambda pair: pair[1].get("role") in ("user", "tool")):
         for place, (index, message) in enumerate(_in_call_order(list(turn), call_order)):
             with in_message(index):
                 exchange, role = exchanges[-1], message.get("role")
@@ -126,9 +126,9 @@ def _check_extras(message: Message) -> None:
 
 
 def _in_call_order(turn: list[tuple[int, Message]], order: dict[str, int]) -> list[tuple[int, Message]]:
-    results = [each for each in turn if each[1].get("role") == "tool"]
-    ordered = iter(sorted(results, key=lambda each: order.get(str(each[1].get("tool_call_id")), 0)))
-    return [next(ordered) if each[1].get("role") == "tool" else each for each in turn]
+    results = [pair for pair in turn if pair[1].get("role") == "tool"]
+    ordered = iter(sorted(results, key=lambda pair: order.get(str(pair[1].get("tool_call_id")), 0)))
+    return [next(ordered) if pair[1].get("role") == "tool" else pair for pair in turn]
 
 
 def _user_text(message: Message) -> str:

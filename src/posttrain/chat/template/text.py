@@ -4,7 +4,9 @@ What the template wants to be given, and what it writes, is found by rendering s
 """
 
 import datetime
+import json
 import re
+import string
 import uuid
 from collections.abc import Mapping
 from functools import cache, cached_property
@@ -30,7 +32,6 @@ from posttrain.chat.messages import (
     text_part,
     to_json,
 )
-from posttrain.chat.template_date import on_date
 
 QUESTION = {"role": "user", "content": "?"}
 _CALL_ID = "0" * 9
@@ -38,6 +39,18 @@ _SCHEMA = {"name": "f", "description": "?", "parameters": {"type": "object", "pr
 # The usual switches for reasoning.
 _ON = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
 _OFF = {"enable_thinking": False, "thinking": False, "thinking_mode": "chat", "thinking_budget": 0}
+# transformers hands a template only data, so its `strftime_now` is shadowed by a macro that looks each code up.
+_DATE_MACRO = """{%- macro strftime_now(format) -%}
+  {%- set codes = CODES -%}
+  {%- for chunk in format.split("%%") -%}
+    {{- "" if loop.first else "%" -}}
+    {%- for piece in chunk.split("%") -%}
+      {%- set length = 2 if piece[:2] in codes else 1 -%}
+      {{- piece if loop.first else codes[piece[:length]] ~ piece[length:] -}}
+    {%- endfor -%}
+  {%- endfor -%}
+{%- endmacro %}
+"""
 
 
 def saying(content: Any, role: str = "assistant") -> dict[str, Any]:
@@ -59,19 +72,15 @@ class TemplateText:
     """In its texts, each spelling that came from a message is replaced by a secret number until `pieces`."""
 
     def __init__(
-        self,
-        tokenizer: Any,
-        codec: Codec,
-        arguments: Mapping[str, Any],
-        with_tools: bool,
-        date: datetime.date | None = None,
+        self, tokenizer: Any, codec: Codec, arguments: Mapping[str, Any], with_tools: bool, date: datetime.date | None
     ) -> None:
         """Of named templates, it runs the one that transformers chooses for a conversation with or without tools."""
-        self._tokenizer, self._codec, self._arguments = tokenizer, codec, dict(arguments)
+        self._tokenizer, self.codec, self._arguments = tokenizer, codec, dict(arguments)
         self.source: str = ""
+        self.eos: str | None = tokenizer.eos_token
         if (chosen := arguments.get("chat_template")) or tokenizer.chat_template:
             self.source = tokenizer.get_chat_template(chosen, [] if with_tools else arguments.get("tools"))
-        self._arguments["chat_template"] = self.source if date is None else on_date(self.source, date)
+        self._arguments["chat_template"] = self.source if date is None else _on_date(self.source, date)
         named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
         if self.source == named.get("tool_use"):  # such a template may fail on a probe that has no tools
             self._arguments.setdefault("tools", [{"type": "function", "function": _SCHEMA}] if with_tools else None)
@@ -157,7 +166,7 @@ class TemplateText:
 
     def _disguise(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._codec.spelling.sub(lambda match: self._numbers[match[0]], value)
+            return self.codec.spelling.sub(lambda match: self._numbers[match[0]], value)
         if isinstance(value, Mapping):
             return {self._disguise(key): self._disguise(item) for key, item in value.items()}
         return list(map(self._disguise, value)) if isinstance(value, list | tuple) else value
@@ -172,12 +181,12 @@ class TemplateText:
     def pieces(self, text: str) -> list[str]:
         return [
             piece if isinstance(piece, Control) else self._number.sub(lambda hit: self._spellings[int(hit[1])], piece)
-            for piece in split_controls(text, self._codec.spelling)
+            for piece in split_controls(text, self.codec.spelling)
         ]
 
     def token_start(self, text: str, place: int) -> int:
         """Where the control token begins that `place` lies within; or else `place`."""
-        spans = (match.span() for match in self._codec.spelling.finditer(text))
+        spans = (match.span() for match in self.codec.spelling.finditer(text))
         return next((start for start, stop in spans if start < place < stop), place)
 
     def opens_reasoning(self, prompt: str) -> bool:
@@ -213,9 +222,8 @@ class TemplateText:
 
     @cached_property
     def writes_reasoning(self) -> bool:
-        return any(self._reasoning_mark in text for text in self._reasoned) or self.opens_reasoning(
-            self.probe(effort="high")
-        )
+        is_written = any(self._reasoning_mark in text for text in self._reasoned)
+        return is_written or self.opens_reasoning(self.probe(effort="high"))
 
     @cached_property
     def has_max_effort(self) -> bool:
@@ -235,7 +243,7 @@ class TemplateText:
             return THINK, END_THINK
         opening = before.removeprefix(prompt)
         if opening == before or not opening.strip():  # the prompt opens the reasoning, with its last control token
-            opening = "".join(self._codec.spelling.split(before)[-2:])
+            opening = "".join(self.codec.spelling.split(before)[-2:])
         return opening.strip(), between.strip()
 
     def _probe_before_content(self, effort: str | None) -> str:
@@ -292,12 +300,9 @@ class TemplateText:
         """Others refuse a list of text parts, leave some out, or write it as Python or JSON would."""
         marks, question, call = [self.mark, self._reasoning_mark], self.in_accepted_form(QUESTION), calling({})
         message = saying(list(map(text_part, marks)), role)
-        around: dict[str, Messages] = {
-            "system": [message, question],
-            "user": [message],
-            "tool": [question, call, message],
-        }
-        text = self._attempt(around.get(role, [question, message]), self._arguments)
+        before = {"system": [], "user": [], "tool": [question, call]}.get(role, [question])
+        after = [question] if role == "system" else []
+        text = self._attempt([*before, message, *after], self._arguments)
         return all(_is_written_plainly(mark, text) for mark in marks)
 
     def _probe_data(self, kind: str) -> bool:
@@ -309,9 +314,8 @@ class TemplateText:
     @cached_property
     def _needs_parts(self) -> bool:
         """Some templates for images leave out content that is plain text."""
-        as_text, as_parts = (
-            self._attempt([saying(content, "user")], self._arguments) for content in (self.mark, [text_part(self.mark)])
-        )
+        as_text = self._attempt([saying(self.mark, "user")], self._arguments)
+        as_parts = self._attempt([saying([text_part(self.mark)], "user")], self._arguments)
         return self.mark not in as_text and _is_written_plainly(self.mark, as_parts)
 
     def _probe_joining(self, *roles: str) -> bool:
@@ -350,3 +354,15 @@ def _with_reasoning_part(message: Message) -> Message:
     if not (reasoning := reasoning_of(message)):
         return message
     return {**message, "content": [{"type": "thinking", "thinking": reasoning}, text_part(text_of(message))]}
+
+
+def writes_date(source: str) -> bool:
+    return "strftime_now" in source
+
+
+def _on_date(source: str, date: datetime.date) -> str:
+    """The template as it would be at the midnight with which that date begins."""
+    if not writes_date(source):
+        return source
+    codes = [flag + letter for flag in ("", *"-_0^") for letter in string.ascii_letters]
+    return _DATE_MACRO.replace("CODES", json.dumps({code: date.strftime(f"%{code}") for code in codes})) + source
