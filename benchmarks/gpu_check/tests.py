@@ -81,7 +81,8 @@ class _Recorder:
         append_row(self._path, "Tests", {outcome: self._counts[outcome] for outcome in ("passed", "failed", "skipped")})
 
     def _note(self, table, report, column):
-        append_row(self._path, table, {"test": report.nodeid, column: report.longreprtext[-_KEPT_CHARACTERS:]})
+        text = report.longrepr[2] if report.skipped else report.longreprtext  # a skip has a file, a line and a reason
+        append_row(self._path, table, {"test": report.nodeid, column: text[-_KEPT_CHARACTERS:]})
 
 
 def main():
