@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from benchmarks import harness
-from posttrain import products
+from posttrain import matmul
 from posttrain.losses import Head, Target, fused_kl
 from tests.losses.oracle import plain_kl, random_problem, relative_error
 
@@ -101,12 +101,12 @@ def floor(problem, tuned):
             out = logits[: len(hidden[part])]
             for side in (*problem.targets, problem):
                 if tuned:
-                    products.project(side.hidden[part], side.head.weight, out)
+                    matmul.project(side.hidden[part], side.head.weight, out)
                 else:
                     torch.mm(side.hidden[part], side.head.weight.T, out=out)
             if tuned:
-                products.input_gradient(out, weight, dtype)
-                products.add_weight_gradient(d_weight, out, hidden[part], overwrite=start == 0)
+                matmul.input_gradient(out, weight, dtype)
+                matmul.add_weight_gradient(d_weight, out, hidden[part], overwrite=start == 0)
             else:
                 torch.mm(out, weight)
                 d_weight.addmm_(out.T, hidden[part], beta=int(start > 0))

@@ -11,7 +11,8 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from posttrain.internals import tree_leaves
 
 T = TypeVar("T")
 

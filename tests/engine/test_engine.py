@@ -9,9 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from posttrain import products
+from posttrain.cpu import linear
+from posttrain.cpu import matmul as cpu_matmul
 from posttrain.memory import GIB
-from posttrain.models import linear
 from posttrain.models.decoding import model as decoding_model
 from posttrain.models.decoding import pages
 from posttrain.rollout import RolloutClient
@@ -272,13 +272,13 @@ def test_autocast():
     assert engine.decoder == "paged"
 
 
-@pytest.mark.skipif(not products.can_pack(torch.empty(0)), reason="needs oneDNN")
-@pytest.mark.parametrize("preferred", [True, False], ids=["as on AMD", "as on Intel"])
+@pytest.mark.skipif(not cpu_matmul.HAS_ONEDNN, reason="needs oneDNN")
+@pytest.mark.parametrize("preferred", [True, False], ids=["oneDNN", "MKL"])
 @pytest.mark.parametrize("free", [0, 1 << 40], ids=["no room to pack", "packed"])
-def test_onednn_products(free, preferred, monkeypatch):
-    packed, pack = [], products.pack_weight
-    monkeypatch.setattr(products, "pack_weight", lambda weight: packed.append(weight) or pack(weight))
-    monkeypatch.setattr(products, "_PREFER_ONEDNN", preferred)
+def test_decoding_from_reordered_weights(free, preferred, monkeypatch):
+    packed, pack = [], cpu_matmul.reorder
+    monkeypatch.setattr(cpu_matmul, "reorder", lambda weight: packed.append(weight) or pack(weight))
+    monkeypatch.setattr(cpu_matmul, "PREFERS_ONEDNN", preferred)
     monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
     monkeypatch.setattr(linear, "free_bytes", lambda _: free)
     model, requests = tiny_model("llama", attention_bias=True), mixed_requests()

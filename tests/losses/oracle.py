@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from posttrain import products
+from posttrain.cpu import matmul as cpu_matmul
 from posttrain.losses import Head, Target, fused_kl
 
 
@@ -146,6 +146,6 @@ def counted_products(monkeypatch, problem):
         work = sum(math.prod(left) * right[1] for left, right, *_ in shapes)
         return work / (len(problem.hidden) * problem.head.weight.numel())
 
-    monkeypatch.setattr(products, "_PREFER_ONEDNN", False)
+    monkeypatch.setattr(cpu_matmul, "PREFERS_ONEDNN", False)
     with torch.profiler.profile(record_shapes=True) as profile:
         yield count

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from posttrain import products
+from posttrain.cpu import matmul as cpu_matmul
 from posttrain.losses import Head, Target, fused_kl
 from tests.losses.oracle import Problem, assert_accurate, assert_gradients_accurate, gradient_error, random_problem
 
@@ -121,7 +121,7 @@ def test_float64_passes_gradcheck(hardware, direction):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize("onednn", [False, True])
 def test_both_cpu_matrix_libraries(monkeypatch, dtype, onednn):
-    monkeypatch.setattr(products, "_PREFER_ONEDNN", onednn)
+    monkeypatch.setattr(cpu_matmul, "PREFERS_ONEDNN", onednn)
     assert_accurate(random_problem(600, 24, 1301, dtype=dtype, bias=True))
 
 

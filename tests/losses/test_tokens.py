@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from posttrain import products
+from posttrain.cpu import matmul as cpu_matmul
 from posttrain.losses import Head, fused_cross_entropy, fused_log_probs
 from tests.losses.oracle import counted_products, gradient_error, relative_error
 from tests.losses.token_oracle import (
@@ -70,8 +70,8 @@ def test_an_empty_row_of_the_support_is_the_whole_vocabulary(device, dtype, whol
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("support", [None, 12, 300])
 def test_many_chunks_and_tiles(monkeypatch, onednn, support):
-    monkeypatch.setattr(products, "_PREFER_ONEDNN", onednn and torch.backends.mkldnn.is_available())
-    monkeypatch.setattr(products, "_LEAST_ONEDNN_WORK", 1)
+    monkeypatch.setattr(cpu_matmul, "PREFERS_ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(cpu_matmul, "_LEAST_WORK", 1)
     assert_accurate(random_loss(GRPO, 600, 24, 2301, bias=True, support=support))
 
 

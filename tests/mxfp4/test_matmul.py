@@ -3,7 +3,6 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
-from posttrain import products
 from posttrain.backend import use_triton
 from posttrain.quant import matmul, panels
 from posttrain.quant.matmul import packed_grouped_linear, packed_linear
@@ -70,7 +69,7 @@ def test_every_code_in_every_place_is_decoded_exactly(device, dtype, largest):
 @pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize("skipped_bytes", [0, 1])
 def test_many_bf16_tokens_are_rounded_once(monkeypatch, native, skipped_bytes):
-    monkeypatch.setattr(panels, "_NATIVE_BF16", native)
+    monkeypatch.setattr(panels, "HAS_BF16", native)
     monkeypatch.setattr(panels, "_TALL_PANEL_VALUES", 1)
     inputs, weight, offsets, bias = experts_problem([70, 0, 3], 40, 4128, torch.bfloat16, "cpu")
     memory = torch.cat([weight.codes.new_zeros(skipped_bytes), weight.codes.flatten()])
@@ -105,8 +104,8 @@ def test_batches_strides_and_empty_input(device):
 
 
 def test_the_cpu_decodes_only_routed_experts_a_panel_at_a_time(monkeypatch):
-    linear, sizes = products.linear, []
-    monkeypatch.setattr(products, "linear", lambda rows, panel: sizes.append(panel.numel()) or linear(rows, panel))
+    linear, sizes = panels.linear, []
+    monkeypatch.setattr(panels, "linear", lambda rows, panel: sizes.append(panel.numel()) or linear(rows, panel))
     monkeypatch.setattr(panels, "_PANEL_VALUES", 1)
     problem = experts_problem([0, 2, 0, 0, 1], 40, 64, torch.float32, "cpu")
     assert_experts(packed_grouped_linear(*problem), *problem)

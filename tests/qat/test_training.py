@@ -58,7 +58,7 @@ def test_parameters_and_keys_stay_and_it_switches_off(tmp_path):
     assert sorted(disable_qat(model)) == sorted(names)
     assert_equal(logits(model), plain)
     assert not any(
-        {"forward", "_qat"} & (set(vars(m)) - old) for m, old in zip(model.modules(), attributes, strict=True)
+        {"forward", "_patches"} & (set(vars(m)) - old) for m, old in zip(model.modules(), attributes, strict=True)
     )
 
 

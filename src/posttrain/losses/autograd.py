@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posttrain import products
+from posttrain import matmul
+from posttrain.internals import backward_keeps_graph, has_dispatch_mode
 from posttrain.losses.chunks import result_dtype
 from posttrain.losses.head import Head
 from posttrain.memory import allocate
@@ -42,7 +43,7 @@ def gradient_dtypes(inputs: tuple[Any, ...]) -> list[torch.dtype | None]:
 
 def run_directly(body: Operator, *flat: Any) -> tuple[Tensor, ...]:
     """What the operator of `body` would do. It goes round torch's dispatcher, which costs as much as a small loss."""
-    with torch.no_grad(), products.without_autocast(flat[0].device):
+    with torch.no_grad(), matmul.without_autocast(flat[0].device):
         outputs = body(*flat)
     if torch.is_grad_enabled() and any(flat[-1]):
         return KnownGradients.apply(*flat[:3], outputs[0], outputs[-4:]), *outputs[1:]
@@ -55,7 +56,7 @@ def define_operator(
     """`body`, run without autocast. `autograd` is a setup and a backward function, if its gradients are not known."""
 
     def run(*flat: Any) -> tuple[Tensor, ...]:
-        with products.without_autocast(flat[0].device):
+        with matmul.without_autocast(flat[0].device):
             return body(*flat)
 
     operator = torch.library.custom_op(f"posttrain::{name}", run, mutates_args=(), schema=schema)
@@ -65,7 +66,7 @@ def define_operator(
 
     def call(*flat: Any) -> tuple[Tensor, ...]:
         trains = torch.is_grad_enabled() and any(flat[-1])
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or (trains and autograd):
+        if torch.compiler.is_compiling() or has_dispatch_mode() or (trains and autograd):
             return operator(*flat)
         return run_directly(body, *flat)
 
@@ -121,12 +122,12 @@ def scale_saved_gradients(
 def _scale(gradient: Tensor, dtype: torch.dtype, scale: Tensor) -> Tensor:
     if type(gradient) is not Tensor:  # torch.compile is tracing, and plans the memory itself
         return (gradient * scale).to(dtype)
-    if dtype == gradient.dtype and not torch._C._autograd._get_current_graph_task_keep_graph():
+    if dtype == gradient.dtype and not backward_keeps_graph():
         # No backward pass can follow, so the head's gradient need not exist twice.
         return gradient if scale.is_cpu and scale == 1 else gradient.mul_(scale)
     result = allocate(gradient.shape, dtype, gradient.device)
     # On CPU a narrowing multiply goes through a wide temporary, which pieces keep small.
-    rows = products.TILE_ROWS if gradient.is_cpu else max(len(gradient), 1)
+    rows = matmul.TILE_ROWS if gradient.is_cpu else max(len(gradient), 1)
     for piece, out in zip(gradient.split(rows), result.split(rows), strict=True):
         torch.mul(piece, scale, out=out)
     return result

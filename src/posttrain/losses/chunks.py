@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posttrain import products
+from posttrain import matmul
 from posttrain.backend import use_triton
 from posttrain.losses.head import Head, HeadRows, first_rows
 from posttrain.losses.workspace import chunk_height, logit_buffers
@@ -69,7 +69,7 @@ class Projection:
         return None if bias is None else bias[: self.vocab_size].to(dtype).clamp(min=BANNED).contiguous()
 
     def project(self, operand: Tensor, out: Tensor) -> Logits:
-        products.project(operand, first_rows(self.head.weight, self.vocab_size), out)
+        matmul.project(operand, first_rows(self.head.weight, self.vocab_size), out)
         return Logits(out, self.finite_bias(out.dtype), self.head.scale, self.head.softcap, self.temperature)
 
 
@@ -176,19 +176,19 @@ class HeadGradients:
 
     def _input_gradient(self, grad: Tensor, head_rows: HeadRows | None) -> Tensor:
         if head_rows is None:
-            return products.input_gradient(grad, self._head, self.hidden.dtype)
+            return matmul.input_gradient(grad, self._head, self.hidden.dtype)
         total = self.hidden.new_zeros((len(grad), self._head.shape[1]))
         for columns, _, tile in head_rows.tiles(self._head):
-            total += products.input_gradient(grad[:, columns], tile, total.dtype)
+            total += matmul.input_gradient(grad[:, columns], tile, total.dtype)
         return total
 
     def _accumulate(self, total: Tensor, grad: Tensor, inputs: Tensor, head_rows: HeadRows | None) -> None:
         total = first_rows(total, self._head.shape[0])
         if head_rows is None:
-            products.add_weight_gradient(total, grad, inputs, overwrite=self._untouched)
+            matmul.add_weight_gradient(total, grad, inputs, overwrite=self._untouched)
             return
         if self._untouched:
             total.zero_()
         for columns, ids, tile in head_rows.tiles(total):
-            products.add_weight_gradient(tile, grad[:, columns], inputs, overwrite=False)
+            matmul.add_weight_gradient(tile, grad[:, columns], inputs, overwrite=False)
             total.index_copy_(0, ids, tile)

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
+from torch.distributed.distributed_c10d import GroupName
 
+from posttrain.internals import resolve_process_group
 from posttrain.losses import autograd
 from posttrain.losses.checks import check_head, check_ids, check_student, check_tensor, per_token_constant
 from posttrain.losses.chunks import Projection, autocast_dtype, result_dtype
@@ -253,7 +254,7 @@ def _solve(
     biases = [bias, *(offsets if len(offsets) else None for offsets in teacher_biases)]
     parts = zip(matrices, biases, scales, softcaps, strict=True)
     heads = (Head(matrix, offsets, scale, softcap or None) for matrix, offsets, scale, softcap in parts)
-    group = _resolve_process_group(GroupName(group_name)) if group_name else None
+    group = resolve_process_group(GroupName(group_name)) if group_name else None
     rows = vocab_size or len(weight) if group is None else rows_of_shard(matrices, vocab_size, group)
     sides = zip((hidden, *teacher_hiddens), heads, strict=True)
     student, *teachers = (Projection(states, head, rows, temperature, autocast) for states, head in sides)

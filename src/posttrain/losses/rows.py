@@ -10,12 +10,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from posttrain.products import IS_AMD, TILE_ROWS
+from posttrain.cpu.matmul import CACHED_VALUES
+from posttrain.matmul import TILE_ROWS
 from posttrain_kernels.logits import Logits
 
 LN2 = math.log(2)
-# AMD's third-level cache is fast enough to work in, which takes fewer calls. Intel's is not.
-_ELEMENTS_PER_THREAD = 400_000 if IS_AMD else 100_000
 
 
 def negligible(like: Tensor) -> float:
@@ -25,7 +24,7 @@ def negligible(like: Tensor) -> float:
 
 def block_height(buffer: Tensor, scratch_buffers: int) -> int:
     count, vocab_size = buffer.shape
-    height = torch.get_num_threads() * max(1, _ELEMENTS_PER_THREAD // vocab_size) if buffer.is_cpu else count
+    height = torch.get_num_threads() * max(1, CACHED_VALUES // vocab_size) if buffer.is_cpu else count
     # The workspace reserves a sixteenth for scratch, and the room for a matmul's tiles is free by now.
     in_tiles = count * 3 * min(vocab_size, TILE_ROWS) // (scratch_buffers * vocab_size)
     return max(1, min(height, count, max(count // 32, in_tiles)))

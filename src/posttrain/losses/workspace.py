@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from posttrain import products
+from posttrain import matmul
 from posttrain.memory import allocate
 from posttrain_kernels.logits import ROW_ALIGNMENT
 
@@ -35,7 +35,7 @@ def chunk_height(
     widest = max(dtype.itemsize for dtype in buffer_dtypes)
     # Beside its logits a row has copies of its hidden states and their gradient, and its part of a product's tile.
     per_row = padded(vocab_size) * sum(dtype.itemsize for dtype in buffer_dtypes)
-    per_row += widest * (6 * width + 3 * min(vocab_size, products.TILE_ROWS))
+    per_row += widest * (6 * width + 3 * min(vocab_size, matmul.TILE_ROWS))
     rows = (budget - budget // 16) // per_row  # the rest is for the row step's scratch and for weight tiles
     if rows < 1:
         raise ValueError(f"workspace_bytes is {budget}, but a single token needs {per_row * 16 // 15 + 1}")
@@ -46,7 +46,7 @@ def gathered_rows(budget: int | None, width: int, device: torch.device) -> int:
     """How many rows of a head to copy out at once. They and their gradient fit the sixteenth kept for tiles."""
     rows = (budget or default_budget(device)) // 16 // (8 * max(width, 1))
     if device.type == "cpu":
-        rows = min(rows, products.TILE_ROWS)
+        rows = min(rows, matmul.TILE_ROWS)
     return max(rows // ROW_ALIGNMENT, 1) * ROW_ALIGNMENT
 
 

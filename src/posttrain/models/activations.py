@@ -1,7 +1,7 @@
 """What a model's layers keep for the backward pass and cache for decoding, from passes on the meta device."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface
 
+from posttrain import internals
+from posttrain.internals import TorchDispatchMode, tree_leaves
 from posttrain.models.context import context_length
 from posttrain.models.head import last_hidden_states
+from posttrain.patching import Forward, Kind, patched
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def _trace(model: Any, layers: Sequence[nn.Module], length: int, expands_kv: boo
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         return _FusedAttention.apply(query, key, value), None
 
-    def run_layer(kind: object, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def run_layer(kind: object, _: nn.Module, forward: Forward, /, *arguments: Any, **options: Any) -> Any:
         if kind not in kinds:
             saved: set[torch.UntypedStorage] = set()
             cached.clear()
@@ -93,12 +94,10 @@ def _trace(model: Any, layers: Sequence[nn.Module], length: int, expands_kv: boo
     AttentionInterface.register(_IMPLEMENTATION, attend)
     with ExitStack() as undo, torch.enable_grad(), _WithoutValues():
         if _has_fused_attention(model, config):
-            undo.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation_internal)
-            config._attn_implementation_internal = _IMPLEMENTATION
+            undo.enter_context(internals.using_attention(config, _IMPLEMENTATION))
         for layer, layer_type in zip(layers, layer_types, strict=True):
             kind = layer_type, *((name, weight.shape) for name, weight in layer.named_parameters())
-            undo.callback(setattr, layer, "forward", layer.forward)
-            layer.forward = partial(run_layer, kind, layer.forward)
+            undo.enter_context(patched(layer, Kind.TRACE, partial(run_layer, kind)))
         last_hidden_states(model, torch.zeros(1, length, dtype=torch.long, device="meta"), use_cache=False)
     kept = [sum(layer.saved) for _, layer in calls]
     largest = max(size for layer in kinds.values() for size in layer.saved)
@@ -108,9 +107,9 @@ def _trace(model: Any, layers: Sequence[nn.Module], length: int, expands_kv: boo
 def _has_fused_attention(model: Any, config: Any) -> bool:
     """SDPA keeps no scores, and neither does the packed attention that stands in for full and sliding layers."""
     packs = set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
-    if config._attn_implementation == "sdpa":
-        return model._can_set_attn_implementation()
-    return model._supports_attention_backend and packs
+    if internals.attention_implementation(config) == "sdpa":
+        return internals.uses_attention_interface(model)
+    return internals.supports_attention_backend(model) and packs
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -125,8 +124,8 @@ class _WithoutValues(TorchDispatchMode):
     """Answers the calls that meta tensors refuse although the sizes of their results are known."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+        if function is internals.ITEM_OP and args[0].is_meta:
             return False if args[0].dtype == torch.bool else 0
-        if function is torch.ops.aten._grouped_mm.default:  # its meta kernel takes only bfloat16
+        if function is internals.GROUPED_MM_OP:  # its meta kernel takes only bfloat16
             return args[0].new_empty(len(args[0]), args[1].shape[-1])
         return function(*args, **kwargs or {})

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from posttrain.internals import own_buffers, own_modules, own_parameters
 from posttrain.models.architecture import is_multimodal, plain_name, source_model, text_model
 from posttrain.models.checkpoint import Checkpoint
 from posttrain.models.errors import explained
@@ -74,9 +75,9 @@ class Merger:
         self.replacements: dict[str, Tensor] = {}
         self.layers: dict[str, Any] = {}
         for name, module in model.named_modules(remove_duplicate=False):
-            if "base_layer" in module._modules:
+            if "base_layer" in own_modules(module):
                 self.layers[_bare(f"{name}.{getattr(module, 'parameter_name', 'weight')}")] = module
-            for attribute, tensor in (module._parameters | module._buffers).items():
+            for attribute, tensor in (own_parameters(module) | own_buffers(module)).items():
                 if (module, attribute) in wrapped.supplied and "original_module" not in name:
                     self.replacements[_bare(f"{name}.{attribute}")] = tensor.detach()
 
@@ -224,7 +225,7 @@ def _exact_targets(settings: Mapping[str, Any], model: nn.Module, stored: set[st
 def _holds(model: nn.Module, module_name: str, parameters: Iterable[str]) -> bool:
     """Whether the module is adapted through one of these parameters."""
     module = dict(model.named_modules()).get(module_name, nn.Module())
-    return any(f".{module_name}.{own}".endswith(f".{name}") for own in module._parameters for name in parameters)
+    return any(f".{module_name}.{own}".endswith(f".{name}") for own in own_parameters(module) for name in parameters)
 
 
 def wrap(model: Any, settings: Mapping[str, Any]) -> Any:
@@ -234,7 +235,7 @@ def wrap(model: Any, settings: Mapping[str, Any]) -> Any:
     with torch.device("meta"):
         wrapped = peft.PeftModel(model, config, low_cpu_mem_usage=True).eval()
     for module in model.modules():  # copies of rows of the base, which has no values yet; only unmerging needs them
-        module._modules.get("trainable_tokens_original", {}).clear()
+        own_modules(module).get("trainable_tokens_original", {}).clear()
     return wrapped
 
 

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from posttrain.internals import own_modules
 from posttrain.models.adapter import KEY_PREFIX, Merger, wrap
 from posttrain.models.architecture import source_model
 from posttrain.models.checkpoint import Checkpoint
@@ -50,7 +51,7 @@ def stack_onto_source(folder: Path, source: Description) -> None:
     slots = {slot_of(model, name): layers for name, layers in terms.items()}
     wrapped = wrap(model, settings)
     for layer in model.modules():
-        if hasattr(layer, "lora_A") and "base_layer" in layer._modules:
+        if hasattr(layer, "lora_A") and "base_layer" in own_modules(layer):
             layers = slots[layer.get_base_layer(), getattr(layer, "parameter_name", "weight")]
             for slot, factor in zip(_factor_slots(layer), _joined(layers, rank), strict=True):
                 put(*slot, factor)

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
 
+from posttrain import internals
+
 _WRAPPER_PREFIXES = re.compile(r"^((model|language_model|text_model)\\?\.)+")
 
 
@@ -36,7 +38,7 @@ def plain_name(name: str) -> str:
 
 
 def _on_meta(config: Any, dtype: torch.dtype, families: list[Any]) -> Any:
-    family = next((family for family in families if type(config) in family._model_mapping), None)
+    family = next((family for family in families if internals.auto_class_takes(family, config)), None)
     if family is None or (family is AutoModelForMultimodalLM and config.is_encoder_decoder):
         raise ValueError(f"{config.model_type} is not a causal language model")
     # Some releases of transformers choose SDPA for a model with capped attention scores, and silently drop the cap.
@@ -44,7 +46,7 @@ def _on_meta(config: Any, dtype: torch.dtype, families: list[Any]) -> Any:
     options = {"attn_implementation": "eager"} if is_capped else {}
     with torch.device("meta"):
         model = family.from_config(deepcopy(config), dtype=dtype, trust_remote_code=False, **options)
-    for pattern, kept in model._get_dtype_plan(dtype).items():
+    for pattern, kept in internals.dtype_plan(model, dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(kept)
@@ -59,7 +61,7 @@ def _remove_towers(model: Any) -> None:
     for wrapper in wrappers:
         for name, child in list(wrapper.named_children()):
             if needed.isdisjoint(child.modules()) and list(child.parameters()) and not _embeds_tokens(child):
-                vars(wrapper)[name] = wrapper._modules.pop(name)
+                vars(wrapper)[name] = internals.own_modules(wrapper).pop(name)
     names = model.state_dict().keys()
     model.all_tied_weights_keys = {name: to for name, to in model.all_tied_weights_keys.items() if name in names}
 

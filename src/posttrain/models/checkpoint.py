@@ -17,8 +17,8 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 from huggingface_hub import list_repo_files
 from torch import Tensor
-from transformers.utils import cached_file
 
+from posttrain.internals import cached_file_or_none
 from posttrain.memory import allocate
 from posttrain.models.errors import explained
 
@@ -243,7 +243,7 @@ class Checkpoint:
 
     def _find(self, name: str) -> str | None:
         if not self._root:
-            return cached_file(self.local_files, name, _raise_exceptions_for_missing_entries=False, **self.hub_options)
+            return cached_file_or_none(self.local_files, name, **self.hub_options)
         path = f"{self._root.rstrip('/')}/{name}"
         return path if self._fs.isfile(path) else None
 

@@ -1,14 +1,14 @@
 """New LoRA adapters to train, on linear layers and on fused experts."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import _grouped_mm
 
+from posttrain.internals import grouped_mm
 from posttrain.models.architecture import is_multimodal
+from posttrain.patching import Forward, Kind, patch
 from posttrain.quant.experts import run_experts
 from posttrain.quant.selection import is_experts
 
@@ -58,7 +58,7 @@ def keep_experts_low_rank(model: Any) -> None:
     """peft would add the update to all experts' weights in every pass, and keep that copy for the backward pass."""
     for module in model.modules():
         if hasattr(module, "parameter_name") and is_experts(module.get_base_layer()):
-            vars(module)["forward"] = partial(_experts_forward, module)
+            patch(module, Kind.FASTER, _experts_forward)
 
 
 def _unfit_layers(model: Any) -> list[str]:
@@ -96,20 +96,22 @@ def _expert_weights(model: nn.Module, targets: set[str]) -> list[str]:
     ]
 
 
-def _experts_forward(outer: Any, hidden: Tensor, *routing: Tensor, **named_routing: Tensor) -> Tensor:
+def _experts_forward(
+    outer: Any, forward: Forward, /, hidden: Tensor, *routing: Tensor, **named_routing: Tensor
+) -> Tensor:
     """`outer` is the first of peft's nested wrappers, each of which adapts one weight."""
     if outer.merged or outer.disable_adapters or named_routing:
-        return type(outer).forward(outer, hidden, *routing, **named_routing)
+        return forward(hidden, *routing, **named_routing)
     wrappers = {module.parameter_name: module for module in outer.modules() if hasattr(module, "parameter_name")}
     experts, device = outer.get_base_layer(), hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else experts.down_proj.dtype
 
     def matmul(name: str, inputs: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
         weight = getattr(experts, name).to(dtype)
-        outputs = _grouped_mm(inputs, weight if experts.is_transposed else weight.mT, ends)
+        outputs = grouped_mm(inputs, weight if experts.is_transposed else weight.mT, ends)
         if name in wrappers:
             down, up, scaling = _factors(wrappers[name], len(weight), dtype)
-            outputs = outputs.add(_grouped_mm(_grouped_mm(inputs, down.mT, ends), up, ends), alpha=scaling)
+            outputs = outputs.add(grouped_mm(grouped_mm(inputs, down.mT, ends), up, ends), alpha=scaling)
         if bias is not None:
             rows = torch.arange(len(inputs), device=ends.device, dtype=ends.dtype)
             outputs = outputs + bias.to(dtype)[torch.searchsorted(ends, rows, right=True)]

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
+from posttrain.internals import saved_tensor_hooks
+
 Context = Callable[[], AbstractContextManager[object]]
 
 
 def around_recomputation(context: Context) -> None:
     """Every checkpoint that this is called inside will run its recomputation inside `context()`."""
-    for pack, _ in _saved_tensor_hooks():
+    for pack, _ in saved_tensor_hooks():
         if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
             region = inspect.getclosurevars(pack).nonlocals["frame"]
             region.recompute_fn = partial(_inside, context, region.recompute_fn)
@@ -27,19 +29,6 @@ def around_recomputation(context: Context) -> None:
         if caller.f_code is CheckpointFunction.forward.__code__:
             region = caller.f_locals["ctx"]
             region.run_function = partial(_inside, context, region.run_function)
-
-
-def _saved_tensor_hooks() -> list[tuple[Any, Any]]:
-    """All active pairs. torch shows only the innermost, so they are taken off its stack and put back."""
-    autograd, found = torch._C._autograd, []
-    try:
-        while hooks := autograd._top_saved_tensors_default_hooks(True):
-            autograd._pop_saved_tensors_default_hooks()
-            found.append(hooks)
-    finally:
-        for hooks in reversed(found):
-            autograd._push_saved_tensors_default_hooks(*hooks)
-    return found
 
 
 def _inside(context: Context, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from posttrain.internals import own_buffers, own_modules
 from posttrain.models.recomputation import around_recomputation
+from posttrain.patching import Forward, Kind, patched
 from posttrain.prefetch import to_device
 
 
@@ -90,18 +92,12 @@ def replay_routing(model: nn.Module, routing: Tensor) -> Iterator[None]:
 
 @contextmanager
 def _forced(layer: _Layer, wanted: Tensor) -> Iterator[None]:
-    force, attributes = _Force(layer, wanted), vars(layer.chooser)
-    own, forward = attributes.get("forward"), layer.chooser.forward
-    if isinstance(forward, partial) and forward.func is _Force.run:  # a backward pass inside another pass's replay
-        forward = forward.args[1]
-    try:
-        attributes["forward"] = partial(_Force.run, force, forward)
-        with layer.experts.register_forward_pre_hook(force.confirm, with_kwargs=True):
-            yield
-    finally:
-        del attributes["forward"]
-        if own is not None:
-            attributes["forward"] = own
+    force = _Force(layer, wanted)
+    with (
+        patched(layer.chooser, Kind.ROUTING, force.run),
+        layer.experts.register_forward_pre_hook(force.confirm, with_kwargs=True),
+    ):
+        yield
 
 
 class _Force(TorchFunctionMode):
@@ -112,7 +108,7 @@ class _Force(TorchFunctionMode):
         self._layer, self._wanted, self._scope, self._choosing = layer, wanted, ExitStack(), False
         self._given: Tensor | None = None
 
-    def run(self, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    def run(self, _: nn.Module, forward: Forward, /, *arguments: Any, **options: Any) -> Any:
         around_recomputation(partial(_forced, self._layer, self._wanted))
         with self._scope:
             self._scope.enter_context(self)
@@ -166,13 +162,13 @@ class _Force(TorchFunctionMode):
 def _layers(model: nn.Module) -> list[_Layer]:
     layers = []
     for name, block in model.named_modules():
-        if (experts := block._modules.get("experts")) is None:
+        if (experts := own_modules(block).get("experts")) is None:
             continue
-        router = block._modules.get("router") or block._modules.get("gate") or block
+        router = own_modules(block).get("router") or own_modules(block).get("gate") or block
         # Some decoder layers hold their experts themselves, and their checkpoint would not include a wrapper.
         chooser = router if hasattr(block, "gradient_checkpointing") else block
         counts = (vars(each).get(key) for each in experts.modules() for key in ("total_experts", "num_experts"))
-        hashed = any("tid2eid" in each._buffers for each in router.modules())
+        hashed = any("tid2eid" in own_buffers(each) for each in router.modules())
         layers.append(_Layer(name, experts, chooser, next(filter(None, counts), 0), hashed))
     return layers
 

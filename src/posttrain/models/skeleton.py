@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from posttrain import cpu
+from posttrain.internals import own_buffers, own_parameters
 from posttrain.memory import allocate
 from posttrain.models.architecture import text_model
 from posttrain.models.checkpoint import Checkpoint, aligned
 from posttrain.models.errors import explained
 from posttrain.models.head import output_layer
-from posttrain.models.linear import speed_up_linears
-from posttrain.models.norms import speed_up_norms
 from posttrain.models.packed_rules import packed_rules
 from posttrain.models.quantization import DENSE_DTYPES, check_no_scale_is_left
 from posttrain.models.weight_rules import Rule, dense_rules
@@ -132,8 +132,7 @@ class Skeleton:
             self._detached[part] = [getattr(*self._slots[name]) for name in part.templates]
         for slot in self.overridden:
             put(*slot, placeholder(getattr(*slot), self._device))
-        speed_up_linears(self.model)
-        speed_up_norms(self.model)
+        cpu.speed_up(self.model)
 
 
 def slot_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
@@ -143,10 +142,10 @@ def slot_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
 
 
 def put(module: nn.Module, attribute: str, tensor: Tensor) -> None:
-    if attribute not in module._parameters:
-        module._buffers[attribute] = tensor
+    if attribute not in own_parameters(module):
+        own_buffers(module)[attribute] = tensor
     else:
-        module._parameters[attribute] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+        own_parameters(module)[attribute] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
 
 
 def placeholder(like: Tensor, device: torch.device) -> Tensor:

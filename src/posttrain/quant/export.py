@@ -15,6 +15,8 @@ import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from posttrain import internals
+from posttrain.internals import own_modules
 from posttrain.quant import layouts
 from posttrain.quant.layouts import Layout
 from posttrain.quant.selection import input_dim, is_experts, join, named_modules, own_class, unwrapped
@@ -165,7 +167,7 @@ def export_mxfp4(
 
 def _transformers_model(model: nn.Module) -> Any:
     model = unwrapped(model)
-    if any("base_layer" in module._modules for _, module in named_modules(model)):
+    if any("base_layer" in own_modules(module) for _, module in named_modules(model)):
         raise ValueError("cannot export a model with adapters; merge them first, with merge_and_unload()")
     if "config" not in vars(model) or not hasattr(type(model), "save_pretrained"):
         raise ValueError(f"export_mxfp4 takes a transformers model, got {type(model).__name__}")
@@ -193,7 +195,7 @@ def _default_groups(twin: Any, weights: Mapping[str, Dense | Quantized], dtype: 
 
     # What transformers would otherwise work out from all the modules, again for each group.
     conversions = get_model_conversion_mapping(twin, add_legacy=False)
-    twin._weight_conversions = [step for step in conversions if not isinstance(step, PrefixChange)]
+    internals.set_weight_conversions(twin, [step for step in conversions if not isinstance(step, PrefixChange)])
     reverses = [step.reverse_transform() for step in conversions[::-1] if isinstance(step, WeightConverter)]
     joined: dict[str, list[str]] = {}  # a checkpoint may join several of a model's tensors into one
     for name in weights:

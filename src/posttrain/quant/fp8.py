@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from posttrain import products
+from posttrain import matmul
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
 from posttrain.quant.fp8_tensor import FP8Tensor, block_counts, scale_rows
@@ -70,7 +70,7 @@ def _multiply(data: Tensor, scales: Tensor, packed: MXFP4Tensor, dtype: torch.dt
     # bf16 holds both operands exactly, so the emulation sums the same products.
     exact = torch.bfloat16 if data.is_cuda else torch.float32
     out = allocate(shape, torch.float32, data.device)
-    products.project(scale_rows(data, scales, exact), weight.dequantize(exact), out)
+    matmul.project(scale_rows(data, scales, exact), weight.dequantize(exact), out)
     return out.to(dtype)
 
 
@@ -78,7 +78,7 @@ def _multiply(data: Tensor, scales: Tensor, packed: MXFP4Tensor, dtype: torch.dt
 def _fp8_linear_op(inputs: Tensor, master_weight: Tensor, rule: str) -> _Outputs:
     weight = quantize(master_weight, -1, cast(ScaleRule, rule))
     data, scales = _round_inputs(inputs)
-    with products.without_autocast(inputs.device):
+    with matmul.without_autocast(inputs.device):
         out = _multiply(data, scales, weight, inputs.dtype)
     return out, data.view(torch.uint8), scales, weight.codes, weight.scales
 
@@ -92,13 +92,13 @@ def _gradients_op(grad: Tensor, saved: list[Tensor], needs_grad: list[bool]) -> 
         return grad_inputs.zero_(), grad_weight.zero_()
     # fp16 lacks the range for the operands, and off CUDA 16-bit products are rounded.
     grad = grad.to(torch.bfloat16 if grad.is_cuda and grad.dtype == torch.bfloat16 else torch.float32).contiguous()
-    with products.without_autocast(grad.device):
+    with matmul.without_autocast(grad.device):
         if grad_inputs.numel():
             weight = MXFP4Tensor(codes, weight_scales).dequantize(grad.dtype)
-            grad_inputs = products.input_gradient(grad, weight, torch.float32)
+            grad_inputs = matmul.input_gradient(grad, weight, torch.float32)
         if grad_weight.numel():
             inputs = scale_rows(data.view(torch.float8_e4m3fn), scales, grad.dtype)
-            products.add_weight_gradient(grad_weight, grad, inputs, overwrite=True)
+            matmul.add_weight_gradient(grad_weight, grad, inputs, overwrite=True)
     return grad_inputs, grad_weight
 
 

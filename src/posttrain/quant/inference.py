@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from posttrain.internals import FSDP_ATTRIBUTE_PREFIXES
 from posttrain.quant.mxfp4 import MXFP4Tensor
 from posttrain.quant.packed import PackedModule, for_inference, make_packed
 from posttrain.quant.selection import own_class, unwrapped
@@ -98,7 +99,7 @@ def _copy_modules(model: nn.Module, copies: dict[int, Any]) -> None:
         state = {
             key: value
             for key, value in nn.Module.__getstate__(module).items()
-            if not key.startswith(("__composable_api", "_is_fsdp", "_fsdp"))
+            if not key.startswith(FSDP_ATTRIBUTE_PREFIXES)
         }
         vars(copies[id(module)]).update(deepcopy(state, copies))
     for table, handle in from_fsdp:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from posttrain.backend import use_triton
+from posttrain.matmul import without_autocast
 from posttrain.memory import allocate
-from posttrain.products import without_autocast
 from posttrain.quant import panels
 from posttrain.quant.mxfp4 import MXFP4Tensor, check_float
 from posttrain_kernels.mxfp4_format import TILE

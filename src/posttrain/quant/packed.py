@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from posttrain.patching import Kind, unpatch
 from posttrain.quant.experts import run_experts
 from posttrain.quant.matmul import packed_grouped_linear, packed_linear
 from posttrain.quant.mxfp4 import MXFP4Tensor
-from posttrain.quant.qat import disable_qat
 from posttrain.quant.selection import is_experts, named_modules, weight_names
 
 BUFFER_SUFFIXES = ("_codes", "_scales")
@@ -53,22 +53,16 @@ class PackedExperts(PackedModule):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         count = len(self.get_buffer("down_proj_scales"))
-        return run_experts(self, count, self._product, hidden_states, top_k_index, top_k_weights)
+        return run_experts(self, count, self._matmul, hidden_states, top_k_index, top_k_weights)
 
-    def _product(self, name: str, inputs: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
+    def _matmul(self, name: str, inputs: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
         return packed_grouped_linear(inputs, self.packed_weight(name), ends, bias)
-
-    def _apply_gate(self, rows: Tensor) -> Tensor:
-        return self.dense_class._apply_gate(self, rows)
-
-    def _apply_post_expert_norm(self, rows: Tensor, expert_ids: Tensor) -> Tensor:
-        return self.dense_class._apply_post_expert_norm(self, rows, expert_ids)
 
 
 def make_packed(module: Any, weights: Mapping[str, MXFP4Tensor]) -> None:
     """Turn a linear layer or fused experts into the packed kind, in place, so that hooks and references stay good."""
-    disable_qat(module)
-    vars(module).pop("forward", None)  # a wrapper would call the dense class
+    unpatch(module, *Kind)
+    vars(module).pop("forward", None)  # someone else's wrapper would call the dense class
     if is_experts(module):
         module.dense_class, module.__class__ = type(module), PackedExperts
     else:

@@ -1,4 +1,4 @@
-"""The packed product in plain torch: the weight is decoded and multiplied a cache-sized panel of rows at a time.
+"""The packed matmul in plain torch: the weight is decoded and multiplied a cache-sized panel of rows at a time.
 
 A table look-up takes one byte at a time, on one thread. Here every step is a vector operation. Two bytes of codes are
 one 16-bit word, and each of its four codes is moved to where fp16 keeps a sign, an exponent's lowest two bits and a
@@ -12,16 +12,15 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from posttrain import products
+from posttrain.cpu.matmul import HAS_BF16, linear
 from posttrain.quant import mxfp4_blocks
 from posttrain_kernels.mxfp4_format import TILE
 
 # Weights decoded at a time, for each thread. With few tokens the panel should stay in the L2 cache. With many, the
-# product dominates, and it runs faster on a taller panel, and in bf16 if the inputs are and the processor has it.
+# matmul dominates, and it runs faster on a taller panel, and in bf16 if the inputs are and the processor has it.
 _PANEL_VALUES = 1 << 17
 _TALL_PANEL_VALUES = 1 << 20
 _MANY_TOKENS = 64
-_NATIVE_BF16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 _LIFT = 14
 _LARGEST_LIFTED_SCALE = 254 - _LIFT
@@ -43,7 +42,7 @@ def multiply(
     values = (_TALL_PANEL_VALUES if many else _PANEL_VALUES) * torch.get_num_threads()
     height = min(max(values // width // 16, 1) * 16, codes.shape[1])
     # A bias would be added to a sum that is already rounded.
-    in_bf16 = many and _NATIVE_BF16 and inputs.is_cpu and inputs.dtype == torch.bfloat16 and bias is None
+    in_bf16 = many and HAS_BF16 and inputs.is_cpu and inputs.dtype == torch.bfloat16 and bias is None
     dtype = torch.bfloat16 if in_bf16 else torch.float32
     inputs = inputs.unflatten(1, (-1, 4)).mT.reshape(count, width).to(dtype).contiguous()
     panels = {rows: _Panel(rows, width, dtype, out.device) for rows in {height, codes.shape[1] % height} if rows}
@@ -59,7 +58,7 @@ def multiply(
             repeated = own_scales.long().mul_(0x0101010101010101).view(torch.uint8)
             decode, sources = _Panel.shift, (own_codes.view(torch.int16).unsqueeze(1), repeated.unsqueeze(1))
         pieces = zip(*(each.split(height) for each in sources), strict=True)
-        total = torch.cat([products.linear(routed, decode(panels[each[0].shape[0]], *each)) for each in pieces], dim=1)
+        total = torch.cat([linear(routed, decode(panels[each[0].shape[0]], *each)) for each in pieces], dim=1)
         out[start:end] = total if bias is None else total.add_(bias[expert])
 
 

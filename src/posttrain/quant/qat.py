@@ -1,31 +1,54 @@
 """Quantization-aware training: modules compute with weights rounded to MXFP4, and the masters get the gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, Literal, get_args
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
+from posttrain import internals
+from posttrain.patching import (
+    Forward,
+    Kind,
+    find_patch,
+    patch,
+    unpatch,
+    using_parameters,
+)
 from posttrain.quant.experts import run_experts
 from posttrain.quant.fp8 import fp8_linear
 from posttrain.quant.mxfp4 import ScaleRule, check_quantizable, fake_quantize
-from posttrain.quant.rerounding import reround_in_backward, should_reround
 from posttrain.quant.selection import Choice, input_dim, join, named_modules, select, weight_names
 
-# "dequantized" leaves the product to the module, in its own dtype. "fp8" multiplies in E4M3.
+# "dequantized" leaves the matmul to the module, in its own dtype. "fp8" multiplies in E4M3.
 Compute = Literal["dequantized", "fp8"]
 
 
 @dataclass(frozen=True)
 class QATSetting:
+    """One module's patch."""
+
     weights: tuple[str, ...]
     dim: int
     scale_rule: ScaleRule
     compute: Compute
+
+    def __call__(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+        if self.compute == "fp8":
+            return (_fp8_linear if isinstance(module, nn.Linear) else _fp8_experts)(module, self, *args, **kwargs)
+        # Never cached: fused optimizers change a weight without advancing its version.
+        masters = [getattr(module, name) for name in self.weights]
+        rounders = [partial(fake_quantize, master, self.dim, self.scale_rule) for master in masters]
+        rounded = [rounder() for rounder in rounders]
+        saving = _reround_in_backward(zip(rounded, rounders, strict=True)) if _should_reround(module) else nullcontext()
+        with using_parameters(module, dict(zip(self.weights, rounded, strict=True))), saving:
+            return forward(*args, **kwargs)
 
 
 def enable_qat(
@@ -49,9 +72,7 @@ def enable_qat(
         for attribute in weight_names(module):
             check_quantizable(join(name, attribute), getattr(module, attribute), input_dim(module), scale_rule)
     for module in chosen.values():
-        if qat_setting(module) is None:
-            module.forward = partial(_forward, module, vars(module).get("forward"))
-        vars(module)["_qat"] = QATSetting(weight_names(module), input_dim(module), scale_rule, compute)
+        patch(module, Kind.QAT, QATSetting(weight_names(module), input_dim(module), scale_rule, compute))
     return list(chosen)
 
 
@@ -59,60 +80,63 @@ def disable_qat(model: nn.Module) -> list[str]:
     """Compute with the master weights again. Returns the names of the modules that had QAT on."""
     enabled = {name: module for name, module in named_modules(model) if qat_setting(module)}
     for module in enabled.values():
-        module._qat = None
-        # Under a wrapper that came later, ours stays and passes calls through.
-        if getattr(module.forward, "func", None) is _forward:
-            earlier = vars(module).pop("forward").args[1]
-            del module._qat
-            if earlier is not None:
-                module.forward = earlier
+        unpatch(module, Kind.QAT)
     return list(enabled)
 
 
 def qat_setting(module: nn.Module) -> QATSetting | None:
-    return vars(module).get("_qat")
+    return find_patch(module, Kind.QAT)
 
 
-def _forward(module: Any, earlier: Callable[..., Tensor] | None, *args: Any, **kwargs: Any) -> Tensor:
-    setting, inner = module._qat, earlier or partial(type(module).forward, module)
-    if setting is None:
-        return inner(*args, **kwargs)
-    if setting.compute == "fp8":
-        return (_fp8_linear if isinstance(module, nn.Linear) else _fp8_experts)(module, *args, **kwargs)
-    # Never cached: fused optimizers change a weight without advancing its version.
-    masters = [module._parameters[name] for name in setting.weights]
-    rounders = [partial(fake_quantize, master, setting.dim, setting.scale_rule) for master in masters]
-    rounded = [rounder() for rounder in rounders]
-    try:
-        _put(module, setting.weights, rounded)  # for this call only, where every experts back end looks
-        with reround_in_backward(zip(rounded, rounders, strict=True)) if should_reround(module) else nullcontext():
-            return inner(*args, **kwargs)
-    finally:
-        _put(module, setting.weights, masters)
-
-
-def _put(module: Any, names: tuple[str, ...], weights: list[Tensor]) -> None:
-    for name, weight in zip(names, weights, strict=True):
-        module._parameters[name] = weight
-
-
-def _fp8_linear(module: Any, input: Tensor) -> Tensor:
-    out = fp8_linear(input, module.weight, module._qat.scale_rule)
+def _fp8_linear(module: Any, setting: QATSetting, input: Tensor) -> Tensor:
+    out = fp8_linear(input, module.weight, setting.scale_rule)
     return out if module.bias is None else (out + module.bias).to(out.dtype)
 
 
-# The sizes of the groups are data. Unlike torch.compiler.disable, this form imports the compiler only when called.
-@torch._disable_dynamo
-def _fp8_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    def product(name: str, inputs: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
+@internals.disable_dynamo  # the sizes of the groups are data
+def _fp8_experts(
+    module: Any, setting: QATSetting, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    def matmul(name: str, inputs: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
         sizes = [end - start for start, end in pairwise([0, *ends.tolist()])]
-        weight = getattr(module, name).movedim(module._qat.dim, -1)
+        weight = getattr(module, name).movedim(setting.dim, -1)
         # Indexing instead of unbinding would make a gradient of the whole tensor's size for each expert.
         routed = zip(inputs.split(sizes), weight.unbind(), strict=True)
-        rule = module._qat.scale_rule
+        rule = setting.scale_rule
         out = torch.cat([fp8_linear(rows, matrix, rule) for rows, matrix in routed if len(rows) or not len(inputs)])
         if bias is None:
             return out
         return (out + bias.repeat_interleave(ends.new_tensor(sizes), 0, output_size=len(out))).to(out.dtype)
 
-    return run_experts(module, len(module.down_proj), product, hidden_states, top_k_index, top_k_weights)
+    return run_experts(module, len(module.down_proj), matmul, hidden_states, top_k_index, top_k_weights)
+
+
+def _should_reround(module: nn.Module) -> bool:
+    """Under FSDP2, autograd would hold every layer's rounded weights, unsharded, until the backward pass.
+
+    Not under other saved-tensor hooks, which ours would displace: checkpointing saves no weights anyway.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and torch.is_grad_enabled()
+        and internals.is_fsdp_managed(module)
+        and not internals.saved_tensor_hooks()
+    )
+
+
+def _reround_in_backward(weights: Iterable[tuple[Tensor, Callable[[], Tensor]]]) -> saved_tensors_hooks:
+    """Within it, autograd saves no view of these weights, but calls the function beside each to make it again."""
+    makers = {weight.untyped_storage().data_ptr(): make for weight, make in weights}
+    # Only saved views refer to these, so a weight is made once for all of its views, and freed with the last.
+    shared: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        address = tensor.untyped_storage().data_ptr()
+        if address not in makers:
+            saved = tensor.detach()  # an output that kept its grad_fn would never be freed
+            return lambda: saved
+        make = shared.setdefault(address, cache(makers[address]))
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return lambda: make().as_strided(*view)
+
+    return saved_tensors_hooks(pack, lambda restore: restore())

@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from posttrain.internals import CHECKPOINTED_MODULE, COMPILED_MODULE, own_modules, own_parameters
+
 # True for all, False for none, or shell-style patterns for the end of a module's name.
 Choice = bool | str | Sequence[str]
 
-_WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module)(?=\.|$)")
+_WRAPPERS = re.compile(rf"(^|\.)({COMPILED_MODULE}|{CHECKPOINTED_MODULE})(?=\.|$)")
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -26,7 +28,8 @@ def unwrapped(module: Any) -> Any:
     """From inside the wrappers of DistributedDataParallel and torch.compile."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    return unwrapped(module._orig_mod) if "_orig_mod" in getattr(module, "_modules", ()) else module
+    compiled = own_modules(module).get(COMPILED_MODULE) if isinstance(module, nn.Module) else None
+    return module if compiled is None else unwrapped(compiled)
 
 
 def join(module_name: str, attribute: str) -> str:
@@ -41,7 +44,7 @@ def own_class(module: nn.Module) -> type[nn.Module]:
 
 def is_experts(module: nn.Module) -> bool:
     """Whether it holds dense, fused experts behind transformers' common interface."""
-    return "is_transposed" in vars(module) and getattr(module._parameters.get("down_proj"), "ndim", 0) == 3
+    return "is_transposed" in vars(module) and getattr(own_parameters(module).get("down_proj"), "ndim", 0) == 3
 
 
 def weight_names(module: nn.Module) -> tuple[str, ...]:
@@ -52,7 +55,7 @@ def weight_names(module: nn.Module) -> tuple[str, ...]:
 
 
 def input_dim(module: nn.Module) -> int:
-    """The axis that products sum over, and so the one that tiles run along."""
+    """The axis that matmuls sum over, and so the one that tiles run along."""
     return -2 if vars(module).get("is_transposed") else -1
 
 
@@ -74,7 +77,7 @@ def select(model: nn.Module, experts: Choice, linears: Choice) -> dict[str, nn.M
         raise ValueError(f"nothing to quantize: no fused MoE experts or chosen layers in {type(model).__name__}{hint}")
     for name, module in chosen.items():
         for attribute in weight_names(module):
-            if attribute not in module._parameters or owners[id(module._parameters[attribute])] != 1:
+            if attribute not in own_parameters(module) or owners[id(own_parameters(module)[attribute])] != 1:
                 raise ValueError(f"cannot quantize {join(name, attribute)}: it is tied to another weight, or computed")
     return chosen
 

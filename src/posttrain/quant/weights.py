@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from posttrain import internals
+from posttrain.internals import own_buffers, own_parameters
 from posttrain.quant.fp8_report import HeadroomReport, fp8_headroom
 from posttrain.quant.mxfp4 import MXFP4Tensor, ScaleRule, check_quantizable, quantize
 from posttrain.quant.packed import BUFFER_SUFFIXES, PackedModule
 from posttrain.quant.qat import qat_setting
-from posttrain.quant.selection import input_dim, join, named_modules, select, weight_names
+from posttrain.quant.selection import input_dim, join, named_modules, own_class, select, weight_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,22 +74,22 @@ def list_weights(model: nn.Module, dtype: torch.dtype | None = None) -> dict[str
     if not rules and not any(isinstance(module, PackedModule) for _, module in modules):
         rules = dict.fromkeys(select(model, experts=True, linears=False).values(), "rceil")
     gathered_as = _fsdp_dtypes(model)
-    fragile = [each for _, module in modules for each in vars(module).get("_keep_in_fp32_modules_strict") or ()]
+    fragile = [pattern for _, module in modules for pattern in internals.always_fp32_patterns(module)]
 
     weights: dict[str, Dense | Quantized] = {}
     seen = set()
     for module_name, module in modules:
-        skipped = set(module._non_persistent_buffers_set)
+        skipped = set(internals.non_persistent_buffers(module))
         if isinstance(module, PackedModule):
             for attribute in weight_names(module):
                 weights[join(module_name, attribute)] = Quantized(module, attribute)
                 skipped.update(attribute + suffix for suffix in BUFFER_SUFFIXES)
-        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for attribute, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
             if tensor is None or attribute in skipped or id(tensor) in seen:
                 continue
             seen.add(id(tensor))
             name, own = join(module_name, attribute), tensor.dtype
-            castable = attribute in module._parameters and tensor.is_floating_point()
+            castable = attribute in own_parameters(module) and tensor.is_floating_point()
             if castable and is_sharded(tensor):
                 own = gathered_as.get(module) or own
             if module in rules and attribute in weight_names(module):
@@ -112,9 +114,9 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def _fsdp_dtypes(module: Any, inherited: torch.dtype | None = None) -> dict[nn.Module, torch.dtype | None]:
     """The dtype that FSDP2's mixed precision hands each module its parameters in. Leaves the masters in place."""
-    if hasattr(type(module), "_get_fsdp_state"):
+    if own_class(module) is not type(module):
         module.reshard()
-        inherited = module._get_fsdp_state()._mp_policy.param_dtype
+        inherited = internals.fsdp_param_dtype(module)
     dtypes = {module: inherited}
     for child in module.children():
         dtypes |= _fsdp_dtypes(child, inherited)

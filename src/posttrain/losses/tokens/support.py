@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posttrain import products
+from posttrain import matmul
 from posttrain.losses.chunks import ChunkSpace, Projection
 from posttrain.losses.head import HeadRows
 from posttrain.losses.workspace import padded
@@ -73,7 +73,7 @@ class SupportedChunk:
             self._columns, self._width = present.cumsum(0).sub_(1)[ids], len(used)
             self.head_rows = HeadRows(used, tile)
             for columns, _, weight in self.head_rows.tiles(student.head.weight):
-                products.project(space.hidden, weight, buffer[:, columns])
+                matmul.project(space.hidden, weight, buffer[:, columns])
 
         # Finished here, because the row steps' softcap would lift the ban on the padding.
         values, bias, cap = buffer.gather(1, self._columns), student.finite_bias(buffer.dtype), student.head.softcap

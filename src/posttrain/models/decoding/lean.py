@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from posttrain.models.decoding.model import StandIns
+from posttrain.patching import FastForwards
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value [tokens, heads, size], and the scale
 
@@ -45,7 +45,9 @@ class LeanModules:
         self._hooks: list[Any] = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
         self._pass = _Pass()
         makers: dict[str, Any] = {"Attention": self._attention, "MLP": self._mlp, "RMSNorm": _norm}
-        self._stand_ins = StandIns([(each, makers[kind](each)) for each in model.modules() if (kind := _kind(each))])
+        self._stand_ins = FastForwards(
+            [(each, makers[kind](each)) for each in model.modules() if (kind := _kind(each))]
+        )
 
     @contextmanager
     def standing_in(self, attend: Attend) -> Iterator[None]:

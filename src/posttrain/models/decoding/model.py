@@ -1,16 +1,17 @@
 """What a decoder is, and how it borrows a model that may be in training."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from posttrain.models.linear import decoding_forwards
+from posttrain.cpu import decoding_forwards
 from posttrain.models.routing import Recorder
+from posttrain.patching import FastForwards
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -63,35 +64,12 @@ class Decoder(Protocol):
         """Forget all rows and free all memory."""
 
 
-class StandIns:
-    """Inside a `with` block, modules have these forward methods, except those that got another since this was made."""
-
-    def __init__(self, forwards: Sequence[tuple[nn.Module, Callable[..., Any]]]) -> None:
-        self._forwards = [(vars(module), forward, vars(module).get("forward")) for module, forward in forwards]
-
-    def __enter__(self) -> None:
-        try:
-            for module, forward, own in self._forwards:
-                if module.get("forward") is own:
-                    module["forward"] = forward
-        except BaseException:  # KeyboardInterrupt
-            self.__exit__()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        for module, forward, own in self._forwards:
-            if module.get("forward") is forward:
-                del module["forward"]
-                if own is not None:
-                    module["forward"] = own
-
-
 class Borrowed:
     """A model's modules as they are now. Make a new one after its weights or its structure change."""
 
     def __init__(self, model: Any) -> None:
         self._modules = [vars(module) for module in model.modules()]
-        self._forwards = StandIns(decoding_forwards(model))
+        self._forwards = FastForwards(decoding_forwards(model))
 
     @contextmanager
     def sampling(self) -> Iterator[None]:

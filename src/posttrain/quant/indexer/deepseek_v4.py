@@ -5,14 +5,13 @@ stopped where it would call its scorer, and the selection is made here.
 """
 
 import inspect
-from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
+from posttrain.patching import Forward, Kind, find_patch, patch, unpatch
 from posttrain.quant.indexer.keys import as_records, from_records, pack_keys
 from posttrain.quant.indexer.loss import attention_kl
 from posttrain.quant.indexer.scores import check_heads, index_scores, select_keys
@@ -34,7 +33,7 @@ def attach_indexer(model: nn.Module, loss: Loss = None) -> None:
         check_heads(indexer.num_heads, indexer.head_dim)
     detach_indexer(model)
     for attention, indexer in layers:
-        indexer.forward = _Selector(attention, indexer, loss)
+        patch(indexer, Kind.INDEXER, _Selector(attention, indexer, loss))
 
 
 def detach_indexer(model: nn.Module) -> None:
@@ -79,7 +78,7 @@ def _sparse_layers(model: nn.Module) -> list[tuple[nn.Module, Any]]:
 
 
 def _selectors(model: nn.Module) -> list["_Selector"]:
-    return [indexer.forward for _, indexer in _sparse_layers(model) if isinstance(indexer.forward, _Selector)]
+    return [selector for _, indexer in _sparse_layers(model) if (selector := find_patch(indexer, Kind.INDEXER))]
 
 
 class _ScorerReached(Exception):
@@ -122,13 +121,12 @@ class _PackingCache:
 
 
 class _Selector:
-    """One indexer's `forward` while attached."""
+    """One indexer's patch."""
 
     def __init__(self, attention: nn.Module, indexer: Any, loss: Loss) -> None:
         self.indexer, self.loss = indexer, loss
         self.per_token: Tensor | None = None
         self._awaiting_attention: tuple[Tensor, Tensor | None, int] | None = None
-        self._replaced: Callable[..., Tensor] | None = vars(indexer).get("forward")
         self._names = list(inspect.signature(type(indexer).forward).parameters)[1:]
         self._hooks = [indexer.scorer.register_forward_pre_hook(_stop_at_scorer)]
         if loss:
@@ -141,16 +139,14 @@ class _Selector:
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        del self.indexer.forward
-        if self._replaced is not None:
-            self.indexer.forward = self._replaced
+        unpatch(self.indexer, Kind.INDEXER)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        indexer, scorer = self.indexer, self.indexer.scorer
+    def __call__(self, indexer: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
+        scorer = indexer.scorer
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
         learning = self.loss is not None and torch.is_grad_enabled()
         with torch.set_grad_enabled(learning):
-            queries, keys, new_keys, hidden = self._run_up_to_scorer(arguments)
+            queries, keys, new_keys, hidden = self._run_up_to_scorer(forward, arguments)
             weights = scorer.weights_proj(hidden).float() * (scorer.weights_scaling * scorer.softmax_scale)
         visible = _visible_tokens(arguments, queries.shape[1]).to(queries.device) // indexer.compress_rate
         packed = from_records(keys) if keys.dtype == torch.uint8 else keys
@@ -168,14 +164,13 @@ class _Selector:
             self._awaiting_attention = scores, among, count
         return selected
 
-    def _run_up_to_scorer(self, arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _run_up_to_scorer(self, forward: Forward, arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The queries, all keys (records, if there is a cache), this pass's keys unrounded, and the hidden states."""
         new_keys: list[Tensor] = []
         changed = {name: arguments[name].detach() for name in ("hidden_states", "q_residual")}
         for name in ("cache", "past_key_values"):
             if arguments.get(name) is not None:
                 changed[name] = _PackingCache(arguments[name], new_keys)
-        forward = self._replaced or partial(type(self.indexer).forward, self.indexer)
         try:
             forward(**arguments | changed)
         except _ScorerReached as reached:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from posttrain import products
+from posttrain import matmul
+from posttrain.cpu.matmul import linear
 from posttrain.quant.mxfp4 import MXFP4Tensor
 
 # Products in a block on the CPU, for each thread, and the fewest keys that it spans.
@@ -38,8 +39,8 @@ def score(queries: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, visib
             for block, block_weights, block_visible, block_out, fewest, most in blocks:
                 if most <= start:
                     continue
-                with products.without_autocast(out.device):
-                    dots = products.linear(block.reshape(-1, dim), keys).view(len(block), heads, -1)
+                with matmul.without_autocast(out.device):
+                    dots = linear(block.reshape(-1, dim), keys).view(len(block), heads, -1)
                 scores = _weigh_heads(dots, block_weights)
                 if fewest < end:
                     scores.masked_fill_(torch.arange(start, end, device=out.device) >= block_visible, -torch.inf)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posttrain import products
+from posttrain import matmul
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
 from posttrain.quant.indexer import score_blocks
@@ -152,7 +152,7 @@ def _scores_op(
     if among is None:
         _score(queries, codes, scales, weights, visible, out)
         return out
-    with products.without_autocast(out.device):
+    with matmul.without_autocast(out.device):
         score_blocks.score_among(queries, MXFP4Tensor(codes, scales).dequantize(), weights, among.clamp_min(0), out)
     return out.masked_fill_(among < 0, -torch.inf)
 
@@ -171,7 +171,7 @@ def _gradients_op(
     else:
         hidden, among = among < 0, among.clamp_min(0)
     keys = MXFP4Tensor(codes, scales).dequantize()
-    with products.without_autocast(grad.device):
+    with matmul.without_autocast(grad.device):
         return score_blocks.gradients(grad.masked_fill(hidden, 0), queries, keys, weights, among)
 
 

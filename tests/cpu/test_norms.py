@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from posttrain.models import norms
+from posttrain.cpu import norms
 from tests.losses.oracle import relative_error
 from tests.tiny_models import tiny_model
 

@@ -8,15 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from posttrain.cpu.matmul import is_cpu_fp32
+from posttrain.patching import (
+    Forward,
+    Kind,
+    computes_as_its_class,
+    patch,
+)
+
 # Below this, calls count for more than passes over memory.
 _LEAST_VALUES = 1 << 16
 
 
 def speed_up_norms(model: nn.Module) -> None:
-    """In place and for good, for those norms of a model of our own that prove to compute the usual formula."""
+    """Those that prove to compute the usual formula."""
     for layer in model.modules():
-        if type(layer).__name__.endswith("RMSNorm") and "forward" not in vars(layer) and (form := _probe(layer)):
-            vars(layer)["forward"] = partial(_forward, layer, *form)
+        if type(layer).__name__.endswith("RMSNorm") and computes_as_its_class(layer) and (form := _probe(layer)):
+            patch(layer, Kind.FASTER, partial(_forward, *form))
 
 
 def _probe(layer: Any) -> tuple[float, float] | None:
@@ -24,7 +32,7 @@ def _probe(layer: Any) -> tuple[float, float] | None:
     epsilon = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
     if not isinstance(epsilon, float) or list(layer.state_dict()) != ["weight"] or layer.weight.ndim != 1:
         return None
-    if not _is_cpu_fp32(layer.weight) or len(inspect.signature(layer.forward).parameters) != 1:
+    if not is_cpu_fp32(layer.weight) or len(inspect.signature(layer.forward).parameters) != 1:
         return None
     weight, *rows = torch.randn(4, len(layer.weight), generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     values = torch.stack([rows[0] * epsilon**0.5, rows[1] + 1, rows[2] * 1e4])[None]
@@ -35,18 +43,14 @@ def _probe(layer: Any) -> tuple[float, float] | None:
     return None
 
 
-def _forward(layer: Any, epsilon: float, offset: float, values: Tensor) -> Tensor:
+def _forward(epsilon: float, offset: float, layer: Any, forward: Forward, values: Tensor) -> Tensor:
     weight = layer.weight
-    if not (_is_cpu_fp32(values) and _is_cpu_fp32(weight)):
-        return type(layer).forward(layer, values)
+    if not (is_cpu_fp32(values) and is_cpu_fp32(weight)):
+        return forward(values)
     weight = weight + offset if offset else weight
     if values.numel() < _LEAST_VALUES:
         return torch.rms_norm(values, weight.shape, weight, epsilon)
     return _Norm.apply(values.contiguous(), weight, epsilon)  # along a strided axis, vector_norm loses a digit
-
-
-def _is_cpu_fp32(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32
 
 
 class _Norm(torch.autograd.Function):

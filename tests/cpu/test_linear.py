@@ -3,18 +3,18 @@ from copy import deepcopy
 import pytest
 import torch
 
-from posttrain import products
-from posttrain.models import linear
+from posttrain.cpu import linear
+from posttrain.cpu import matmul as cpu_matmul
 from posttrain.quant import enable_qat
 from posttrain.rollout import LocalEngine, Request, RolloutClient
 from tests.tiny_models import tiny_model
 
-pytestmark = pytest.mark.skipif(not products.can_pack(torch.empty(0)), reason="needs oneDNN")
+pytestmark = pytest.mark.skipif(not cpu_matmul.HAS_ONEDNN, reason="needs oneDNN")
 
 
 @pytest.fixture
 def pair(monkeypatch):
-    monkeypatch.setattr(products, "_PREFER_ONEDNN", True)
+    monkeypatch.setattr(cpu_matmul, "PREFERS_ONEDNN", True)
     monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
     plain = tiny_model("llama", attention_bias=True)
     plain.model.layers[0].self_attn.q_proj.requires_grad_(False)
@@ -38,7 +38,7 @@ def test_gradients_equal_torchs(pair, qat):
     assert_same_training(*pair)
 
 
-def test_no_packed_weight_outlives_sampling(pair, tmp_path):
+def test_no_reordered_weight_outlives_sampling(pair, tmp_path):
     plain, fast = pair
     with RolloutClient(LocalEngine(fast), tmp_path) as client:
         client.generate([Request("a", [3, 4], 8)])
@@ -47,13 +47,13 @@ def test_no_packed_weight_outlives_sampling(pair, tmp_path):
     assert_same_training(plain, fast)
 
 
-@pytest.mark.parametrize("preferred", [True, False], ids=["as on AMD", "as on Intel"])
+@pytest.mark.parametrize("widths", [(), (48, 32)], ids=["oneDNN's layout", "panels"])
 @pytest.mark.parametrize("outputs", [48, 96, 64, 50])
 @pytest.mark.parametrize("rows", [(1,), (1, 7), (3, 5)])
-def test_a_packed_weight_gives_the_same_product(preferred, outputs, rows, monkeypatch):
-    monkeypatch.setattr(products, "_PREFER_ONEDNN", preferred)
+def test_a_reordered_weight_gives_the_same_result(widths, outputs, rows, monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "_PANEL_WIDTHS", widths)
     inputs, weight, bias = torch.randn(*rows, 80)[..., ::2], torch.randn(40, outputs).T, torch.randn(outputs)
-    product = products.linear(inputs, products.pack_weight(weight), bias)
+    product = cpu_matmul.linear(inputs, cpu_matmul.reorder(weight), bias)
     assert product.is_contiguous()
     torch.testing.assert_close(product, (inputs.double() @ weight.double().T + bias).float())
 

@@ -1,0 +1,163 @@
+"""The private parts of torch and transformers that posttrain uses. No other module may name one.
+
+tests/test_internals.py fails when one of them moves or changes its meaning. Importing this loads no transformers.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import _disable_dynamo as disable_dynamo  # unlike torch.compiler.disable, it imports the compiler late
+from torch import _scaled_dot_product_flash_attention_for_cpu as cpu_flash_attention
+from torch.distributed.distributed_c10d import _resolve_process_group as resolve_process_group
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "TorchDispatchMode",
+    "cpu_flash_attention",
+    "disable_dynamo",
+    "reparametrize_module",
+    "resolve_process_group",
+    "tree_leaves",
+]
+
+GLOBAL_FORWARD_HOOKS = _global_forward_pre_hooks, _global_forward_hooks
+# Where torch.compile's wrapper and torch's checkpoint wrapper keep their module.
+COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"
+# Where transformers' layers and torch's checkpoint wrapper keep the `checkpoint` that they call.
+CHECKPOINT_FUNCTIONS = "_gradient_checkpointing_func", "checkpoint_fn"
+FSDP_ATTRIBUTE_PREFIXES = "__composable_api", "_is_fsdp", "_fsdp"
+ITEM_OP, GROUPED_MM_OP = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._grouped_mm.default
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, which also takes plain tensors. An entry may be None."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of those that run before `forward`, and after it."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def version_counter(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return vars(module).get("_is_fsdp_managed_module", False)
+
+
+def fsdp_param_dtype(module: Any) -> torch.dtype | None:
+    """Of a module that `fully_shard` was applied to."""
+    return module._get_fsdp_state()._mp_policy.param_dtype
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def saved_tensor_hooks() -> list[tuple[Any, Any]]:
+    """All active pairs. torch shows only the innermost, so they are taken off its stack and put back."""
+    autograd, found = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        autograd._pop_saved_tensors_default_hooks()
+        found.append(hooks)
+    for hooks in reversed(found):
+        autograd._push_saved_tensors_default_hooks(*hooks)
+    return found
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def onednn_reorder(weight: Tensor, rows: int) -> Tensor:
+    """The weight in oneDNN's own layout, for inputs of about so many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    """The public setter would also overwrite the choices of sub-configs."""
+    config._attn_implementation_internal = name
+
+
+@contextmanager
+def using_attention(config: Any, name: str) -> Iterator[None]:
+    own = attention_implementation(config)
+    try:
+        set_attention_implementation(config, name)
+        yield
+    finally:
+        set_attention_implementation(config, own)
+
+
+def uses_attention_interface(model: Any) -> bool:
+    return model._can_set_attn_implementation()
+
+
+def supports_attention_backend(model: Any) -> bool:
+    """Whether its keyword arguments also reach the attention function."""
+    return model._supports_attention_backend
+
+
+def auto_class_takes(auto_class: Any, config: Any) -> bool:
+    return type(config) in auto_class._model_mapping
+
+
+def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Patterns for the tensors that keep another dtype when the model is loaded in this one."""
+    return model._get_dtype_plan(dtype)
+
+
+def always_fp32_patterns(module: nn.Module) -> list[str]:
+    return list(vars(module).get("_keep_in_fp32_modules_strict") or ())
+
+
+def set_weight_conversions(model: Any, conversions: list[Any]) -> None:
+    """Those that `revert_weight_conversion` undoes."""
+    model._weight_conversions = conversions
+
+
+def grouped_mm(inputs: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """transformers' own, which has a fallback for devices without the kernel."""
+    return import_module("transformers.integrations.moe")._grouped_mm(inputs, weight, ends)
+
+
+def apply_gate(experts_class: Any, experts: nn.Module, rows: Tensor) -> Tensor:
+    return experts_class._apply_gate(experts, rows)
+
+
+def apply_post_expert_norm(experts_class: Any, experts: nn.Module, rows: Tensor, expert_ids: Tensor) -> Tensor:
+    return experts_class._apply_post_expert_norm(experts, rows, expert_ids)
+
+
+def cached_file_or_none(repository: str, name: str, **options: Any) -> str | None:
+    cached_file = import_module("transformers.utils").cached_file
+    return cached_file(repository, name, _raise_exceptions_for_missing_entries=False, **options)
