@@ -4,12 +4,13 @@ A module has at most one patch of each kind, and they nest in the order of `Kind
 Copies and pickles of the module have patches of their own. Other people's wrappers of `forward` keep working.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum, auto
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from posttrain.internals import own_parameters
@@ -93,6 +94,20 @@ def using_parameters(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterat
         yield
     finally:
         parameters.update(own)
+
+
+@contextmanager
+def without_training(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """No dropout and no autograd. Not inference mode: a tensor that a module keeps from it could never train."""
+    training = [vars(module) for module in modules if module.training]
+    try:
+        for attributes in training:
+            attributes["training"] = False
+        with torch.no_grad():
+            yield
+    finally:
+        for attributes in training:
+            attributes["training"] = True
 
 
 class FastForwards:

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from posttrain.data import Loader, Plan, Store
-from posttrain.models import packed_attention
+from posttrain.models.attention import packed as packed_attention
 from posttrain.models.backbone import Backbone
 from posttrain.models.head import last_hidden_states
 from tests.data.samples import grouped, random_samples

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from posttrain.models import packed_attention as attention
-from posttrain.models.packed_attention import Variant, packed_attention
-from posttrain.models.segments import Segments, take_rows
+from posttrain.models.attention import packed as attention
+from posttrain.models.attention.packed import packed_attention
+from posttrain.models.attention.segments import Segments, take_rows
+from posttrain.models.attention.variant import Variant
 
 LENGTHS = [40, 1, 16, 17, 5]
 # Each sample's length, and how much of it is the previous sample's.
@@ -24,7 +25,7 @@ def dense(query, key, value, lengths, shared, variant):
             path.append(place)
             visible[place, path[-(variant.window or 999) :]] = 1
             place += 1
-    scores = query @ key.mT * (variant.scale or query.shape[-1] ** -0.5)
+    scores = query @ key.mT * variant.scale
     weights = (variant.softcap * (scores / variant.softcap).tanh() if variant.softcap else scores).exp() * visible
     sinks = 0 if variant.sinks is None else variant.sinks.exp()[:, None, None]
     return (weights / (weights.sum(-1, keepdim=True) + sinks) @ value).transpose(1, 2)
@@ -41,7 +42,10 @@ def operands(tokens, **options):
 def test_outputs_and_gradients_match_a_dense_mask(row, options, window, dtype, tolerance, hardware, monkeypatch):
     monkeypatch.setattr(attention, "_BLOCK", 16)
     lengths, shared = ROWS[row]
-    variant, inputs = Variant(window=window, **options), operands(sum(lengths) - sum(shared), dtype=dtype)
+    variant, inputs = (
+        Variant(**{"scale": 0.25, "window": window} | options),
+        operands(sum(lengths) - sum(shared), dtype=dtype),
+    )
     on_device = variant if variant.sinks is None else variant._replace(sinks=variant.sinks.to(hardware))
     ours = packed_attention(
         *(each.to(hardware) for each in inputs), Segments(lengths, hardware, shared), on_device

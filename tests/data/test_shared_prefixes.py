@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from posttrain.data import Sample
-from posttrain.models import packed_attention, prefixes
+from posttrain.models import prefixes
+from posttrain.models.attention import packed as packed_attention
 from posttrain.models.backbone import Backbone
 from posttrain.models.head import last_hidden_states
 from posttrain.models.routing import replay_routing

@@ -1,7 +1,10 @@
+from copy import deepcopy
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from posttrain.data import Sample
 from posttrain.models.backbone import Backbone
 from posttrain.quant import enable_qat, packed_copy, refresh_packed
 from posttrain.rollout.local import LocalEngine
@@ -35,12 +38,22 @@ def test_batches_match_a_forward_pass_and_survive_suspension(architecture, hardw
     assert_sampled_from(model, requests, broken)
 
 
-def test_scores_are_capped_as_in_the_forward_pass_of_a_model_that_has_been_packed():
-    model, requests = tiny_model("gemma2", attn_logit_softcapping=0.5), mixed_requests()[:3]
-    assert Backbone(model).packs
-    engine = LocalEngine(model)
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("trains_first", [False, True])
+def test_training_and_decoding_cap_scores_as_eager_attention_does(implementation, trains_first):
+    eager = tiny_model("gemma2", attn_logit_softcapping=0.5, attn_implementation="eager")
+    model, requests = deepcopy(eager), mixed_requests()[:3]
+    model.config._attn_implementation_internal = implementation  # SDPA is transformers 5.17's choice
+    if trains_first:
+        samples = [Sample.from_completion(str(length), prompt(1), prompt(length)) for length in (9, 30)]
+        backbone = Backbone(model)
+        expected = [eager.model(sample.token_ids[None, :-1].long()).last_hidden_state[0] for sample in samples]
+        assert backbone.packs
+        torch.testing.assert_close(backbone(samples), torch.cat(expected), atol=1e-5, rtol=1e-4)
+    own, engine = model.config._attn_implementation, LocalEngine(model)
     assert engine.decoder == "paged"
-    assert_sampled_from(model, requests, run(engine, requests))
+    assert_sampled_from(eager, requests, run(engine, requests))
+    assert model.config._attn_implementation == own
 
 
 @pytest.mark.parametrize("architecture", sorted(SLOWER))

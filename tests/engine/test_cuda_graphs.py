@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from posttrain.models.decoding import graphs
-from posttrain.models.decoding.model import Borrowed, Span
+from posttrain.models.decoding.decoder import SamplingPatch, Span
 from posttrain.models.decoding.paged import PagedDecoder
 from posttrain.rollout.local import LocalEngine
 from posttrain.rollout.request import Request
@@ -42,7 +42,7 @@ def test_steps_read_nothing_back_from_the_device(architecture, fake_cuda, monkey
     monkeypatch.setattr(graphs, "capture", lambda step, _: step)
     counts = graphs.GraphCounts()
     model = tiny_model(architecture).to(fake_cuda.device, torch.bfloat16)
-    with Borrowed(model).sampling():
+    with SamplingPatch(model).applied():
         decoder = PagedDecoder(model, cuda_graphs=True, counts=counts)
         decoder.reserve([610] * 3, 1 << 30)
         lengths = [5, 600, 20]

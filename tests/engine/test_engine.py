@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from posttrain.cpu import linear
 from posttrain.cpu import matmul as cpu_matmul
 from posttrain.memory import GIB
-from posttrain.models.decoding import model as decoding_model
+from posttrain.models.decoding import decoder as decoding_model
 from posttrain.models.decoding import pages
 from posttrain.rollout import RolloutClient
 from posttrain.rollout.local import LocalEngine

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
-from posttrain.models.decoding import page_reading
+from posttrain.models.attention.variant import Variant
+from posttrain.models.decoding import torch_attention
 from posttrain.models.decoding.attention import lay_out
-from posttrain.models.decoding.model import Span
+from posttrain.models.decoding.decoder import Span
 from posttrain.models.decoding.pages import PAGE, PagePool
-from posttrain.models.decoding.scoring import Scoring
 from posttrain.rollout import LocalEngine, Request
 from tests.engine.driving import Transcript, assert_sampled_from, mixed_requests, prompt, run
 from tests.engine.test_attention import plain_attention
@@ -37,7 +37,7 @@ class Calls(TorchFunctionMode):
 @settings(max_examples=25)
 @given(st.randoms(use_true_random=False), st.sampled_from([None, 5, 70]), st.booleans(), st.sampled_from([0.3, 2]))
 def test_attention_over_any_forks_and_drops(rng, window, capped, copy_below):
-    scoring = Scoring(0.3, window, *(2.0, torch.randn(4)) * capped)
+    variant = Variant(0.3, window, *(2.0, torch.randn(4)) * capped)
     pool, rows, states = PagePool([(2, 8)] * 2, torch.float32, torch.device("cpu")), {}, torch.randn(30_000, 8, 8)
     unused = iter(range(len(states)))
     for step in range(5):
@@ -57,10 +57,10 @@ def test_attention_over_any_forks_and_drops(rng, window, capped, copy_below):
             pool.extend(name, len(rows[name]))
         batch, last = lay_out(pool, spans)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(page_reading, "_COPY_BELOW", copy_below)
-            output = batch.attend(0, *states[batch.token_ids].split([4, 2, 2], 1), scoring)
+            patch.setattr(torch_attention, "_COPY_BELOW", copy_below)
+            output = batch.attend(0, *states[batch.token_ids].split([4, 2, 2], 1), variant)
         for span, end in zip(spans, (last + 1).tolist(), strict=True):
-            expected = plain_attention(*states[span.tokens].split([4, 2, 2], 1), scoring)[span.start :]
+            expected = plain_attention(*states[span.tokens].split([4, 2, 2], 1), variant)[span.start :]
             torch.testing.assert_close(output[end - len(expected) : end].double(), expected, atol=1e-5, rtol=0)
         assert pool.used == len({page for table in pool.tables.values() for page in table})
 
@@ -95,7 +95,7 @@ def test_groups_of_equal_prompts_are_prefilled_once_in_one_call_a_layer():
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "mixtral", "granitemoe"])
-def test_lean_modules_serve_unless_a_hook_would_be_missed(architecture):
+def test_fast_modules_serve_unless_a_hook_would_be_missed(architecture):
     model, requests = tiny_model(architecture), mixed_requests()
     for name, parameter in model.named_parameters():
         if "norm" in name:

@@ -10,7 +10,7 @@ import torch
 from posttrain.data import Sample
 from posttrain.memory import GIB
 from posttrain.models.checkpoint import Checkpoint
-from posttrain.models.decoding.model import Borrowed, Span
+from posttrain.models.decoding.decoder import SamplingPatch, Span
 from posttrain.models.decoding.paged import PagedDecoder
 from posttrain.recipes import DistillConfig, distill
 from posttrain.recipes.distill_inputs import DistillInputs
@@ -51,7 +51,7 @@ def trace_a_step(config, plan, world, meter):
     with open_frozen(run) as pool:
         with student.sampler():  # making it takes meta tensors, which the meter would count
             gc.collect()
-        with meter.phase("rollout"), student.sampler() as model, Borrowed(model).sampling():
+        with meter.phase("rollout"), student.sampler() as model, SamplingPatch(model).applied():
             decoder = PagedDecoder(model)
             decoder.reserve([longest] * (config.batch_size // world.size), int(choices.kv_cache))
             decoder.forward([Span(0, [5] * longest, longest - 4096, longest)])

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 
 from posttrain import internals
 from posttrain.internals import TorchDispatchMode, tree_leaves
+from posttrain.models.attention.variant import has_only_variants
 from posttrain.models.context import context_length
 from posttrain.models.head import last_hidden_states
 from posttrain.patching import Forward, Kind, patched
@@ -106,10 +107,9 @@ def _trace(model: Any, layers: Sequence[nn.Module], length: int, expands_kv: boo
 
 def _has_fused_attention(model: Any, config: Any) -> bool:
     """SDPA keeps no scores, and neither does the packed attention that stands in for full and sliding layers."""
-    packs = set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
     if internals.attention_implementation(config) == "sdpa":
         return internals.uses_attention_interface(model)
-    return internals.supports_attention_backend(model) and packs
+    return internals.supports_attention_backend(model) and has_only_variants(config)
 
 
 class _FusedAttention(torch.autograd.Function):

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
 
 from posttrain import internals
+from posttrain.models.attention.variant import has_softcap
 
 _WRAPPER_PREFIXES = re.compile(r"^((model|language_model|text_model)\\?\.)+")
 
@@ -41,9 +42,8 @@ def _on_meta(config: Any, dtype: torch.dtype, families: list[Any]) -> Any:
     family = next((family for family in families if internals.auto_class_takes(family, config)), None)
     if family is None or (family is AutoModelForMultimodalLM and config.is_encoder_decoder):
         raise ValueError(f"{config.model_type} is not a causal language model")
-    # Some releases of transformers choose SDPA for a model with capped attention scores, and silently drop the cap.
-    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    options = {"attn_implementation": "eager"} if is_capped else {}
+    # Some releases of transformers choose SDPA for such a model, and silently drop the cap.
+    options = {"attn_implementation": "eager"} if has_softcap(config.get_text_config()) else {}
     with torch.device("meta"):
         model = family.from_config(deepcopy(config), dtype=dtype, trust_remote_code=False, **options)
     for pattern, kept in internals.dtype_plan(model, dtype).items():

@@ -12,11 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from posttrain.data import PackedBatch, Sample
 from posttrain.data.packing import Integers, bucket, check_count, members
+from posttrain.models.attention.interface import packed_hidden_states, probe_packing
+from posttrain.models.attention.segments import Segments, take_rows
 from posttrain.models.head import last_hidden_states
-from posttrain.models.packed_forward import packed_hidden_states, probe_packing
 from posttrain.models.prefixes import common_prefixes, split_tree
 from posttrain.models.routing import has_routing, replay_routing
-from posttrain.models.segments import Segments, take_rows
 from posttrain.prefetch import to_device
 
 _RANDOM = re.compile("drop|jitter|noise")

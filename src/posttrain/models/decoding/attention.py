@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from posttrain.backend import use_triton
-from posttrain.models.decoding.model import Span
-from posttrain.models.decoding.page_reading import PageReading
+from posttrain.models.attention.variant import (
+    Variant,
+)
+from posttrain.models.decoding.decoder import Span
 from posttrain.models.decoding.pages import PAGE, PagePool
-from posttrain.models.decoding.scoring import Scoring
-from posttrain.models.decoding.span_reading import SpanReading
+from posttrain.models.decoding.torch_attention import DecodeAttention, PrefillAttention
 
 # On a GPU, spans that end before this position join the decoding rows' launch instead of getting their own.
 _SHORT_ROW = 512
@@ -28,10 +29,10 @@ class RaggedBatch:
         self._pool, self._table, self._joint, self._apart = pool, table, joint, apart
         self._kernel = use_triton(pool.device)
         # By window. They are worked out by the first layer that needs them, and serve all others.
-        self._pages: dict[int | None, PageReading] = {}
-        self._spans: dict[int | None, SpanReading] = {}
+        self._decodes: dict[int | None, DecodeAttention] = {}
+        self._prefills: dict[int | None, PrefillAttention] = {}
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         """Store the new keys and values and return [tokens, heads, size]. All three inputs are laid out so too."""
         keys, values = self._pool.planes[2 * layer : 2 * layer + 2]
         if not query.dtype == key.dtype == value.dtype == keys.dtype:
@@ -39,24 +40,27 @@ class RaggedBatch:
         keys.index_copy_(0, self._slots, key)
         values.index_copy_(0, self._slots, value)
         if not self._apart:
-            return self._attend_jointly(query, keys, values, scoring)
-        if scoring.window not in self._spans:
-            self._spans[scoring.window] = SpanReading(self._pool, self._apart, scoring.window)
-        output = self._spans[scoring.window].attend(query[self._joint :], keys, values, scoring)
+            return self._attend_jointly(query, keys, values, variant)
+        if variant.window not in self._prefills:
+            self._prefills[variant.window] = PrefillAttention(self._pool, self._apart, variant.window)
+        output = self._prefills[variant.window].attend(query[self._joint :], keys, values, variant)
         if not self._joint:
             return output
-        return torch.cat([self._attend_jointly(query[: self._joint], keys, values, scoring), output])
+        return torch.cat([self._attend_jointly(query[: self._joint], keys, values, variant), output])
 
-    def _attend_jointly(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    def _attend_jointly(self, query: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
         if self._kernel:
             from posttrain_kernels.decode import paged_attention
 
+            scale, window, softcap, sinks, _ = variant
             place = self._table, self._rows, self.positions, PAGE
-            return paged_attention(query, keys, values, *place, **scoring._asdict())
-        if scoring.window not in self._pages:
+            return paged_attention(
+                query, keys, values, *place, scale=scale, window=window, softcap=softcap, sinks=sinks
+            )
+        if variant.window not in self._decodes:
             table, positions = (each[: self._joint].cpu().numpy() for each in (self._table, self.positions))
-            self._pages[scoring.window] = PageReading(self._pool, table, positions, scoring.window)
-        return self._pages[scoring.window].attend(query, keys, values, scoring)
+            self._decodes[variant.window] = DecodeAttention(self._pool, table, positions, variant.window)
+        return self._decodes[variant.window].attend(query, keys, values, variant)
 
 
 def joins_launch(span: Span) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from posttrain.models.decoding import cache_state
-from posttrain.models.decoding.model import Caller, Output, Span
+from posttrain.models.decoding.decoder import Caller, Output, Span
 
 # Joining rows holds their old caches and the new one at once.
 _COPIES = 2

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from posttrain.models.decoding.attention import RaggedBatch, index_arrays, joins_launch
-from posttrain.models.decoding.model import Output, Span
+from posttrain.models.decoding.decoder import Output, Span
 from posttrain.models.decoding.pages import PagePool
 
 T = TypeVar("T")

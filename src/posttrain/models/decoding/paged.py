@@ -13,17 +13,22 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from posttrain.backend import use_triton
+from posttrain.internals import using_attention
+from posttrain.models.attention.variant import (
+    VARIANT_KEYWORDS,
+    Variant,
+    has_only_variants,
+)
 from posttrain.models.decoding.attention import RaggedBatch, lay_out
+from posttrain.models.decoding.decoder import Caller, Output, Span
+from posttrain.models.decoding.fast_modules import FastModules
 from posttrain.models.decoding.graphs import GraphCounts, Graphs, worth_a_graph
-from posttrain.models.decoding.lean import LeanModules
-from posttrain.models.decoding.model import Caller, Output, Span
 from posttrain.models.decoding.pages import PagePool, Shape, pages_for
-from posttrain.models.decoding.scoring import Scoring
 
 _IMPLEMENTATION, _SURVEY = "posttrain_decode", "posttrain_survey"
 _MASK_WINDOWS: ContextVar[set[int | None]] = ContextVar("mask_windows")
 _ATTEND: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
-_UNDERSTOOD = {"scaling", "sliding_window", "softcap", "s_aux", "position_ids", "cache_position"}
+_UNDERSTOOD = VARIANT_KEYWORDS | {"position_ids", "cache_position"}
 
 
 def _attention(*arguments: Any, **options: Any) -> tuple[Tensor, None]:
@@ -46,7 +51,7 @@ class PagedDecoder:
     name, crops, chunks = "paged", True, True
 
     def __init__(
-        self, model: Any, cuda_graphs: bool = False, *, lean: bool = True, counts: GraphCounts | None = None
+        self, model: Any, cuda_graphs: bool = False, *, fast: bool = True, counts: GraphCounts | None = None
     ) -> None:
         self.call = Caller(model)
         self._config = model.config.get_text_config(decoder=True)
@@ -56,8 +61,8 @@ class PagedDecoder:
         self.cuda_graphs = cuda_graphs
         self.probe_cache: Any = None
         self.routing: list[np.ndarray] = []
-        self._lean = lean
-        self._modules: LeanModules | None = None
+        self._fast = fast
+        self._modules: FastModules | None = None
 
     def bytes_for(self, lengths: Sequence[int]) -> int:
         return self._pool.page_bytes * (sum(map(pages_for, lengths)) + self._pool.spare_pages)
@@ -119,22 +124,18 @@ class PagedDecoder:
 
     def _run(self, batch: RaggedBatch, keep: Tensor) -> Output:
         layers = itertools.count()
-        # Where transformers lets SDPA run a model with capped scores, it drops the cap. So do wrappers of SDPA.
-        caps = not self._config._attn_implementation.endswith("sdpa")
 
-        def attend_by_token(query: Tensor, key: Tensor, value: Tensor, scale: float, *extras: Any) -> Tensor:
+        def attend_by_token(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
             layer = next(layers)
-            return batch.attend(layer, query, key, value, Scoring(scale, self._windows[layer], *extras))
+            return batch.attend(layer, query, key, value, Variant.of_call(query, self._windows[layer], options))
 
         def attend(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any) -> Tensor:
-            scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
             query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
-            softcap = options.get("softcap") if caps else None
-            return attend_by_token(query, key, value, scale, softcap, options.get("s_aux")).unsqueeze(0)
+            return attend_by_token(query, key, value, **options).unsqueeze(0)
 
-        if self._lean and self._modules is None:
-            self._modules = LeanModules(self.call.model)
-        with self._modules.standing_in(attend_by_token) if self._modules else nullcontext():
+        if self._fast and self._modules is None:
+            self._modules = FastModules(self.call.model)
+        with self._modules.applied(attend_by_token) if self._modules else nullcontext():
             return self._with_attention(
                 _IMPLEMENTATION, attend, batch.token_ids, batch.positions, keep, self.probe_cache
             )
@@ -148,14 +149,12 @@ class PagedDecoder:
         keep: Tensor,
         cache: Any = None,
     ) -> Output:
-        # The public setter would also overwrite the choices of sub-configs.
-        own, token = self._config._attn_implementation_internal, _ATTEND.set(attend)
+        token = _ATTEND.set(attend)
         try:
-            self._config._attn_implementation_internal = name
-            logits, routing = self.call(token_ids[None], keep, cache, position_ids=positions[None])
+            with using_attention(self._config, name):
+                logits, routing = self.call(token_ids[None], keep, cache, position_ids=positions[None])
             return Output(logits[0], routing)
         finally:
-            self._config._attn_implementation_internal = own
             _ATTEND.reset(token)
 
     def _survey(self) -> tuple[list[int | None], list[Shape], torch.dtype]:
@@ -164,7 +163,7 @@ class PagedDecoder:
         kinds = getattr(self._config, "layer_types", None) or ()
         if not all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
             raise NotImplementedError("its cache holds more than keys and values")
-        if set(kinds) - {"full_attention", "sliding_attention"} or getattr(self._config, "attention_chunk_size", None):
+        if not has_only_variants(self._config) or getattr(self._config, "attention_chunk_size", None):
             raise NotImplementedError("its attention is neither full nor a sliding window")
         windows: list[int | None] = []
         states: list[Tensor] = []

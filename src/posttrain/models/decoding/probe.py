@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from posttrain.models.decoding.decoder import Caller, Decoder, Span
+from posttrain.models.decoding.fast_modules import has_fast_modules
 from posttrain.models.decoding.general import CachedDecoder, UncachedDecoder
 from posttrain.models.decoding.graphs import GraphCounts
-from posttrain.models.decoding.lean import has_lean_modules
-from posttrain.models.decoding.model import Caller, Decoder, Span
 from posttrain.models.decoding.paged import PagedDecoder
 from posttrain.models.routing import probe_routing
 
@@ -71,8 +71,8 @@ def choose_decoder(
             raise NotImplementedError(f"the logits differ by {error:.2%}")
         return decoder
 
-    def paged(lean: bool) -> Decoder:
-        decoder = PagedDecoder(model, lean=lean, counts=counts)
+    def paged(fast: bool) -> Decoder:
+        decoder = PagedDecoder(model, fast=fast, counts=counts)
         decoder.probe_cache = _MisleadingCache(config=model.config)
         verified(decoder)
         decoder.probe_cache, decoder.cuda_graphs = None, cuda_graphs and expected.is_cuda
@@ -81,7 +81,7 @@ def choose_decoder(
     def cached(pads: bool, chunks: bool) -> Callable[[], Decoder]:
         return lambda: verified(CachedDecoder(model, pads=pads, chunks=chunks))
 
-    makers: list[Callable[[], Decoder]] = [partial(paged, True)] if has_lean_modules(model) else []
+    makers: list[Callable[[], Decoder]] = [partial(paged, True)] if has_fast_modules(model) else []
     makers += [partial(paged, False), *(cached(pads, chunks) for pads in (True, False) for chunks in (True, False))]
     for make in makers:
         try:

@@ -13,8 +13,8 @@ import torch
 
 from posttrain.memory import GIB, free_bytes
 from posttrain.models.context import context_length
+from posttrain.models.decoding.decoder import Decoder, SamplingPatch, Span
 from posttrain.models.decoding.graphs import GraphCounts
-from posttrain.models.decoding.model import Borrowed, Decoder, Span
 from posttrain.models.decoding.probe import choose_decoder
 from posttrain.models.routing import Recorder
 from posttrain.rollout.engine import Tokens
@@ -22,7 +22,7 @@ from posttrain.rollout.identity import ModelIdentity
 from posttrain.rollout.local import snapshots
 from posttrain.rollout.local.sampler import Drawn, Sampler, support_bound
 from posttrain.rollout.local.scheduler import Limits, Row, Scheduler
-from posttrain.rollout.local.weights import Tripwire, fingerprint
+from posttrain.rollout.local.weights import WeightChangeCheck, fingerprint
 from posttrain.rollout.request import Request
 
 # Rows in a pass, and prompt tokens in a pass.
@@ -50,7 +50,7 @@ class _Shift:
 
     def __init__(self, model: Any, sampler: Sampler, limits: Limits, setting: Hashable) -> None:
         self.limits, self.sampler = limits, sampler
-        self.borrowed, self.tripwire = Borrowed(model), Tripwire(model)
+        self.patch, self.weight_check = SamplingPatch(model), WeightChangeCheck(model)
         self.identity = cache(lambda: f"{fingerprint(model)} {setting}")
         self._model, self._is_first_pass, self._writes_own_weights = model, True, False
 
@@ -59,8 +59,8 @@ class _Shift:
 
         A model that left them alone in its first pass is not asked again.
         """
-        if (self._is_first_pass or self._writes_own_weights) and self.tripwire.tripped():
-            self.tripwire, self._writes_own_weights = Tripwire(self._model), True
+        if (self._is_first_pass or self._writes_own_weights) and self.weight_check.changed():
+            self.weight_check, self._writes_own_weights = WeightChangeCheck(self._model), True
         self._is_first_pass = False
 
 
@@ -148,12 +148,12 @@ class LocalEngine:
             return Tokens([], [], [], self.policy_version)
         try:
             shift = self._current_shift() or self._begin_shift()
-            with shift.borrowed.sampling():
+            with shift.patch.applied():
                 self._make_batch(shift)
                 rows, drawn = self._advance(shift)
             shift.accept_own_writes()
         except BaseException:
-            # A pass that broke off leaves caches half written. The tokens are all that is needed to go on.
+            # A pass that broke off leaves caches half written. The tokens are all that is needed to resume.
             self._end_shift()
             raise
         if rows:
@@ -174,7 +174,7 @@ class LocalEngine:
                 self._end_shift()
 
     def weights_changed(self, version: int) -> None:
-        """Label later tokens with `version`. Requests under way go on from caches recomputed with the new weights."""
+        """Label later tokens with `version`. Requests under way resume from caches recomputed with the new weights."""
         self.policy_version = version
         self._end_shift()
 
@@ -213,7 +213,7 @@ class LocalEngine:
         return device, self.model.dtype, autocast, self.model.get_input_embeddings().weight.shape[0]
 
     def _probe(self) -> None:
-        with Borrowed(self.model).sampling():
+        with SamplingPatch(self.model).applied():
             decoder, logits = choose_decoder(self.model, self._cuda_graphs, self._keep_routing, self.statistics)
         if (self._vocab_size or 0) > logits:
             raise ValueError(f"vocab_size is {self._vocab_size}, but the model gives {logits} logits")
@@ -225,7 +225,7 @@ class LocalEngine:
         return int(self._memory_gb * GIB) if self._memory_gb else free_bytes(self.model.device) // 2
 
     def _current_shift(self) -> _Shift | None:
-        if self._shift and self._shift.tripwire.tripped():
+        if self._shift and self._shift.weight_check.changed():
             self._end_shift()
         return self._shift
 

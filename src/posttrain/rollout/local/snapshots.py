@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from posttrain.models.decoding.model import Decoder
+from posttrain.models.decoding.decoder import Decoder
 from posttrain.rollout.local.scheduler import Row
 from posttrain.rollout.local.weights import digest
 

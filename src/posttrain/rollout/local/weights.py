@@ -9,6 +9,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from posttrain.internals import own_buffers, own_parameters, version_counter
+
 _BLOCK_WORDS = 2048
 _WATCHED_BYTES = 32
 
@@ -42,7 +44,7 @@ def fingerprint(model: Any) -> str:
     return digest(description, [*model.named_parameters(), *model.named_buffers()])
 
 
-class Tripwire:
+class WeightChangeCheck:
     """Notices, cheaply enough for every step, an update that nobody announced.
 
     Fused optimizers and writes through `.data` leave version counters alone, so a few values of each tensor are
@@ -54,17 +56,17 @@ class Tripwire:
         self._places = [
             (holder, name, tensor)
             for module in model.modules()
-            for holder in (module._parameters, module._buffers)
+            for holder in (own_parameters(module), own_buffers(module))
             for name, tensor in holder.items()
             if type(tensor) in (Tensor, nn.Parameter) and tensor.device == device and tensor.is_contiguous()
-            if holder is module._parameters or tensor.dtype == torch.uint8  # packed weights; other buffers may be state
+            if holder is own_parameters(module) or tensor.dtype == torch.uint8  # MXFP4; other buffers may be state
         ]
         self._tensors = [tensor for _, _, tensor in self._places]
         self._marks = self._read_marks()
         self._windows = [tensor.detach().view(-1).view(torch.uint8)[:_WATCHED_BYTES] for tensor in self._tensors]
         self._values = torch.cat(self._windows) if self._windows else None
 
-    def tripped(self) -> bool:
+    def changed(self) -> bool:
         if any(holder.get(name) is not tensor for holder, name, tensor in self._places):
             return True
         # Addresses come first: the memory behind a window may have been freed.
@@ -73,4 +75,4 @@ class Tripwire:
         return self._values is not None and not torch.equal(torch.cat(self._windows), self._values)
 
     def _read_marks(self) -> list[tuple[int, int]]:
-        return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in self._tensors]
+        return [(tensor.data_ptr(), version_counter(tensor)) for tensor in self._tensors]

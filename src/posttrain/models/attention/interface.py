@@ -6,8 +6,7 @@ there when a checkpointed layer runs again in the backward pass.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,15 +16,22 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from posttrain import internals
+from posttrain.models.attention.packed import packed_attention
+from posttrain.models.attention.segments import Segments
+from posttrain.models.attention.variant import VARIANT_KEYWORDS, Variant, exact_implementation, has_only_variants
 from posttrain.models.head import last_hidden_states
-from posttrain.models.packed_attention import Variant, packed_attention
-from posttrain.models.segments import Segments
+from posttrain.patching import without_training
 
 _NAMES = {"sdpa": "posttrain_sdpa", "eager": "posttrain_eager"}
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-# Keywords of an attention call that `Variant` holds, then those that do not change its result.
-_UNDERSTOOD = {"scaling", "dropout", "softcap", "s_aux", "sliding_window"}
-_UNDERSTOOD |= {"position_ids", "is_causal", "return_dict", "output_hidden_states", "output_router_logits"}
+# The further keywords do not change an attention call's result.
+_UNDERSTOOD = VARIANT_KEYWORDS | {
+    "position_ids",
+    "is_causal",
+    "return_dict",
+    "output_hidden_states",
+    "output_router_logits",
+}
 _PROBE_TOKENS = 16
 
 
@@ -60,11 +66,12 @@ def probe_packing(model: Any, device: torch.device) -> tuple[bool, bool]:
     """
     config, vocab_size = model.config.get_text_config(), model.get_input_embeddings().weight.shape[0]
     other, same = (torch.arange(2 * _PROBE_TOKENS, device=device) * 37 + 11).remainder(vocab_size).chunk(2)
-    own = config._attn_implementation
+    own = exact_implementation(config)
     is_ours = own in _NAMES or own in _NAMES.values()
     fork = _PROBE_TOKENS // 2 if is_ours else _PROBE_TOKENS
-    if not _may_pack(model, config):
-        with _inference(model):  # callers that stream the layers count on the pass
+    # Other layers can reach further than a short probe, or refuse a packed row.
+    if not (internals.supports_attention_backend(model) and has_only_variants(config)):
+        with without_training(model.modules()):  # callers that offload the layers count on the pass
             last_hidden_states(model, same[None], use_cache=False)
         return False, False
 
@@ -75,7 +82,7 @@ def probe_packing(model: Any, device: torch.device) -> tuple[bool, bool]:
 
     probe, packs = _Probe(Segments([_PROBE_TOKENS] * 4, device, [0, 0, 0, fork])), False
     try:
-        with _inference(model), model.get_input_embeddings().register_forward_hook(poison):
+        with without_training(model.modules()), model.get_input_embeddings().register_forward_hook(poison):
             hidden = _forward(model, torch.cat([same, other, same, same[fork:]]), probe.segments.positions, probe)
         coarse = hidden.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type)
         first = torch.cat([hidden[:_PROBE_TOKENS], hidden[fork:_PROBE_TOKENS]]).float()
@@ -84,39 +91,20 @@ def probe_packing(model: Any, device: torch.device) -> tuple[bool, bool]:
         packs = all(agrees[:_PROBE_TOKENS]) and (not is_ours or (bool(probe.understood) and all(probe.understood)))
     finally:
         if not packs:
-            config._attn_implementation_internal = own
+            internals.set_attention_implementation(config, own)
     return packs, packs and is_ours and all(agrees)
-
-
-def _may_pack(model: Any, config: Any) -> bool:
-    """Recurrent, compressed and chunked layers can reach further than a short probe, or refuse a packed row."""
-    has_other_layers = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
-    return model._supports_attention_backend and not has_other_layers
 
 
 def _forward(model: Any, token_ids: Tensor, positions: Tensor, row: Segments | _Probe) -> Tensor:
     # Flash and flex attention find the boundaries from the positions themselves, and are left alone.
     config = model.config.get_text_config()
-    if config._attn_implementation in _NAMES:
-        config._attn_implementation_internal = _NAMES[config._attn_implementation]
+    if (own := exact_implementation(config)) in _NAMES:
+        internals.set_attention_implementation(config, _NAMES[own])
     token = _ROW.set(row)
     try:
         return last_hidden_states(model, token_ids[None], position_ids=positions[None], use_cache=False).squeeze(0)
     finally:
         _ROW.reset(token)
-
-
-@contextmanager
-def _inference(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def _mask(own: str, **options: Any) -> Any:
@@ -144,8 +132,7 @@ def _attention(
         attention_mask = packed if probe.understood[-1] else attention_mask
     if not isinstance(attention_mask, _PackedMask):
         return _own_attention(own, module)(module, query, key, value, attention_mask, **options)
-    softcap, sinks, dropout = options.get("softcap"), options.get("s_aux"), options.get("dropout", 0.0)
-    variant = Variant(options.get("scaling"), attention_mask.window, softcap, sinks, dropout)
+    variant = Variant.of_call(query, attention_mask.window, options)
     return packed_attention(query, key, value, attention_mask.segments, variant), None
 
 

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from posttrain.cpu import decoding_forwards
+from posttrain.internals import using_attention
+from posttrain.models.attention.variant import exact_implementation
 from posttrain.models.routing import Recorder
-from posttrain.patching import FastForwards
+from posttrain.patching import FastForwards, without_training
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -31,7 +32,7 @@ class Output(NamedTuple):
 
 
 class Decoder(Protocol):
-    """Keeps a cache for each row and extends it. Call it inside `Borrowed.sampling`."""
+    """Keeps a cache for each row and extends it. Call it inside `SamplingPatch.applied`."""
 
     name: str
     call: "Caller"
@@ -64,28 +65,19 @@ class Decoder(Protocol):
         """Forget all rows and free all memory."""
 
 
-class Borrowed:
-    """A model's modules as they are now. Make a new one after its weights or its structure change."""
+class SamplingPatch:
+    """For a model's modules as they are now. Make a new one after its weights or its structure change."""
 
     def __init__(self, model: Any) -> None:
-        self._modules = [vars(module) for module in model.modules()]
+        self._modules, self._config = list(model.modules()), model.config.get_text_config(decoder=True)
         self._forwards = FastForwards(decoding_forwards(model))
 
     @contextmanager
-    def sampling(self) -> Iterator[None]:
-        """No dropout, no autograd and faster linear layers, until the block ends.
-
-        Not inference mode: a tensor that a module keeps from it could never take part in training.
-        """
-        training = [module for module in self._modules if module["training"]]
-        try:
-            for module in training:
-                module["training"] = False
-            with self._forwards, torch.no_grad():
-                yield
-        finally:
-            for module in training:
-                module["training"] = True
+    def applied(self) -> Iterator[None]:
+        """No dropout, no autograd, no lost softcap, and faster linear layers."""
+        attention = using_attention(self._config, exact_implementation(self._config))
+        with without_training(self._modules), attention, self._forwards:
+            yield
 
 
 class Caller:

@@ -1,29 +1,17 @@
 """Causal attention over samples laid end to end. It costs the sum of their squares and builds no mask for the row."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from posttrain.models.segments import Run, Segments, take_rows
+from posttrain.models.attention.segments import Run, Segments, take_rows
+from posttrain.models.attention.variant import Variant
 
 # Queries taken at a time where a mask or the scores must be written out.
 _BLOCK = 512
-
-
-class Variant(NamedTuple):
-    scale: float | None = None
-    window: int | None = None  # keys that a query sees, its own included
-    softcap: float | None = None
-    sinks: Tensor | None = None  # [heads]: a logit that joins each softmax and has no value
-    dropout: float = 0.0
-
-    @property
-    def needs_scores(self) -> bool:
-        return self.softcap is not None or self.sinks is not None
 
 
 def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, variant: Variant) -> Tensor:
@@ -127,12 +115,7 @@ def _attend_block(
     visible = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_(earlier).triu_(earlier - window + 1)
     if not variant.needs_scores:
         return _fused(query, key, value, visible, variant)
-    scores = query @ _for_each_head(key, query).mT
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    scores = scores * (query.shape[-1] ** -0.5 if variant.scale is None else variant.scale)
-    if variant.softcap is not None:
-        scores = (scores / variant.softcap).tanh() * variant.softcap
-    scores = scores.masked_fill(~visible, -torch.inf)
+    scores = variant.scores(query @ _for_each_head(key, query).mT).masked_fill(~visible, -torch.inf)
     if variant.sinks is not None:
         scores = torch.cat([scores, variant.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
     weights = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype)

@@ -11,22 +11,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from posttrain.internals import GLOBAL_FORWARD_HOOKS, forward_hooks, own_parameters
 from posttrain.patching import FastForwards
 
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value [tokens, heads, size], and the scale
+Attend = Callable[..., Tensor]  # query, key, value [tokens, heads, size], and the keywords of the attention interface
 
 _FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Granite", "GraniteMoe")
 _KINDS = {family + kind: kind for family in _FAMILIES for kind in ("Attention", "MLP", "RMSNorm")}
 
 
-def has_lean_modules(model: nn.Module) -> bool:
+def has_fast_modules(model: nn.Module) -> bool:
     return any(map(_kind, model.modules()))
 
 
 class _Pass:
-    """Apart from LeanModules, since a cycle with its forward methods would keep packed weights until a collection."""
+    """Apart from FastModules, since a cycle with its forwards would keep reordered weights until a collection."""
 
     attend: Attend | None = None
     rotation: tuple[Tensor, Tensor] | None = None
@@ -38,29 +38,29 @@ class _Pass:
         return self.rotation
 
 
-class LeanModules:
-    """For a model's modules as they are now. Make it inside `Borrowed.sampling`, whose linear layers it then calls."""
+class FastModules:
+    """For a model's modules as they are now. Make it inside `SamplingPatch.applied`, whose linear layers it calls."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._hooks: list[Any] = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+        self._hooks: list[Any] = list(GLOBAL_FORWARD_HOOKS)
         self._pass = _Pass()
         makers: dict[str, Any] = {"Attention": self._attention, "MLP": self._mlp, "RMSNorm": _norm}
-        self._stand_ins = FastForwards(
-            [(each, makers[kind](each)) for each in model.modules() if (kind := _kind(each))]
+        self._forwards = FastForwards(
+            [(module, makers[kind](module)) for module in model.modules() if (kind := _kind(module))]
         )
 
     @contextmanager
-    def standing_in(self, attend: Attend) -> Iterator[None]:
+    def applied(self, attend: Attend) -> Iterator[None]:
         """For one pass, unless a module that would be called directly has a hook."""
         self._pass.attend = attend
         try:
-            with nullcontext() if any(self._hooks) else self._stand_ins:
+            with nullcontext() if any(self._hooks) else self._forwards:
                 yield
         finally:
             self._pass.attend = self._pass.rotation = None
 
     def _direct(self, module: Any) -> Callable[[Tensor], Tensor]:
-        self._hooks += [module._forward_hooks, module._forward_pre_hooks]
+        self._hooks += forward_hooks(module)
         return _norm(module) if _kind(module) == "RMSNorm" else module.forward
 
     def _mlp(self, module: Any) -> Callable[[Tensor], Tensor]:
@@ -82,7 +82,7 @@ class LeanModules:
             both = torch.cat((query, key), 1)
             both = (both * cos).addcmul_(both.roll(size // 2, 2), sin)
             query, key = both.split_with_sizes((query.shape[1], key.shape[1]), 1)
-            output = current.attend(query, key, to_value(hidden_states).view(count, -1, size), scale)
+            output = current.attend(query, key, to_value(hidden_states).view(count, -1, size), scaling=scale)
             return to_output(output.reshape(1, count, -1)), None
 
         return forward
@@ -94,7 +94,7 @@ def _kind(module: nn.Module) -> str | None:
 
 
 def _norm(module: Any) -> Callable[[Tensor], Tensor]:
-    parameters, epsilon, own = module._parameters, module.variance_epsilon, partial(type(module).forward, module)
+    parameters, epsilon, own = own_parameters(module), module.variance_epsilon, partial(type(module).forward, module)
 
     def forward(hidden_states: Tensor) -> Tensor:
         weight = parameters["weight"]

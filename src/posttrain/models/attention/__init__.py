@@ -1,0 +1,1 @@
+"""What a layer's attention computes, and attention over packed sequences for training."""
