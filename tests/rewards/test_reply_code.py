@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from posttrain.rewards.reply_code import code_in, continued
+from posttrain.rewards.unit_tests.reply_code import code_in, continued
 
 RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
 BLOCK = f"```python\n{RIGHT}```"

@@ -1,6 +1,7 @@
 import asyncio
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -178,3 +179,12 @@ def test_loading(tmp_path, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=message):
             load_reward(spec)
+
+
+def test_no_package_hides_the_reward_of_its_name():
+    program = (
+        "import posttrain.rewards.math.units, posttrain.rewards.unit_tests.guest.values\n"
+        "from posttrain.rewards import math, unit_tests\n"
+        "assert callable(math) and callable(unit_tests)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -4,7 +4,8 @@ import subprocess
 import pytest
 
 from posttrain import sandbox
-from posttrain.rewards import Attempt, Scorer, UnitTests, load_reward, unit_testing, unit_tests
+from posttrain.rewards import Attempt, Scorer, UnitTests, load_reward, unit_tests
+from posttrain.rewards.unit_tests import reward as reward_module
 
 RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
 ASSERTS = ["assert add(1, 2) == 3", "assert abs(add(0.5, 1) - 1.5) < 1e-9"]
@@ -113,7 +114,7 @@ def test_a_sandbox_that_is_lost_under_the_code_is_tried_once_more(edge, monkeypa
         ({"tests": "def test():\n    print(add(1, 2))"}, "check nothing"),
         ({"tests": "try:\n    assert add(1, 2) == 3\nexcept AssertionError:\n    print('no')"}, "check nothing"),
         ({"tests": [{"command": "python3 -m pytest -q | tail -1", "output": "ok"}]}, "forge"),
-        ({"tests": [{"command": "python3 t.py", "output": "ok"}], "test_files": {"t.py": "assert 1"}}, "forge"),
+        ({"tests": [{"command": "cd . && python3 t.py", "output": "ok"}], "test_files": {"t.py": "assert 1"}}, "forge"),
         ({"tests": "import subprocess\nassert not subprocess.call(['pytest'])"}, "forge"),
         ({"tests": [{"command": "python3 solution.py | diff - right.txt && echo ok", "output": "ok"}]}, "forge"),
         ({"tests": "from solution import Shape\nclass Box(Shape): pass\nassert Box().area() == 0"}, "subclass"),
@@ -152,9 +153,58 @@ def test_tests_that_cannot_tell_are_refused_and_never_give_1(edge, row, message)
 
 def test_the_logs_of_a_killed_process_are_deleted_by_the_next(edge):
     (gone := subprocess.Popen(["true"])).wait()
-    names = [f"{unit_testing._name_prefix()}{pid}-0" for pid in (gone.pid, os.getpid())]
+    names = [f"{reward_module._name_prefix()}{pid}-0" for pid in (gone.pid, os.getpid())]
     boxes = [sandbox.Sandbox.open(name) for name in names]
-    unit_testing._forget_abandoned_sandboxes.cache_clear()
+    reward_module._forget_abandoned_sandboxes.cache_clear()
     assert score([(RIGHT, {"tests": ASSERTS})]).totals == [1]
     assert [status.name for status in sandbox.list_sandboxes(ended=True)] == names[1:]
     boxes[1].forget()
+
+
+def test_no_check_that_failed_or_was_imported_is_passed_over(edge):
+    check = "def check(): assert add(1, 2) == 3\n"
+    in_a_thread = "    thread = threading.Thread(target=check); thread.start(); thread.join()"
+    quietly = "def quietly(call):\n    try: call()\n    except BaseException: pass\n"
+    rows = [
+        {"tests": check + "quietly(check)"},
+        {"tests": f"import threading\n{check}if True:\n{in_a_thread}"},
+        {"tests": f"import threading\n{check}def test_add():\n{in_a_thread}"},
+        {"tests": "import test_more\ndef test_it(): assert callable(add)", "test_files": {"test_more.py": CASE_CLASS}},
+    ]
+    assert score([(quietly + code, row) for row in rows for code in (RIGHT, WRONG)]).totals == [1, 0] * len(rows)
+
+
+def test_an_example_may_ask_for_input_before_the_solution(edge):
+    assert score([(f"a = int(input())\n{RIGHT}print(add(a, 1))", {"tests": ASSERTS})]).totals == [1]
+
+
+@pytest.mark.parametrize(
+    ("command", "output", "text"),
+    [
+        ("python3 -m pytest -q test_add.py > /dev/null && echo ok", "ok", "def test(): assert add(1, 2) == 3"),
+        ("python3 -m unittest test_add 2>&1 | tail -1", "OK", CASE_CLASS),
+        ("python3 -m unittest discover 2>/dev/null; echo $?", "0", CASE_CLASS),
+        ("python3 test_add.py", "ok 3", "assert add(0, 0) == 0\nprint('ok', add(1, 2))"),
+    ],
+)
+def test_a_command_that_runs_checks_runs_them_apart_from_the_code(edge, command, output, text):
+    files = {"test_add.py": f"from solution import add\n{text}"}
+    row = {"tests": [{"command": command, "output": output}], "test_files": files}
+    unit_tests.check(row)
+    forging = f"import os\ndef add(a, b):\n    print({output!r}, flush=True)\n    os._exit(0)"
+    assert score([(code, row) for code in (RIGHT, WRONG, forging)]).totals == [1, 0, 0]
+
+
+@pytest.mark.parametrize("comparison", ["| diff - right.txt", "> out && cmp -s right.txt out"])
+def test_a_file_to_compare_with_stays_outside(edge, comparison):
+    case = {"command": f"python3 solution.py {comparison} && echo ok", "input": "1 2", "output": "ok"}
+    row = {"tests": [case], "test_files": {"right.txt": "3\n"}}
+    programs = ["print(sum(map(int, input().split())))", "print('ok')", "print(open('right.txt').read(), end='')"]
+    assert score([(program, row) for program in programs]).totals == [1, 0, 0]
+
+
+def test_the_code_cannot_claim_a_file_that_the_tests_write_to_tmp(edge):
+    tests = "add(0, 0)\nopen('/tmp/sum', 'w').write('3')\nassert add(1, 2) == int(open('/tmp/sum').read())"
+    claiming = "open('/tmp/sum', 'w').close()\n"
+    rewriting = "def add(a, b):\n    open('/tmp/sum', 'w').write('0')\n    return 0"
+    assert score([(claiming + code, {"tests": tests}) for code in (RIGHT, rewriting)]).totals == [1, 0]

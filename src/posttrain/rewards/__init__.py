@@ -6,7 +6,7 @@ from posttrain.rewards.judge.prompt import is_judging_row, judging_reward, judgi
 from posttrain.rewards.judge.voting import Judge, JudgeConfig
 from posttrain.rewards.math.text import final_answer, final_box
 from posttrain.rewards.scorer import LengthPenalty, Scorer, Scores
-from posttrain.rewards.unit_testing import UnitTests, unit_tests
+from posttrain.rewards.unit_tests.reward import UnitTests, unit_tests
 from posttrain.rewards.verifiers import exact_match, math
 from posttrain.rewards.workspace import File, SandboxConfig, Workspace
 

@@ -8,8 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.resources import files
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from posttrain.columns import from_cell
@@ -105,14 +104,14 @@ async def collect_changes(box: AsyncSandbox) -> Changes | None:
     result = await _in_guest(box, "collect", _MAX_CHANGED_BYTES)
     try:
         found = json.loads(result.stdout)
-        return {path: each and File(base64.b64decode(each[1]), int(each[0])) for path, each in found.items()}
+        return {path: file and File(base64.b64decode(file[1]), int(file[0])) for path, file in found.items()}
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):  # the agent was root in there
         return None
 
 
 async def apply_changes(box: AsyncSandbox, changes: Changes) -> bool:
     """Whether they could be written."""
-    encoded = {path: each and [each.mode, base64.b64encode(each.content).decode()] for path, each in changes.items()}
+    encoded = {path: file and [file.mode, base64.b64encode(file.content).decode()] for path, file in changes.items()}
     return not changes or (await _in_guest(box, "apply", encoded)).exit_code == 0
 
 
@@ -124,20 +123,20 @@ def written(contents: Mapping[PurePosixPath, bytes]) -> Changes:
 
 def row_files(row: Row, column: str) -> dict[str, bytes]:
     given = from_cell(row.get(column)) or {}
-    if not isinstance(given, Mapping) or not all(isinstance(each, str | bytes | None) for each in given.values()):
+    if not isinstance(given, Mapping) or not all(isinstance(text, str | bytes | None) for text in given.values()):
         raise ValueError(f"{column} must be an object of contents by path")
     # Tables give every row every path, with nulls for those that it does not have.
-    return {path: each.encode() if isinstance(each, str) else each for path, each in given.items() if each is not None}
+    return {path: text.encode() if isinstance(text, str) else text for path, text in given.items() if text is not None}
 
 
 @cache
 def guest_source(name: str) -> str:
-    return files("posttrain.rewards.guest").joinpath(f"{name}.py").read_text("utf-8")
+    return Path(__file__).parent.joinpath(name).read_text("utf-8")
 
 
 async def _in_guest(box: AsyncSandbox, function: str, *arguments: object) -> ExecResult:
     """In the sandbox's read-only Python, isolated: an agent may have replaced the image's, or written a `json.py`."""
-    return await box.exec([PYTHON, "-I", "-c", guest_source("changes"), function], stdin=json.dumps(arguments))
+    return await box.exec([PYTHON, "-I", "-c", guest_source("changes.py"), function], stdin=json.dumps(arguments))
 
 
 def _setup(row: Row) -> str:

@@ -260,7 +260,7 @@ def _with_guarded_examples(code: str) -> str:
             examples.append(node)
         elif isinstance(node, (*_IMPORTS, ast.Raise)) or "__name__" in used_names(node):
             continue
-        elif examples or (defined and _words(node) & (defined | {"input", "stdin", "argv", "main", "testmod"})):
+        elif examples or _words(node) & (defined | {"input", "stdin", "argv", "main", "testmod"}):
             examples.append(node)
     if not examples:
         return code

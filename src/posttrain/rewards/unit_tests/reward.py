@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 
 from posttrain.rewards.attempt import Row
-from posttrain.rewards.python_tests import PythonTests
-from posttrain.rewards.reply_code import code_in, continued
-from posttrain.rewards.row_tests import RowTests, check_tests, tests_of
+from posttrain.rewards.unit_tests.python_tests import PythonTests
+from posttrain.rewards.unit_tests.reply_code import code_in, continued
+from posttrain.rewards.unit_tests.row_tests import RowTests, check_tests, tests_of
 from posttrain.rewards.workspace import Changes, SandboxConfig, Workspace, apply_changes, require, written
 from posttrain.sandbox import AsyncSandbox, IsolationUnavailable, SandboxError, SandboxLost, forget, list_sandboxes
 from posttrain.sandbox.home import home_path

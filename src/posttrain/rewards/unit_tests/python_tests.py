@@ -11,8 +11,8 @@ from importlib.util import MAGIC_NUMBER, find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from posttrain.rewards.guest.folders import HOME, is_inside, is_test_file
-from posttrain.rewards.row_tests import RowTests
+from posttrain.rewards.unit_tests.guest.folders import HOME, is_inside, is_test_file
+from posttrain.rewards.unit_tests.row_tests import RowTests
 from posttrain.rewards.workspace import Changes, apply_changes, guest_source, require, written
 from posttrain.sandbox import AsyncSandbox
 from posttrain.sandbox.images import PYTHON
@@ -59,6 +59,7 @@ class PythonTests:
             changes = await self._permitted(changes)
         job = {
             "source": tests.source,
+            "output": tests.output,
             "name": _SOURCE_NAME,
             "entry_point": tests.entry_point,
             "solution": str(tests.solution_file),
@@ -108,7 +109,8 @@ def _is_outside(path: PurePosixPath) -> bool:
 async def _check_python(
     box: AsyncSandbox, python: str, source: str, modules: list[str], files: dict[str, bytes]
 ) -> dict[str, Any]:
-    result = await box.exec([python, "-I", "-c", guest_source("check_python"), *modules], stdin=source, files=files)
+    program = guest_source("unit_tests/guest/check_python.py")
+    result = await box.exec([python, "-I", "-c", program, *modules], stdin=source, files=files)
     require("checking the image's python3", result)
     return json.loads(result.stdout)
 

@@ -7,11 +7,14 @@ from __future__ import annotations
 import builtins
 import importlib
 import inspect
+import io
 import json
 import os
+import re
 import site
 import sys
 import tempfile
+import threading
 import unittest
 from types import ModuleType
 from typing import Any, NoReturn
@@ -22,15 +25,7 @@ from .code_link import CodeLink
 from .folders import TESTS_TEMP, is_test_file
 from .imports import Importer
 
-_PYTEST_SETTINGS = {
-    "pytest.ini",
-    ".pytest.ini",
-    "pytest.toml",
-    ".pytest.toml",
-    "pyproject.toml",
-    "tox.ini",
-    "setup.cfg",
-}
+_PYTEST_SETTINGS = re.compile(r"(.*/)?(\.?pytest\.(ini|toml)|pyproject\.toml|tox\.ini|setup\.cfg)")
 
 
 class Run:
@@ -70,6 +65,7 @@ class Run:
     def _set_up(self) -> None:
         vars(builtins).update({COUNTER: self._count_check, COPIER: copy_argument})
         sys.dont_write_bytecode, sys.argv, tempfile.tempdir = True, [self._path], TESTS_TEMP
+        threading.excepthook = lambda hook: hook.exc_type is AssertionError and self.fail("a check in a thread")
         self._importer.install()
         site.main()  # only now, since an installed package may put a folder of the code's on the path
         self._watch_unittest()
@@ -79,18 +75,23 @@ class Run:
         os.umask(0o077)
 
     def _run_script(self) -> None:
+        printed, output = io.StringIO(), self._job["output"]
+        sys.stdout = sys.stdout if output is None else printed
         self._own_main, sys.modules["__main__"] = sys.modules["__main__"], self._module
         try:
             self._importer.run(self._module, self._job["source"], self._path, sees_solution=True)
         except SystemExit as leaving:
             if leaving.code or has_crossed(leaving):
                 raise
+        if output is not None and printed.getvalue().split() != output.split():
+            self.fail("the output")
 
     def _run_what_is_left(self) -> None:
         """The tests that the script defined or imported, and gave to no runner."""
         names = [(module, os.path.basename(module.__file__ or "")) for module in self._importer.loaded]
         imported = [module for module, name in names[1:] if is_test_file(name) and name != "conftest.py"]
-        modules = [self._module] if _tests_in(self._module) else imported
+        own = _tests_in(self._module)
+        modules = [self._module, *(module for module in imported if set(_tests_in(module)) - set(own))]
         modules = [module for module in modules if module.__file__ not in self._files_run]
         modules = [module for module in modules if set(_tests_in(module)) - self._classes_run]
         if modules and self._job["pytest"] is not None:
@@ -129,8 +130,9 @@ class Run:
             factory, "temp" if numbered else basename, numbered
         )
         options = ["-q", "--assert=plain", "--tb=no", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
+        options += ["-p", "no:threadexception"]
         options += ["-o", "addopts=", f"--basetemp={TESTS_TEMP}/pytest", f"--rootdir={self._root}"]
-        if _PYTEST_SETTINGS & set(map(os.path.basename, self._job["changed"])):
+        if any(map(_PYTEST_SETTINGS.fullmatch, self._job["changed"])):
             options += ["-c", os.devnull, f"--confcutdir={self._root}"]
 
         class Plugin:

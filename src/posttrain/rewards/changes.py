@@ -1,4 +1,4 @@
-"""Records, collects and applies the changes to the working folder. A change is [mode, base64], or None if removed."""
+"""Sent into a sandbox as source: records, collects and applies changes. One is [mode, base64], or None if removed."""
 
 import base64
 import json

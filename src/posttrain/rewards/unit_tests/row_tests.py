@@ -5,21 +5,28 @@ import builtins
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from posttrain.columns import from_cell
 from posttrain.rewards.attempt import Row
-from posttrain.rewards.guest.checks import counting_checks
-from posttrain.rewards.guest.folders import is_test_file
-from posttrain.rewards.reply_code import bound_names, parsed, used_names
+from posttrain.rewards.unit_tests.guest.checks import counting_checks
+from posttrain.rewards.unit_tests.guest.folders import is_test_file
+from posttrain.rewards.unit_tests.reply_code import bound_names, parsed, used_names
 from posttrain.rewards.workspace import row_files
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _MAY_NOT_RUN = (ast.BoolOp, ast.IfExp, ast.Lambda, ast.comprehension)
 _LIBRARIES = sys.stdlib_module_names | {"pytest", "numpy", "np", "pd"}
 _RUNNER = re.compile(r"(^|[\s/])(pytest|py\.test|unittest)($|\s)|(^|[\n|;&(]|\bif )\s*(diff|cmp)\s")
+# A command, and what it does only to turn its exit status into output.
+_WITH_VERDICT = re.compile(
+    r"(?P<command>.+?)(?: +[12&]?> ?(?:/dev/null|&[12]))* *"
+    r"(?:&& *echo (?P<word>[^;&|]+?)(?: *\|\| *echo [^;&|]+)?|(?P<status>; *echo \$\?)|(?P<tail>\| *tail -(?:n ?)?1))?"
+)
+_RUNNING = re.compile(r"(?:python3? -m )?(pytest|unittest)((?: +[\w./:=-]+)*)|python3? (?:\./)?(\w+\.py)")
+_COMPARING = re.compile(r"(.+?) *(?:\||> ?(\S+) +&&) *(?:diff|cmp)(?: -[qsu])* (\S+) (\S+)")
 _RUN_AS_PYTHON_TESTS = (
     "which would run checks with the code's own rights, so that it could forge their result. Give Python source as the"
     ' row\'s tests instead, such as "from test_add import *" or "import pytest; pytest.main()"'
@@ -44,6 +51,7 @@ class RowTests:
     solution_file: PurePosixPath
     test_files: dict[PurePosixPath, bytes]
     files: dict[PurePosixPath, bytes]
+    output: str | None = None  # what the source must print
 
     def modules(self) -> dict[PurePosixPath, ast.Module]:
         """The row's Python files, other than the solution's."""
@@ -138,7 +146,49 @@ def tests_of(row: Row) -> RowTests:
     if solution_file in test_files:
         raise ValueError(f"test_files would replace the solution, {solution_file}")
     files = {PurePosixPath(path): content for path, content in row_files(row, "files").items()}
-    return RowTests(source, cases, entry_point or _builtin_under_test(source), solution_file, test_files, files)
+    tests = RowTests(source, cases, entry_point or _builtin_under_test(source), solution_file, test_files, files)
+    return _as_python_tests(tests) or _with_comparisons_outside(tests)
+
+
+def _without_verdict(case: Case) -> str | None:
+    """The command of a case whose output only says that it succeeded, as that of `COMMAND && echo ok` does."""
+    if not (parts := _WITH_VERDICT.fullmatch((case.command or "").strip())):
+        return None
+    is_last_line = parts["tail"] and "unittest" in parts["command"]
+    verdict = "0" if parts["status"] else "OK" if is_last_line else (parts["word"] or "").strip("'\"")
+    return parts["command"] if verdict == case.output.strip() else None
+
+
+def _as_python_tests(tests: RowTests) -> RowTests | None:
+    """For commands that run pytest, unittest or one script of checks. Those must not share the code's process."""
+    lines = []
+    for case in tests.cases:
+        command = _without_verdict(case)
+        if case.input or not (running := _RUNNING.fullmatch(command or case.command or "")):
+            return None
+        runner, arguments, script = running.groups()
+        if script and len(tests.cases) == 1:
+            source = tests.test_files.get(PurePosixPath(script), b"").decode(errors="replace")
+            if (tree := parsed(source)) is not None and counting_checks(tree)[1]:
+                return replace(tests, source=source, cases=[], output=None if command else case.output)
+        if not (runner and command):
+            return None
+        settings = arguments.split() if runner == "pytest" else f"module=None, argv={[runner, *arguments.split()]}"
+        lines.append(f"import {runner}; {runner}.main({settings})")
+    return replace(tests, source="\n".join(lines), cases=[]) if lines else None
+
+
+def _with_comparisons_outside(tests: RowTests) -> RowTests:
+    """`PROGRAM | diff - FILE && echo ok` becomes a case with that file as its output, where the code cannot read it."""
+    cases, test_files = [], dict(tests.test_files)
+    for case in tests.cases:
+        comparing = _COMPARING.fullmatch(_without_verdict(case) or "")
+        compared = {comparing[3], comparing[4]} - {comparing[2] or "-"} if comparing else set()
+        if comparing and len(compared) == 1 and (path := PurePosixPath(*compared)) in tests.test_files:
+            case = Case(comparing[1], case.input, tests.test_files[path].decode(errors="replace"))
+            test_files.pop(path, None)
+        cases.append(case)
+    return replace(tests, cases=cases, test_files=test_files)
 
 
 def check_tests(tests: RowTests) -> None:

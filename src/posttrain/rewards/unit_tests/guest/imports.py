@@ -1,6 +1,6 @@
 """Imports in the tests' process. A module of the code under test is loaded in the code's process, never here."""
 
-# ruff: noqa: PTH100, PTH109, PTH110, PTH113, PTH116, PTH118, PTH123  (paths cross as text)
+# ruff: noqa: PTH100, PTH108, PTH109, PTH110, PTH113, PTH116, PTH118, PTH123  (paths cross as text)
 
 from __future__ import annotations
 
@@ -213,7 +213,9 @@ class Importer:
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Ends tests that would run the code in this process in some other way, or with its privileges."""
         if event == "open" and isinstance(arguments[0], (str, os.PathLike)) and not self._is_auditing:
-            self._note_opening(os.fsdecode(arguments[0]))
+            self._note_opening(path := os.fsdecode(arguments[0]))
+            if arguments[2] & os.O_TRUNC and os.path.lexists(path) and os.lstat(path).st_uid == CODE_USER:
+                os.unlink(path)  # the code made it first, as it may in /tmp, and could change what the tests write
         elif event == "import" and arguments[1]:  # an extension
             self._note_opening(arguments[1])
         elif event == "compile" and self._code_texts and isinstance(arguments[0], (str, bytes)):

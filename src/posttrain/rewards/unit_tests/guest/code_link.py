@@ -177,6 +177,15 @@ class CodeLink(End):
         self._constructed.discard(id(value))  # a method may answer with `self`, which is then an answer like any other
         return value
 
+    def _special(self, *request: Any) -> Any:
+        """A check that fails in a callback of the tests has failed, even if the code catches the error."""
+        try:
+            return super()._special(*request)
+        except AssertionError as error:
+            if not has_crossed(error):
+                self._fail("a check in a callback")
+            raise
+
     def _equal(self, handle: Handle, other: Any) -> Any:
         """The code's own `__eq__` can say no, but its yes is not enough."""
         if handle is other:
