@@ -1,4 +1,4 @@
-"""fused_kl, forward and backward, beside its peers and beside the bare products: python -m benchmarks.fused_kl"""
+"""fused_kl or fused_jsd, forward and backward, beside its peers and the bare matmuls: python -m benchmarks.fused_kl"""
 
 from dataclasses import replace
 from functools import partial
@@ -7,8 +7,8 @@ import torch
 
 from benchmarks import harness
 from posttrain import matmul
-from posttrain.losses import Head, Target, fused_kl
-from tests.losses.oracle import plain_kl, random_problem, relative_error
+from posttrain.losses import Head, Target, fused_jsd, fused_kl
+from tests.losses.oracle import plain_jsd, plain_kl, random_problem, relative_error
 
 # tokens, width, vocabulary, teachers; the first two are the headline
 CASES = {
@@ -34,35 +34,41 @@ CASES = {
 LARGEST_PLAIN_LOGITS = {"cpu": 3e8, "cuda": 2e9}
 
 
-def ours(hidden, weight, targets):
-    return fused_kl(hidden, Head(weight), targets).loss
+def ours(hidden, weight, targets, beta=None):
+    return (
+        fused_kl(hidden, Head(weight), targets) if beta is None else fused_jsd(hidden, Head(weight), targets, beta)
+    ).loss
 
 
-def trl(hidden, weight, target):
+def trl(hidden, weight, target, beta=1.0):
     from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
-    return ChunkedDivergenceFunction.apply(hidden, weight, None, target.hidden, target.head.weight, None, 1.0)[0].mean()
+    return ChunkedDivergenceFunction.apply(hidden, weight, None, target.hidden, target.head.weight, None, beta)[
+        0
+    ].mean()
 
 
-def liger_chunked(hidden, weight, target):
+def liger_chunked(hidden, weight, target, beta=1.0):
     from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
 
-    loss = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=1.0)
+    loss = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=beta)
     return loss(hidden, weight, target.hidden, target.head.weight, hidden.new_zeros(len(hidden), dtype=torch.long))
 
 
-def liger_triton(hidden, weight, target):
+def liger_triton(hidden, weight, target, beta=1.0):
     from liger_kernel.transformers import LigerFusedLinearJSD
 
-    loss = LigerFusedLinearJSD(jsd_beta=1.0, accum_dtype=torch.float32)
+    loss = LigerFusedLinearJSD(jsd_beta=beta, accum_dtype=torch.float32)
     return loss(hidden, weight, target.hidden, target.head.weight, hidden.new_zeros(len(hidden), dtype=torch.long))
 
 
 @torch.compile(dynamic=False)
-def compiled_plain(hidden, weight, targets):
+def compiled_plain(hidden, weight, targets, beta=None):
     # Products in the inputs' dtype and the rest in fp32, as people write it.
     sides = [(hidden, weight), *((target.hidden, target.head.weight) for target in targets)]
     log_p, *log_qs = [torch.log_softmax((states @ head.T).float(), 1) for states, head in sides]
+    if beta is not None:
+        return sum(t.weight * plain_jsd(log_p, log_q, beta).mean() for t, log_q in zip(targets, log_qs, strict=True))
     return sum(
         t.weight * (log_p.exp() * (log_p - log_q)).sum(1).mean() for t, log_q in zip(targets, log_qs, strict=True)
     )
@@ -77,8 +83,8 @@ def train_step(problem, loss, compiles=False):
     return run
 
 
-def once_per_teacher(peer, hidden, weight, targets):
-    return sum(target.weight * peer(hidden, weight, target) for target in targets)
+def once_per_teacher(peer, hidden, weight, targets, **options):
+    return sum(target.weight * peer(hidden, weight, target, **options) for target in targets)
 
 
 def on_concatenated_heads(problem, peer):
@@ -116,18 +122,22 @@ def floor(problem, tuned):
 
 def contenders(problem):
     kind = problem.hidden.device.type
-    entries = {"posttrain": partial(train_step, problem, ours), "floor, torch.mm": partial(floor, problem, False)}
+
+    def step(loss, compiles=False):
+        return partial(train_step, problem, partial(loss, **problem.options), compiles)
+
+    entries = {"posttrain": step(ours), "floor, torch.mm": partial(floor, problem, False)}
     peers = {"TRL": trl, "Liger, chunked": liger_chunked}
     if kind == "cuda":
         peers["Liger, Triton"] = liger_triton
     else:
         entries["floor, tuned products"] = partial(floor, problem, True)
     for name, peer in peers.items():
-        entries[name] = partial(train_step, problem, partial(once_per_teacher, peer), compiles=peer is liger_chunked)
-        if len(problem.targets) > 1:
+        entries[name] = step(partial(once_per_teacher, peer), compiles=peer is liger_chunked)
+        if len(problem.targets) > 1 and "beta" not in problem.options:
             entries[f"{name}, concatenated heads"] = partial(on_concatenated_heads, problem, peer)
     if len(problem.hidden) * len(problem.head.weight) * len(problem.targets) <= LARGEST_PLAIN_LOGITS[kind]:
-        entries["torch.compile, plain"] = partial(train_step, problem, compiled_plain, compiles=True)
+        entries["torch.compile, plain"] = step(compiled_plain, compiles=True)
     return entries
 
 
@@ -139,7 +149,8 @@ def error_against_float64(problem, tokens=128):
         return lambda grads: max(relative_error(*pair) for pair in zip(grads, exact, strict=True))
     hidden = problem.hidden[:tokens].double().requires_grad_()
     targets = [replace(target, hidden=target.hidden[:tokens]) for target in problem.targets]
-    (exact,) = torch.autograd.grad(plain_kl(hidden, problem.head, targets, torch.float64)[0].sum() / count, hidden)
+    losses, _ = plain_kl(hidden, problem.head, targets, torch.float64, **problem.options)
+    (exact,) = torch.autograd.grad(losses.sum() / count, hidden)
     return lambda grads: relative_error(grads[0][:tokens], exact)
 
 
@@ -148,16 +159,18 @@ def main():
     parser.add_argument("--case", type=int, nargs=4, action="append", metavar=("N", "H", "V", "K"))
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default float32 on CPU, bfloat16 on CUDA")
     parser.add_argument("--only", nargs="+", default=[""], help="beside posttrain, contenders whose names start so")
+    parser.add_argument("--jsd", type=float, metavar="BETA", help="the JSD, with 0 < BETA < 1, not the reverse KL")
     options = parser.parse_args()
+    loss, label = ({}, "") if options.jsd is None else ({"beta": options.jsd}, f"JSD({options.jsd}) ")
     device, report = options.device, harness.Report(options)
     dtype = options.dtype or ("bfloat16" if device.type == "cuda" else "float32")
     # So that no timed call pays for an import.
-    warm_up = contenders(random_problem(16, 16, 64, dtype=getattr(torch, dtype), device=device))
+    warm_up = contenders(random_problem(16, 16, 64, dtype=getattr(torch, dtype), device=device, **loss))
     harness.race({name: warm_up[name] for name in ("posttrain", "TRL")}, device, rounds=1)
     for tokens, width, vocab, teachers in options.case or CASES[device.type][: 2 if options.quick else None]:
         torch.manual_seed(0)
         torch.compiler.reset()
-        problem = random_problem(tokens, width, vocab, teachers, getattr(torch, dtype), device, noise=0.05)
+        problem = random_problem(tokens, width, vocab, teachers, getattr(torch, dtype), device, noise=0.05, **loss)
         # Equal heads in the same memory would stay in the cache.
         problem.targets = [replace(each, head=Head(each.head.weight.clone())) for each in problem.targets]
         chosen = {
@@ -165,7 +178,7 @@ def main():
         }
         results = harness.race(chosen, device, error_against_float64(problem))
         gradients = (problem.hidden.nbytes + problem.head.weight.nbytes) / harness.MIB
-        title = f"N={tokens} H={width} V={vocab} K={teachers} {dtype} (the gradients take {gradients:.0f} MiB)"
+        title = f"{label}N={tokens} H={width} V={vocab} K={teachers} {dtype} (the gradients take {gradients:.0f} MiB)"
         report.race(title, results, **{"gradient error": lambda result: result.score})
 
 

@@ -69,14 +69,17 @@ def plain_logits(hidden, head, dtype, temperature=1.0, vocab_size=None):
     return logits[:, :vocab_size] / temperature
 
 
-def plain_kl(hidden, head, targets, dtype, direction="reverse", temperature=1.0, vocab_size=None):
-    """Each token's weighted KL, and the student's log-probabilities."""
+def plain_kl(hidden, head, targets, dtype, direction="reverse", temperature=1.0, vocab_size=None, beta=None):
+    """Each token's weighted KL, or with `beta` its JSD, and the student's log-probabilities."""
     log_p = plain_logits(hidden, head, dtype, temperature, vocab_size).log_softmax(1)
     total = 0
     for target in targets:
         log_q = plain_logits(target.hidden, target.head, dtype, temperature, vocab_size).log_softmax(1)
         first, second = (log_p, log_q) if direction == "reverse" else (log_q, log_p)
-        total = total + target.weight * (first.exp() * (first - second).where(~first.isneginf(), 0.0)).sum(1)
+        if beta is None:
+            total = total + target.weight * (first.exp() * (first - second).where(~first.isneginf(), 0.0)).sum(1)
+        else:
+            total = total + target.weight * plain_jsd(log_p, log_q, beta)
     return total, log_p
 
 

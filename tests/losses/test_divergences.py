@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from posttrain.losses import Head, PolicyGradient, Target, fused_divergence, fused_jsd, fused_kl
+from posttrain.losses import Head, PolicyGradient, Target, fused_divergence, fused_jsd, fused_kl, release_workspace
 from posttrain.losses.kl import steps
 from tests.losses.oracle import (
     Answer,
@@ -223,6 +223,16 @@ def test_a_policy_gradient_costs_no_matmul(monkeypatch, loss):
     assert count() == 2 + 3
 
 
+@pytest.mark.parametrize("loss", [0.5, reverse_kl])
+def test_no_tensor_is_as_large_as_the_logits(loss):
+    problem = with_loss(random_problem(96, 8, 2000, teachers=2), loss)
+    problem.options["policy_gradient"] = random_policy(problem)
+    release_workspace()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        problem.fused(workspace_bytes=500_000)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 500_000 < 96 * 2000 * 4
+
+
 def test_a_token_without_advantage_needs_no_id(device):
     problem = random_problem(4, 8, 60, device=device)
     policy = problem.options["policy_gradient"] = random_policy(problem)
@@ -248,12 +258,12 @@ def test_inside_torch_s_wrappers(loss, wrapper):
 
 @pytest.fixture
 def always_compiled(monkeypatch):
-    monkeypatch.setattr(steps, "_LEAST_COMPILED_LOGITS", 0)
+    monkeypatch.setattr(steps, "_COMPILED_ON", {"cpu", "cuda"})
     monkeypatch.setattr(steps, "_uncompilable", set())
     torch.compiler.reset()
 
 
-@pytest.mark.skipif(not FULL_SWEEPS, reason="compiling takes half a minute")
+@pytest.mark.skipif(not FULL_SWEEPS, reason="compiling is slow")
 def test_a_function_is_compiled_once(hardware, always_compiled):
     def check(tokens):
         problem = random_problem(tokens, 8, 700, device=hardware, bias=True, temperature=0.7)
@@ -262,7 +272,7 @@ def test_a_function_is_compiled_once(hardware, always_compiled):
 
     check(64)
     with torch.compiler.set_stance("fail_on_recompile"):
-        check(96)
+        check(75)
     assert not steps._uncompilable
 
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from posttrain.losses import Head, Target
+from posttrain.backend import use_triton
+from posttrain.losses import Head, Target, fused_jsd, fused_kl
 from tests import hub
 from tests.losses import token_oracle
 from tests.losses.oracle import Problem, assert_gradients_accurate
@@ -24,7 +25,10 @@ def states_and_head(name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("near", [False, True], ids=["base against instruct", "near the teacher"])
-def test_real_hidden_states(device, dtype, near):
+@pytest.mark.parametrize("loss", ["kl", "jsd"])
+def test_real_hidden_states(device, dtype, near, loss):
+    if loss == "jsd" and use_triton(device) and device.type == "cpu":
+        pytest.skip("too slow in the interpreter")
     (hidden, weight), (teacher_hidden, teacher_weight) = states_and_head(hub.BASE), states_and_head(hub.INSTRUCT)
     if near:
         hidden, weight = teacher_hidden + 0.015 * torch.randn_like(teacher_hidden), teacher_weight
@@ -32,8 +36,12 @@ def test_real_hidden_states(device, dtype, near):
         each.to(device, dtype) for each in (hidden, weight, teacher_hidden, teacher_weight)
     )
     problem = Problem(hidden, Head(weight), [Target(teacher_hidden, Head(teacher_weight))])
-    answer, exact = problem.fused(loss_scale=1024.0), problem.plain()
+    exact = problem.plain()
     assert 2e-4 < exact.loss < 3e-3 if near else exact.loss > 0.05
+    if loss == "jsd":
+        problem.options["beta"] = 0.5
+        exact = problem.plain()
+    answer = problem.fused(fused_jsd if loss == "jsd" else fused_kl, loss_scale=1024.0)
     torch.testing.assert_close(answer.loss.double(), exact.loss, rtol=1e-4, atol=1e-6)
     assert_gradients_accurate(problem, answer, exact)
 

@@ -260,16 +260,16 @@ def _solve(
     student, *teachers = (Projection(states, head, rows, temperature, autocast) for states, head in sides)
     policy_gradient = None if policy[0] is None else PolicyGradient(*policy)
     problem = Problem(student, teachers, teacher_weight, token_weight, policy_gradient, group)
-    active, backend = find_active(problem), choose_backend(student.uses_triton)
+    backend = choose_backend(student.uses_triton)
 
     divergence: KL | JSD | UserFunction
     if fn is not None:
-        divergence = UserFunction(fn, int(active[:-1].sum()) * rows)
+        divergence = UserFunction(fn)
     elif 0 < beta < 1:
         divergence = JSD(backend, beta)
     else:
         divergence = KL(backend, beta == 1) if group is None else ShardedKL(backend, beta == 1, group)
-    return solve_in_chunks(problem, divergence, active, needs_grad, workspace_bytes or None)
+    return solve_in_chunks(problem, divergence, find_active(problem), needs_grad, workspace_bytes or None)
 
 
 _SCHEMA = (

@@ -26,8 +26,8 @@ LogitFunction = Callable[[Tensor, Tensor], Tensor]
 
 # A shard's share of a teacher never quite reaches zero, so that the shard's own distribution stays defined.
 _LEAST_MASS = 1e-30
-# The size of a call decides, rather than the work so far, so that the same input always gives the same bits.
-_LEAST_COMPILED_LOGITS = 1 << 25
+# On a CPU a few rows stay in the cache between operations, and compiled code is slower as often as faster.
+_COMPILED_ON = {"cuda"}
 _uncompilable: set[object] = set()
 
 
@@ -125,20 +125,22 @@ class JSD:
         return self.backend.jsd_rows(student, teacher, weight, grad, beta=self.beta)
 
 
+@dataclass
 class UserFunction:
-    """`fn`, differentiated by autograd on a few rows at a time. It will see `logit_count` logits of each side."""
+    """`fn`, differentiated by autograd on a few rows at a time."""
 
-    def __init__(self, fn: LogitFunction, logit_count: int) -> None:
-        self._fn, self._large = fn, logit_count >= _LEAST_COMPILED_LOGITS
+    fn: LogitFunction
 
     def score(self, student: Logits, teacher: Logits, weight: Tensor, grad: Tensor | None) -> Scores:
-        code = getattr(self._fn, "__code__", type(self._fn))  # the same for a lambda that is made anew in every step
+        code = getattr(self.fn, "__code__", type(self.fn))  # the same for a lambda that is made anew in every step
         loss, entropy = weight.new_empty((2, len(weight)))
-        height = block_height(student.products, scratch_buffers=8)
+        compiles = weight.device.type in _COMPILED_ON and code not in _uncompilable
+        # Compiled code keeps few temporaries, so its blocks can be tall enough to fill a GPU.
+        height = max(len(weight) // 16, 32) if compiles else block_height(student.products, scratch_buffers=8)
         for start in range(0, len(weight), height):
             rows = slice(start, start + height)
             block = student.rows(rows), teacher.rows(rows), None if grad is None else grad[rows]
-            if self._large and code not in _uncompilable:
+            if compiles and code not in _uncompilable:
                 try:
                     loss[rows], entropy[rows] = self._differentiate(_compiled_evaluate(), *block)
                     continue
@@ -155,7 +157,7 @@ class UserFunction:
         # These hooks hide the small graph from an activation checkpoint around the loss, which would recompute for it.
         hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
         with torch.set_grad_enabled(grad is not None), hooks:
-            loss, entropy = evaluate(self._fn, student._replace(products=leaf), teacher)
+            loss, entropy = evaluate(self.fn, student._replace(products=leaf), teacher)
         if not isinstance(loss, Tensor) or loss.shape != entropy.shape:
             got = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"fn must return one value for each row, [{len(leaf)}] for {list(leaf.shape)}, got {got}")
