@@ -76,7 +76,8 @@ def define_operator(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.dtypes = gradient_dtypes(inputs)
     ctx.constants = [
-        [None] * len(each) if isinstance(each, list) and isinstance(each[0], Tensor) else None for each in inputs[3:]
+        [None] * len(value) if isinstance(value, list) and isinstance(value[0], Tensor) else None
+        for value in inputs[3:]
     ]
     ctx.save_for_backward(*output[-4:])
     ctx.mark_non_differentiable(*output[1:])
@@ -115,7 +116,7 @@ def scale_saved_gradients(
     if torch.is_grad_enabled():
         raise RuntimeError("the fused losses have no second derivative; call backward without create_graph=True")
     return [
-        None if dtype is None else _scale(each, dtype, scale) for each, dtype in zip(gradients, dtypes, strict=True)
+        None if dtype is None else _scale(grad, dtype, scale) for grad, dtype in zip(gradients, dtypes, strict=True)
     ]
 
 

@@ -57,7 +57,7 @@ class Projection:
 
     @property
     def operand_dtype(self) -> torch.dtype:
-        """That of the products. A narrower head is widened tile by tile."""
+        """That of the matmuls. A narrower head is widened tile by tile."""
         return torch.promote_types(autocast_dtype(self.hidden, self.autocast), self.head.weight.dtype)
 
     def operand(self, tokens: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class Projection:
 
 class ChunkSpace(NamedTuple):
     tokens: Tensor  # [n], indices into the batch
-    hidden: Tensor  # [n, H], in the dtype of the products
+    hidden: Tensor  # [n, H], in the dtype of the matmuls
     logits: list[Tensor]  # each [n, V], not yet filled
     grad: Tensor | None  # [n, V] for the logits' gradient; in torch's row steps it takes the place of logits[0]
 
@@ -97,7 +97,7 @@ class ChunkLoop:
         self.student, self.device, self.dtype = student, hidden.device, result_dtype(hidden, weight)
         self.triton = student.uses_triton
         self.trains = any(needs_grad)
-        # The kernels write the gradient to a buffer of its own, in the dtype that the next products take.
+        # The kernels write the gradient to a buffer of its own, in the dtype that the next matmuls take.
         own_grad = [student.operand_dtype] if self.triton and self.trains else []
         self._buffers, self._dtypes = buffers, [self.dtype] * buffers + own_grad
         self.height = chunk_height(workspace_bytes, student.vocab_size, width, self._dtypes, self.device)
@@ -120,7 +120,7 @@ class ChunkLoop:
 class HeadGradients:
     """Sums for `hidden` [N, H], `weight` [V, H] and `bias` [V], in fp32 or wider; empty where not needed.
 
-    The true gradients are these times `factor`, which lets 16-bit products work on values of a safe size.
+    The true gradients are these times `factor`, which lets 16-bit matmuls work on values of a safe size.
     """
 
     def __init__(
@@ -135,7 +135,7 @@ class HeadGradients:
         self.bias = self.factor.new_zeros(weight.shape[0] if self._needs_bias else 0)
 
     def fit(self, row_weight: Tensor) -> Tensor:
-        """`row_weight / factor`. For fp16 products `factor` first grows to suit, which takes a pass over the sums."""
+        """`row_weight / factor`. For fp16 matmuls `factor` first grows to suit, which takes a pass over the sums."""
         if not self._fp16 or not len(row_weight):
             return row_weight
         factor = row_weight.abs().nan_to_num_(0.0, 0.0).max().clamp(min=1e-20) / _FP16_TOP_WEIGHT

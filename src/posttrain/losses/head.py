@@ -37,7 +37,7 @@ def first_rows(tensor: Tensor, count: int) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class HeadRows:
-    """Distinct rows of a head that stand for all of it in a chunk's products."""
+    """Distinct rows of a head that stand for all of it in a chunk's matmuls."""
 
     ids: Tensor
     at_once: int

@@ -18,7 +18,7 @@ LN2 = math.log(2)
 
 
 def negligible(like: Tensor) -> float:
-    """Below this a value is lost in every sum, and as a denormal it would slow the products that follow."""
+    """Below this a value is lost in every sum, and as a denormal it would slow the matmuls that follow."""
     return torch.finfo(like.dtype).tiny * 2**24
 
 

@@ -14,7 +14,7 @@ from posttrain_kernels.logits import ROW_ALIGNMENT
 _CPU_BUDGET = 512 << 20
 # With a bf16 head of 151936 x 4096, this and the fp32 sum of its gradient stay within 4 GiB beside that gradient.
 CUDA_BUDGET = 2816 << 20
-# Taller chunks make CPU products no faster, and every new page has to be cleared.
+# Taller chunks make CPU matmuls no faster, and every new page has to be cleared.
 _CPU_MAX_ROWS = 512
 
 # Fresh CPU pages can cost a quarter of a call. On CUDA, torch's allocator does the keeping.
@@ -33,7 +33,7 @@ def chunk_height(
     """The most rows that fit `budget` bytes, given one [rows, V] buffer per dtype and hidden states of `width`."""
     budget = budget or default_budget(device)
     widest = max(dtype.itemsize for dtype in buffer_dtypes)
-    # Beside its logits a row has copies of its hidden states and their gradient, and its part of a product's tile.
+    # Beside its logits a row has copies of its hidden states and their gradient, and its part of a matmul's tile.
     per_row = padded(vocab_size) * sum(dtype.itemsize for dtype in buffer_dtypes)
     per_row += widest * (6 * width + 3 * min(vocab_size, matmul.TILE_ROWS))
     rows = (budget - budget // 16) // per_row  # the rest is for the row step's scratch and for weight tiles

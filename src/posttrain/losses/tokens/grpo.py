@@ -103,21 +103,21 @@ def fused_grpo(
 
     delta = math.inf if objective.delta is None else objective.delta
     tensors = lengths, advantages, weights, old, ref
-    settings = [float(each) for each in (objective.clip_low, objective.clip_high, objective.beta, delta)]
+    settings = [float(value) for value in (objective.clip_low, objective.clip_high, objective.beta, delta)]
     return GRPOOutput(*_grpo_op(*inputs, *tensors, settings, needed_gradients(hidden, head))[:6])
 
 
 def _as_tensor(name: str, values: Any, dtype: torch.dtype | None) -> Tensor:
     if isinstance(values, Tensor | np.ndarray):
         return torch.as_tensor(values, dtype=dtype).detach()
-    if not isinstance(values, Sequence) or not all(isinstance(each, Real) for each in values):
+    if not isinstance(values, Sequence) or not all(isinstance(value, Real) for value in values):
         raise ValueError(f"{name} must be a tensor or a list of numbers, without None")
     return torch.tensor(values, dtype=dtype)
 
 
 def _grpo(inputs: TokenInputs, *rest: Any) -> tuple[Tensor, ...]:
     *per_sequence, old, ref, settings, needs_grad = rest
-    lengths, advantages, weights = (each.cpu().numpy() for each in per_sequence)
+    lengths, advantages, weights = (tensor.cpu().numpy() for tensor in per_sequence)
     check_values("lengths", lengths, "sequence", negative=False)
     if lengths.sum() != len(inputs.hidden):
         raise ValueError(f"lengths must sum to the {len(inputs.hidden)} rows of hidden, got {lengths.sum()}")
@@ -144,7 +144,7 @@ def _grpo(inputs: TokenInputs, *rest: Any) -> tuple[Tensor, ...]:
 def _shapes(*flat: Any) -> tuple[Tensor, ...]:
     loss, log_probs, entropy, *gradients = fake_outputs(*flat)
     lengths = flat[len(TokenInputs._fields)]
-    flags = (loss.new_empty(each.shape, dtype=torch.bool) for each in (log_probs, lengths))
+    flags = (loss.new_empty(tensor.shape, dtype=torch.bool) for tensor in (log_probs, lengths))
     return loss, log_probs, entropy, torch.empty_like(entropy), *flags, *gradients
 
 
@@ -195,7 +195,7 @@ def solve_grpo(problem: GRPOProblem, scorer: TokenScorer) -> tuple[Tensor, Tenso
         return formula.weigh(tokens)
 
     stops = problem.lengths.cumsum()
-    whole = [np.arange(stops[each] - problem.lengths[each], stops[each]) for each in np.flatnonzero(short & trained)]
+    whole = [np.arange(stops[seq] - problem.lengths[seq], stops[seq]) for seq in np.flatnonzero(short & trained)]
     scorer.score_chunks(pack_chunks(whole, problem.tokens_of(trained & ~doubtful), scorer.height), weigh)
     scorer.score(problem.tokens_of(counted & ~trained))
     if not scorer.trains:  # or the last chunk has decided them all

@@ -35,7 +35,7 @@ def fused_log_probs(
 ) -> Tensor:
     """[N], differentiable: the log-probability of each token, in fp32 (float64 for float64 input).
 
-    It takes one head-sized product, and three more in the backward pass. `fused_cross_entropy` and `fused_grpo`
+    It takes one head-sized matmul, and three more in the backward pass. `fused_cross_entropy` and `fused_grpo`
     know their gradient in advance and take three in all.
 
     Args:
@@ -90,7 +90,7 @@ def _cross_entropy(
 
 
 def _log_probs(inputs: TokenInputs, needs_grad: list[bool]) -> tuple[Tensor, Tensor]:
-    """Under a frozen head it also returns each token's gradient for its own hidden state, which saves a product."""
+    """Under a frozen head it also returns each token's gradient for its own hidden state, which saves a matmul."""
     count = len(inputs.hidden)
     scorer = inputs.scorer(np.ones(count, bool), needs_grad if needs_grad == _ONLY_HIDDEN else [False] * 3)
     scorer.score(np.arange(count), lambda tokens: scorer.log_probs.new_full((), -1))

@@ -1,7 +1,7 @@
 """Logits over the sampler's support alone.
 
 A chunk multiplies its hidden states by just the head's rows that any of its tokens allows. That is still a dense
-product, which is fast and gives the same bits every time, and the row steps then see a few columns.
+matmul, which is fast and gives the same bits every time, and the row steps then see a few columns.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from posttrain.losses.head import HeadRows
 from posttrain.losses.workspace import padded
 from posttrain_kernels.logits import BANNED, Logits
 
-# Shorter chunks share fewer rows of the head, but keep the products less busy.
+# Shorter chunks share fewer rows of the head, but keep the matmuls less busy.
 _CPU_ROWS, _CUDA_ROWS = 128, 1024
 # Past this share of the vocabulary, gathering the rows costs more than it saves.
 _MOST_GATHERED = 0.5
