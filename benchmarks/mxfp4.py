@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import harness
-from posttrain.quant.fp8 import fp8_linear
+from posttrain.quant.fp8.linear import fp8_linear
 from posttrain.quant.matmul import packed_grouped_linear
 from posttrain.quant.mxfp4 import fake_quantize, quantize
 from tests.losses.oracle import relative_error

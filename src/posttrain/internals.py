@@ -75,6 +75,11 @@ def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def compile_error() -> type[Exception]:
+    """The base of what torch.compile raises when it cannot compile a function."""
+    return torch._dynamo.exc.TorchDynamoException
+
+
 def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 

@@ -19,7 +19,7 @@ from tests.indexer.oracle import plain_scores, random_inputs, rotated_and_rounde
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(score_blocks, "BLOCK_PRODUCTS", 512)
+    monkeypatch.setattr(score_blocks, "BLOCK_DOTS", 512)
     monkeypatch.setattr(score_blocks, "MIN_BLOCK_KEYS", 48)
     monkeypatch.setattr(score_blocks, "_CPU_ROW_BLOCK_VALUES", 2048)
     monkeypatch.setattr(scores_module, "CPU_CHUNK_VALUES", 5000)
@@ -152,7 +152,7 @@ def test_memory_does_not_follow_heads_times_queries_times_keys():
         select_keys(*inputs, 64)
         index_scores(*inputs).sum().backward()
     largest = max(event.self_cpu_memory_usage for event in profile.events())
-    assert 0 < largest <= max(8 << 20, score_blocks.BLOCK_PRODUCTS * torch.get_num_threads() * 4)
+    assert 0 < largest <= max(8 << 20, score_blocks.BLOCK_DOTS * torch.get_num_threads() * 4)
 
 
 class LargestTensor(TorchDispatchMode):

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import torch
 import triton
 
-from posttrain.quant.fp8 import fp8_linear
+from posttrain.quant.fp8.linear import fp8_linear
 from posttrain.quant.matmul import packed_grouped_linear, packed_linear
 from posttrain.quant.mxfp4 import MXFP4Tensor, fake_quantize, quantize
 from posttrain_kernels import fp8_matmul, mxfp4_matmul

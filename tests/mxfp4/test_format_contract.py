@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from posttrain.quant.fp8 import fp8_linear
+from posttrain.quant.fp8.linear import fp8_linear
 from posttrain.quant.matmul import packed_linear
 from posttrain.quant.mxfp4 import MXFP4Tensor, fake_quantize, quantize
 from tests.mxfp4.oracle import DTYPES, assert_identical, varied

@@ -14,8 +14,8 @@ from transformers import AttentionInterface
 
 from posttrain import internals
 from posttrain.internals import TorchDispatchMode, tree_leaves
+from posttrain.models.architecture import context_length
 from posttrain.models.attention.variant import has_only_variants
-from posttrain.models.context import context_length
 from posttrain.models.head import last_hidden_states
 from posttrain.patching import Forward, Kind, patched
 

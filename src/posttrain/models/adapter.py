@@ -12,8 +12,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from posttrain.internals import own_buffers, own_modules, own_parameters
 from posttrain.models.architecture import is_multimodal, plain_name, source_model, text_model
-from posttrain.models.checkpoint import Checkpoint
-from posttrain.models.errors import explained
+from posttrain.models.checkpoint import Checkpoint, explained
 from posttrain.models.head import output_layer
 from posttrain.models.lora import import_peft, keep_experts_low_rank
 from posttrain.models.skeleton import Part, Skeleton, placeholder, put, slot_of

@@ -1,4 +1,4 @@
-"""Which of transformers' classes a config stands for, built on the meta device, and the text side of a wrapper."""
+"""What a config stands for: transformers' class on the meta device, a wrapper's text side, and the context length."""
 
 import re
 from copy import deepcopy
@@ -31,6 +31,22 @@ def text_model(config: Any, dtype: torch.dtype) -> Any:
 
 def is_multimodal(config: Any) -> bool:
     return config.get_text_config() is not config
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens in one sample, or None if the config states no limit."""
+    text = config.get_text_config(decoder=True)
+    rope = getattr(text, "rope_parameters", None) or {}
+    for settings in (rope, *rope.values()):
+        # Past this point LongRoPE changes the frequencies of every token in the batch, the cached ones excepted.
+        if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
+            return settings["original_max_position_embeddings"]
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if not limit or limit < 0:
+        return None
+    if rope.get("rope_type") == "yarn":  # often switched on without raising the stated limit
+        return max(limit, int(rope.get("original_max_position_embeddings", limit) * (rope.get("factor") or 1)))
+    return limit
 
 
 def plain_name(name: str) -> str:

@@ -8,6 +8,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -20,7 +21,6 @@ from torch import Tensor
 
 from posttrain.internals import cached_file_or_none
 from posttrain.memory import allocate
-from posttrain.models.errors import explained
 
 _ALIGNMENT = 64
 _LARGEST_HEADER = 100_000_000  # the format's own limit
@@ -63,6 +63,19 @@ class Encoded(NamedTuple):
     sources: tuple[str, ...]
     shape: tuple[int, ...]
     decode: Callable[[list[Tensor], torch.dtype], Tensor]
+
+
+@contextmanager
+def explained(what: str, source: str | Path, *also: type[Exception]) -> Iterator[None]:
+    """Turn an OSError, a ValueError or any of `also` into a ValueError that names the source."""
+    kinds: tuple[type[Exception], ...] = (OSError, ValueError, *also)
+    try:
+        yield
+    except kinds as error:
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        if isinstance(error, FileNotFoundError | KeyError):
+            reason = f"not found: {reason}"
+        raise ValueError(f"cannot load {what} from {source}: {reason}") from error
 
 
 class Checkpoint:

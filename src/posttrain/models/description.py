@@ -8,9 +8,8 @@ from urllib.parse import quote
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from posttrain.models.adapter import adapter_vocab_size
-from posttrain.models.checkpoint import Checkpoint
-from posttrain.models.context import context_length
-from posttrain.models.errors import explained
+from posttrain.models.architecture import context_length
+from posttrain.models.checkpoint import Checkpoint, explained
 from posttrain.models.quantization import (
     QUANTIZATION_KEYS,
     config_sections,

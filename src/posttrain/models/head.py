@@ -93,7 +93,7 @@ def linear_part(layer: Any) -> Head:
 
 @contextmanager
 def own_hook(register: Callable[..., Any], hook: Callable[..., Tensor]) -> Iterator[None]:
-    """A hook for this caller alone: a streamed teacher has several forward passes under way at once."""
+    """A hook for this caller alone: an offloaded teacher has several forward passes under way at once."""
     token = _ACTIVE_HOOKS.set((*_ACTIVE_HOOKS.get(), hook))
     try:
         with register(lambda *arguments: hook(*arguments) if hook in _ACTIVE_HOOKS.get() else None):

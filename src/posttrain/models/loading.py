@@ -9,8 +9,8 @@ from transformers import GenerationConfig
 
 from posttrain.models.adapter import Merger, adapts_towers
 from posttrain.models.architecture import source_model
+from posttrain.models.checkpoint import explained
 from posttrain.models.description import Description
-from posttrain.models.errors import explained
 from posttrain.models.skeleton import Skeleton
 from posttrain.models.weight_rules import dense_rules
 

@@ -13,12 +13,10 @@ from posttrain import cpu
 from posttrain.internals import own_buffers, own_parameters
 from posttrain.memory import allocate
 from posttrain.models.architecture import text_model
-from posttrain.models.checkpoint import Checkpoint, aligned
-from posttrain.models.errors import explained
+from posttrain.models.checkpoint import Checkpoint, aligned, explained
 from posttrain.models.head import output_layer
-from posttrain.models.packed_rules import packed_rules
 from posttrain.models.quantization import DENSE_DTYPES, check_no_scale_is_left
-from posttrain.models.weight_rules import Rule, dense_rules
+from posttrain.models.weight_rules import Rule, dense_rules, mxfp4_rules
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +152,7 @@ def placeholder(like: Tensor, device: torch.device) -> Tensor:
 
 
 def _rules(model: Any, mxfp4_layout: str | None, stored: Mapping[str, Tensor]) -> list[Rule]:
-    rules = list(dense_rules(model, stored)) if mxfp4_layout is None else packed_rules(model, mxfp4_layout, stored)
+    rules = list(dense_rules(model, stored)) if mxfp4_layout is None else mxfp4_rules(model, mxfp4_layout, stored)
     by_target = {rule.targets[0]: rule for rule in rules if len(rule.targets) == 1}
     # A tied tensor is stored under either of its names.
     for pair in model.all_tied_weights_keys.items():

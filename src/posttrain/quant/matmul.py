@@ -1,4 +1,4 @@
-"""Products with packed MXFP4 weights, for inference. The dense weight never exists as a whole."""
+"""Matmuls with packed MXFP4 weights, for inference. The dense weight never exists as a whole."""
 
 from typing import Any
 
@@ -97,7 +97,7 @@ _packed_matmul_op = torch.library.custom_op("posttrain::packed_matmul", packed_m
 
 
 @_packed_matmul_op.register_fake
-def _product_shape(inputs: Tensor, codes: Tensor, *_: Tensor | None) -> Tensor:
+def _output_shape(inputs: Tensor, codes: Tensor, *_: Tensor | None) -> Tensor:
     return inputs.new_empty((inputs.shape[0], codes.shape[1]))
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,10 +11,8 @@ from torch import Tensor
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
 from posttrain.quant import mxfp4_blocks
+from posttrain.quant.fp8.tensor import FP8Tensor, to_fp8
 from posttrain_kernels.mxfp4_format import CARRY, LIMIT, TILE
-
-if TYPE_CHECKING:
-    from posttrain.quant.fp8_tensor import FP8Tensor
 
 # With a tile's largest magnitude m * 2^e and 1 <= m < 2, the scale is 2^(e - 2). "rceil" doubles it for m > 1.5, so
 # that nothing clips; "even" doubles it for m >= 1.75; "floor" never does.
@@ -64,13 +62,11 @@ class MXFP4Tensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values. They are exact in float32, float64, bfloat16 and in the dtype that was quantized."""
-        check_value_dtype(dtype)
+        mxfp4_blocks.check_value_dtype(dtype)
         return _dequantize_op(self.codes, self.scales, self.dim, dtype)
 
-    def to_fp8(self) -> "FP8Tensor":
+    def to_fp8(self) -> FP8Tensor:
         """The same values in E4M3 with one scale per 128 x 128 block, or a ValueError naming a block without room."""
-        from posttrain.quant.fp8_tensor import to_fp8
-
         return to_fp8(self)
 
 
@@ -92,11 +88,6 @@ def fake_quantize(x: Tensor, dim: int = -1, scale_rule: ScaleRule = "rceil") -> 
 def check_float(name: str, x: Tensor) -> None:
     if not isinstance(x, Tensor) or x.dtype not in LIMIT:
         raise ValueError(f"{name} must be a float32, bfloat16 or float16 tensor, got {_describe(x)}")
-
-
-def check_value_dtype(dtype: torch.dtype) -> None:
-    if dtype not in LIMIT and dtype != torch.float64:
-        raise ValueError(f"dtype must be float32, bfloat16, float16 or float64, got {dtype}")
 
 
 def check_quantizable(name: str, x: Tensor, dim: int, scale_rule: str) -> int:

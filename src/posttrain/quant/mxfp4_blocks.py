@@ -168,3 +168,8 @@ def _pack(codes: Tensor, out: Tensor) -> None:
     else:
         pairs = codes.view(-1).view(torch.int16)
         out.copy_(pairs.bitwise_or_(pairs >> _constant(4, torch.int16)).view(out.shape))
+
+
+def check_value_dtype(dtype: torch.dtype) -> None:
+    if dtype not in LIMIT and dtype != torch.float64:
+        raise ValueError(f"dtype must be float32, bfloat16, float16 or float64, got {dtype}")

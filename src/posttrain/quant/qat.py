@@ -22,7 +22,7 @@ from posttrain.patching import (
     using_parameters,
 )
 from posttrain.quant.experts import run_experts
-from posttrain.quant.fp8 import fp8_linear
+from posttrain.quant.fp8.linear import fp8_linear
 from posttrain.quant.mxfp4 import ScaleRule, check_quantizable, fake_quantize
 from posttrain.quant.selection import Choice, input_dim, join, named_modules, select, weight_names
 

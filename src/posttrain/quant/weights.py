@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from posttrain import internals
 from posttrain.internals import own_buffers, own_parameters
-from posttrain.quant.fp8_report import HeadroomReport, fp8_headroom
+from posttrain.quant.fp8.report import HeadroomReport, fp8_headroom
 from posttrain.quant.mxfp4 import MXFP4Tensor, ScaleRule, check_quantizable, quantize
 from posttrain.quant.packed import BUFFER_SUFFIXES, PackedModule
 from posttrain.quant.qat import qat_setting

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from posttrain.internals import compile_error
 from posttrain.losses.chunks import Projection
 from posttrain.losses.kl import rows as torch_rows
 from posttrain.losses.kl.shards import gather, sum_over_shards
@@ -144,7 +145,7 @@ class UserFunction:
                 try:
                     loss[rows], entropy[rows] = self._differentiate(_compiled_evaluate(), *block)
                     continue
-                except torch._dynamo.exc.TorchDynamoException as error:  # a fault of fn's own is raised again below
+                except compile_error() as error:  # a fault of fn's own is raised again below
                     logging.getLogger(__name__).warning("fused_divergence runs fn without compiling it: %s", error)
                     _uncompilable.add(code)
             loss[rows], entropy[rows] = self._differentiate(_evaluate, *block)

@@ -20,7 +20,7 @@ from posttrain import internals
 from posttrain.models.attention.packed import packed_attention
 from posttrain.models.attention.segments import Segments
 from posttrain.models.attention.variant import VARIANT_KEYWORDS, Variant, exact_implementation, has_only_variants
-from posttrain.models.head import last_hidden_states
+from posttrain.models.head import last_hidden_states, own_hook
 from posttrain.patching import without_training
 
 _NAMES = {"sdpa": "posttrain_sdpa", "eager": "posttrain_eager"}
@@ -76,13 +76,11 @@ def probe_packing(model: Any, device: torch.device) -> tuple[bool, bool]:
         return False, False
 
     def poison(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
-        if _ROW.get() is not probe:  # another pass, interleaved with this one
-            return embeddings
         return embeddings.index_fill(1, torch.arange(_PROBE_TOKENS, 2 * _PROBE_TOKENS, device=device), torch.nan)
 
     probe, packs = _Probe(Segments([_PROBE_TOKENS] * 4, device, [0, 0, 0, fork])), False
     try:
-        with without_training(model.modules()), model.get_input_embeddings().register_forward_hook(poison):
+        with without_training(model.modules()), own_hook(model.get_input_embeddings().register_forward_hook, poison):
             hidden = _forward(model, torch.cat([same, other, same, same[fork:]]), probe.segments.positions, probe)
         coarse = hidden.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type)
         first = torch.cat([hidden[:_PROBE_TOKENS], hidden[fork:_PROBE_TOKENS]]).float()

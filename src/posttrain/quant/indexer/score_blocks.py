@@ -12,18 +12,18 @@ from posttrain import matmul
 from posttrain.cpu.matmul import linear
 from posttrain.quant.mxfp4 import MXFP4Tensor
 
-# Products in a block on the CPU, for each thread, and the fewest keys that it spans.
-BLOCK_PRODUCTS = 1 << 18
+# Dot products in a block on the CPU, for each thread, and the fewest keys that it spans.
+BLOCK_DOTS = 1 << 18
 MIN_BLOCK_KEYS = 512
-_ACCELERATOR_BLOCK_PRODUCTS = 1 << 26
-# The backward pass takes whole rows of keys, and has three products over which to spread each call.
+_ACCELERATOR_BLOCK_DOTS = 1 << 26
+# The backward pass takes whole rows of keys, and has three matmuls over which to spread each call.
 _CPU_ROW_BLOCK_VALUES = 1 << 21
 
 
 def score(queries: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, visible: Tensor, out: Tensor) -> None:
     """Fill `out` [B, S, at least T]."""
     _, count, heads, dim = queries.shape
-    budget = BLOCK_PRODUCTS * torch.get_num_threads() if out.is_cpu else _ACCELERATOR_BLOCK_PRODUCTS
+    budget = BLOCK_DOTS * torch.get_num_threads() if out.is_cpu else _ACCELERATOR_BLOCK_DOTS
     span = max(1, min(codes.shape[1], max(MIN_BLOCK_KEYS, budget // max(count * heads, dim))))
     height = max(1, budget // (span * heads))
     queries = queries.float()
@@ -56,7 +56,7 @@ def score_among(queries: Tensor, keys: Tensor, weights: Tensor, among: Tensor, o
 def gradients(
     grad: Tensor, queries: Tensor, keys: Tensor, weights: Tensor, among: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For the queries, the keys and the weights. The products are formed again rather than kept."""
+    """For the queries, the keys and the weights. The dot products are formed again rather than kept."""
     d_queries, d_keys, d_weights = (torch.zeros_like(each) for each in (queries, keys, weights))
     for rows, block, block_keys, dots in _whole_rows(queries, keys, among):
         upstream = grad[rows].float()[:, None, :]
@@ -73,12 +73,12 @@ def gradients(
 def _whole_rows(
     queries: Tensor, keys: Tensor, among: Tensor | None
 ) -> Iterator[tuple[tuple[int, slice], Tensor, Tensor, Tensor]]:
-    """For each block of queries: its index, its values, its keys ([T, D] or [rows, K, D]), and their products."""
+    """For each block of queries: its index, its values, its keys ([T, D] or [rows, K, D]), and their dot products."""
     batch, count, heads, dim = queries.shape
     per_query = heads * keys.shape[1] if among is None else among.shape[2] * (heads + 2 * dim)
     if not per_query or not keys.shape[1]:
         return
-    height = max(1, (_CPU_ROW_BLOCK_VALUES if keys.is_cpu else _ACCELERATOR_BLOCK_PRODUCTS) // per_query)
+    height = max(1, (_CPU_ROW_BLOCK_VALUES if keys.is_cpu else _ACCELERATOR_BLOCK_DOTS) // per_query)
     for sequence in range(batch):
         for start in range(0, count, height):
             rows = sequence, slice(start, start + height)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from posttrain.memory import GIB, free_bytes
-from posttrain.models.context import context_length
+from posttrain.models.architecture import context_length
 from posttrain.models.decoding.decoder import Decoder, SamplingPatch, Span
 from posttrain.models.decoding.graphs import GraphCounts
 from posttrain.models.decoding.probe import choose_decoder

@@ -10,12 +10,12 @@ from torch import Tensor
 from posttrain import matmul
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
-from posttrain.quant.fp8_tensor import FP8Tensor, block_counts, scale_rows
+from posttrain.quant.fp8.tensor import FP8Tensor, block_counts, scale_rows
 from posttrain.quant.matmul import checked_inputs
 from posttrain.quant.mxfp4 import MXFP4Tensor, ScaleRule, check_quantizable, quantize
 from posttrain_kernels.mxfp4_format import E4M3_CARRY, FP8_BLOCK
 
-# the product; then the inputs as E4M3 bytes and the weight as MXFP4 codes, each followed by its scales
+# the result; then the inputs as E4M3 bytes and the weight as MXFP4 codes, each followed by its scales
 _Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
@@ -90,7 +90,7 @@ def _gradients_op(grad: Tensor, saved: list[Tensor], needs_grad: list[bool]) -> 
     grad_inputs, grad_weight = _gradient_shapes(grad, saved, needs_grad)
     if not grad.numel():
         return grad_inputs.zero_(), grad_weight.zero_()
-    # fp16 lacks the range for the operands, and off CUDA 16-bit products are rounded.
+    # fp16 lacks the range for the operands, and off CUDA 16-bit matmuls are rounded.
     grad = grad.to(torch.bfloat16 if grad.is_cuda and grad.dtype == torch.bfloat16 else torch.float32).contiguous()
     with matmul.without_autocast(grad.device):
         if grad_inputs.numel():

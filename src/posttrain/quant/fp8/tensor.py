@@ -7,6 +7,7 @@ A block's scale puts the 6 of its largest tile at 384. E4M3's finest step is 2^-
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,6 @@ from torch import Tensor
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
 from posttrain.quant import mxfp4_blocks
-from posttrain.quant.mxfp4 import MXFP4Tensor, check_value_dtype
 from posttrain_kernels.mxfp4_format import E4M3_NAN, FP8_BLOCK, FP8_LIFT, NAN_SCALE, TILE
 
 MAX_SPREAD = 14
@@ -51,15 +51,15 @@ class FP8Tensor:
         return self.data.shape
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        check_value_dtype(dtype)
+        mxfp4_blocks.check_value_dtype(dtype)
         data, scales = _as_matrices(self.data, self.dim), _as_matrices(self.scales, self.dim)
         row_scales = scales.repeat_interleave(FP8_BLOCK, dim=-2)[..., : data.shape[-2], :]
         values = scale_rows(data.flatten(0, -2), row_scales.flatten(0, -2), dtype)
         return _restored(values.view(data.shape), self.data.ndim, self.dim)
 
 
-def to_fp8(packed: MXFP4Tensor) -> FP8Tensor:
-    """Waits for the device once, to learn whether every block has room."""
+def to_fp8(packed: Any) -> FP8Tensor:
+    """Of an `MXFP4Tensor`. Waits for the device once, to learn whether every block has room."""
     codes, scales = _packed_matrices(packed)
     data = allocate((*codes.shape[:-1], codes.shape[-1] * 2), torch.uint8, codes.device)
     block_scales = codes.new_empty(block_counts(data.shape), dtype=torch.float32)
@@ -102,9 +102,9 @@ def scale_rows(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class BlockRanges:
-    """For each FP8 block of a packed tensor that is not empty: its scale byte, and how far its tiles' bytes spread."""
+    """For each FP8 block of an `MXFP4Tensor` that is not empty: its scale byte, and how far its tiles' spread."""
 
-    def __init__(self, packed: MXFP4Tensor) -> None:
+    def __init__(self, packed: Any) -> None:
         self._packed = packed
         self._codes, self._scales = _packed_matrices(packed)
         aligned = self._codes.clone() if self._codes.storage_offset() % 8 else self._codes
@@ -165,7 +165,7 @@ def _block_maximum(tiles: Tensor) -> Tensor:
     return padded.unflatten(-2, (-1, FP8_BLOCK)).amax(-2).unflatten(-1, (-1, _TILES_ACROSS)).amax(-1)
 
 
-def _packed_matrices(packed: MXFP4Tensor) -> tuple[Tensor, Tensor]:
+def _packed_matrices(packed: Any) -> tuple[Tensor, Tensor]:
     return _as_matrices(packed.codes, packed.dim).contiguous(), _as_matrices(packed.scales, packed.dim).contiguous()
 
 
