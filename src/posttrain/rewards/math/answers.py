@@ -11,10 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from posttrain.rewards.math import units
 from posttrain.rewards.math.expressions import TooCostly, are_equal, check_expression, ratio_sign
 from posttrain.rewards.math.text import GAP, normalize, trim
-from posttrain.rewards.math.units import PERCENT, Quantity, is_qualified, split_unit
+from posttrain.rewards.math.units import PERCENT, Quantity, is_qualified, is_same_unit, split_unit, with_letter_as_unit
 
 _LONGEST = 2000  # characters; no answer is longer, and the parser's time grows fast
 _MOST_WORDS = 15  # more are a worked solution
@@ -308,12 +307,12 @@ def _concludes(given: Answer, gold: Answer) -> bool:
 
 def _same_quantity(gold: Quantity, given: Quantity) -> bool:
     if gold.unit or given.unit:
-        gold, given = units.with_letter_as_unit(gold), units.with_letter_as_unit(given)
-    elif re.fullmatch(r"-?[\d.]+", gold.value):
-        given = units.with_usual_letter_as_unit(given)
+        gold, given = with_letter_as_unit(gold), with_letter_as_unit(given)
+    elif re.fullmatch(r"-?[\d.]+", gold.value) and re.fullmatch(r"-?[\d.]+[gLJW]", given.value):
+        given = with_letter_as_unit(given)  # 72g is grams, whereas 72m may be millions and 72s a product
     if gold.unit and given.unit:
         hours = (re.sub(":00$", "", quantity.value) for quantity in (gold, given))
-        return units.is_same_unit(gold.unit, given.unit) and _same_value(*hours)
+        return is_same_unit(gold.unit, given.unit) and _same_value(*hours)
     if _same_value(gold.value, given.value):
         return True
     if gold.unit == PERCENT:

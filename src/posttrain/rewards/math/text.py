@@ -20,6 +20,7 @@ _LEAD_IN = re.compile(
 _DISOWNING = re.compile(r"(?:wrong|incorrect|not the|not my) \Z", re.IGNORECASE)
 _MARKED = re.compile(r"[\s*_]*(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.DOTALL)
 _SET_PHRASE = re.compile(r"^the (?:final |correct )?answer is:?|I hope it is correct\.?$", re.IGNORECASE)
+_MOST_MARKS = 20  # a model that loops writes thousands, and each is read to the end of its line
 _NEARBY = 80  # characters
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}")
 
@@ -94,7 +95,7 @@ def final_answer(text: str) -> str | None:
     marks = [(match.start(), match[1]) for match in _TAG.finditer(text)]
     marks += [(match.start(), _final_boxes(text)) for match in list(_BOX.finditer(text))[-1:]]
     position, answer = max(marks, key=lambda mark: mark[0], default=(0, None))
-    for mark in reversed(list(_LINE_MARK.finditer(text, position))):
+    for mark in reversed(list(_LINE_MARK.finditer(text, position))[-_MOST_MARKS:]):
         marked = _MARKED.match(text, mark.end())
         assert marked is not None
         line = marked[1].partition("</answer>")[0]

@@ -19,7 +19,7 @@ _SPELLINGS = """
     ¢ | cent; N | newton; kN |; J | joule; kJ |; W | watt; kW | kilowatt; kWh |; V | volt; A | ampere amp; Hz | hertz
     kHz |; MHz |; Pa | pascal; kPa |; atm |; eV |; mol | mole; cal | calorie; kcal |; Ω | ohm; | kelvin; | celsius
     | fahrenheit; KB kB | kilobyte; MB | megabyte; GB | gigabyte; TB | terabyte; rpm |; pts | point
-    | unit; | am; | pm; | oclock
+    | unit; | cup; | am; | pm; | oclock
 """
 _SYMBOLS: dict[str, str] = {}
 _NAMES: dict[str, str] = {}
@@ -58,7 +58,8 @@ _QUALIFIER = re.compile(
     r"|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|[a-z]+teen|[a-z]+tie|hundred|thousand|[a-z]+illion)th"
     r"|one|two|three|four|five|six|seven|eight|nine|squared|cubed|factorial|root|power|negative|pi"
     r"|(?:co)?(?:sine|tangent)|sin|cos|tan|plus|minus|less|fewer|least|most|than|over|under"
-    r"|below|above|beyond|zero|twice|double|triple|reciprocal|inverse|opposite|except|without|nor|cannot"
+    r"|below|above|beyond|zero|twice|double|triple|reciprocal|inverse|opposite|except|without"
+    r"|nor|cannot|(?:is|are|was|do|does)n|divided|multiplied|minimum|maximum|exceed|seem|(?:un)?likely"
     r"|or|not|no|never|is|was|if|unless|but|maybe|perhaps|guess|wrong|incorrect|false)s?",
     re.IGNORECASE,
 )
@@ -106,11 +107,6 @@ def is_same_unit(one: str, other: str) -> bool:
     """A price need not say what it is for."""
     short, long = sorted((one, other), key=len)
     return short == long or (short in "$€£¥₹" and long.startswith(f"{short} /"))
-
-
-def with_usual_letter_as_unit(quantity: Quantity) -> Quantity:
-    """Reads 72g as grams, for where the gold answer is a bare number. 72m may be millions, and 72s a product."""
-    return with_letter_as_unit(quantity) if re.fullmatch(r"-?[\d.]+[gLJW]", quantity.value) else quantity
 
 
 def with_letter_as_unit(quantity: Quantity) -> Quantity:
