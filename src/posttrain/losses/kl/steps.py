@@ -27,7 +27,7 @@ LogitFunction = Callable[[Tensor, Tensor], Tensor]
 
 # A shard's share of a teacher never quite reaches zero, so that the shard's own distribution stays defined.
 _LEAST_MASS = 1e-30
-# On a CPU a few rows stay in the cache between operations, and compiled code is slower as often as faster.
+# On a CPU a few rows stay in the cache between operations, and compiling speeds up some functions but slows others.
 _COMPILED_ON = {"cuda"}
 _uncompilable: set[object] = set()
 
