@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from posttrain.models.attention import variant as variant_module
 from posttrain.models.attention.variant import Variant
 from posttrain.models.decoding import attention, torch_attention
 from posttrain.models.decoding.attention import lay_out
@@ -83,7 +84,7 @@ def test_prefill_hands_sdpa_no_expanded_keys(as_on_cuda, monkeypatch):
         seen.extend([keys, values])
         return sdpa(query, keys, values, *arguments, **options)
 
-    monkeypatch.setattr(torch_attention, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(variant_module, "scaled_dot_product_attention", watched)
     monkeypatch.setattr(torch.Tensor, "is_cuda", as_on_cuda)
     variant, states = Variant(0.3, None), [torch.randn(90, heads, 8) for heads in (6, 2, 2)]
     pool, expected = PagePool([(2, 8)] * 2, torch.float32, torch.device("cpu")), plain_attention(*states, variant)

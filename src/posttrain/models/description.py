@@ -92,8 +92,10 @@ class Description:
         """Every token that ends a reply, by the tokenizer, the config or the generation config."""
         found = [tokenizer.eos_token_id, getattr(self.config.get_text_config(), "eos_token_id", None)]
         with explained("a generation config", self.source):
-            found += [(each.read_json("generation_config.json") or {}).get("eos_token_id") for each in self.checkpoints]
-        return {each for ids in found for each in (ids if isinstance(ids, list) else [ids]) if each is not None}
+            found += [
+                (source.read_json("generation_config.json") or {}).get("eos_token_id") for source in self.checkpoints
+            ]
+        return {token for ids in found for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
 
     def _adapts_mxfp4(self, layout: str | None) -> bool:
         """peft adapts only dense weights. Experts may stay packed under an adapter that leaves them alone."""

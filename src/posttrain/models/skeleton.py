@@ -197,4 +197,4 @@ def _check(rules: Sequence[Rule], templates: Mapping[str, Tensor], stored: Mappi
 def _layer_modules(model: Any) -> list[nn.Module]:
     """The largest list of modules: the decoder's layers."""
     lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    return list(dict.fromkeys(max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=[])))
+    return list(dict.fromkeys(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[])))

@@ -21,7 +21,7 @@ def share_vocabulary(tokenizer: Any, teachers: Mapping[str, Description]) -> Sha
         other = teacher.load_tokenizer()
         theirs = {index: token for token, index in other.get_vocab().items()}
         if ours != theirs:
-            index = min(each for each in ours.keys() | theirs.keys() if ours.get(each) != theirs.get(each))
+            index = min(index for index in ours.keys() | theirs.keys() if ours.get(index) != theirs.get(index))
             left, right = (repr(side[index]) if index in side else "unused" for side in (ours, theirs))
             raise ValueError(
                 f"teacher {name!r} has another vocabulary than the student: "

@@ -138,7 +138,7 @@ class _Packed(NamedTuple):
 def mxfp4_rules(model: Any, layout: str, stored: Mapping[str, Tensor]) -> list[Rule]:
     """Rules for all of `stored`. The modules of `model` (on the meta device) that are stored in MXFP4 become packed."""
     packed = _packed_weights(layout, stored)
-    taken = {key for each in packed.values() for key in (*each.codes, *each.scales)}
+    taken = {key for weight in packed.values() for key in (*weight.codes, *weight.scales)}
     dense = {
         key: tensor
         for key, tensor in stored.items()
@@ -191,7 +191,7 @@ def _template(module: nn.Module, attribute: str, name: str) -> MXFP4Tensor:
     *leading, width = getattr(module, attribute).movedim(input_dim(module), -1).shape
     if width % TILE:
         raise ValueError(f"{name} is stored in MXFP4, but the config gives it {width} inputs, not a multiple of {TILE}")
-    codes, scales = (torch.empty(*leading, width // each, dtype=torch.uint8, device="meta") for each in (2, TILE))
+    codes, scales = (torch.empty(*leading, width // size, dtype=torch.uint8, device="meta") for size in (2, TILE))
     return MXFP4Tensor(codes, scales)
 
 

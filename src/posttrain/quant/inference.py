@@ -17,7 +17,9 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def pack_model(model: Model) -> Model:
     """Replace the weights that have QAT on (without any, the experts) by packed ones, in place, and freeze it."""
-    if any(map(is_sharded, model.parameters())) or any(own_class(each) is not type(each) for each in model.modules()):
+    if any(map(is_sharded, model.parameters())) or any(
+        own_class(module) is not type(module) for module in model.modules()
+    ):
         raise ValueError("a sharded model cannot be packed in place; use packed_copy")
     for module, weights in _by_module(list_weights(model)).items():
         make_packed(module, {weight.attribute: weight.read() for weight in weights})

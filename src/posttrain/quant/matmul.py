@@ -80,7 +80,7 @@ def packed_matmul(inputs: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor
     if not inputs.shape[1]:
         # An empty sum is one tile of zeros, which leaves the bias.
         inputs, codes, scales = (
-            each.new_zeros((*each.shape[:-1], size)) for each, size in ((inputs, TILE), (codes, TILE // 2), (scales, 1))
+            part.new_zeros((*part.shape[:-1], size)) for part, size in ((inputs, TILE), (codes, TILE // 2), (scales, 1))
         )
     out = allocate(shape, inputs.dtype, inputs.device)
     if use_triton(inputs.device):

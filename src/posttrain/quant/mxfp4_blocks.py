@@ -69,7 +69,7 @@ def exact_values() -> Tensor:
     """float64 [256 scale bytes, 16 codes], on the CPU."""
     powers = [2.0 ** (byte - 127) for byte in range(NAN_SCALE)] + [torch.nan]
     signed = [*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)]
-    return torch.outer(*(torch.tensor(each, dtype=torch.float64, device="cpu") for each in (powers, signed)))
+    return torch.outer(*(torch.tensor(side, dtype=torch.float64, device="cpu") for side in (powers, signed)))
 
 
 def pair_table(values: Tensor) -> Tensor:
@@ -89,10 +89,10 @@ def _blocks(values_per_thread: int, values: Tensor, *others: Tensor) -> Iterator
     if values.numel() <= size:
         yield tensors
     elif inner <= tiles:
-        yield from zip(*(each.split(tiles // inner) for each in tensors), strict=True)
+        yield from zip(*(tensor.split(tiles // inner) for tensor in tensors), strict=True)
     else:
-        for group in zip(*(each.split(1) for each in tensors), strict=True):
-            yield from zip(*(each.split(tiles, dim=2) for each in group), strict=True)
+        for group in zip(*(tensor.split(1) for tensor in tensors), strict=True):
+            yield from zip(*(tensor.split(tiles, dim=2) for tensor in group), strict=True)
 
 
 class _Workspace:

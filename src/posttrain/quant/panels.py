@@ -57,8 +57,8 @@ def multiply(
             # Each scale eight times, once for each word of its tile.
             repeated = own_scales.long().mul_(0x0101010101010101).view(torch.uint8)
             decode, sources = _Panel.shift, (own_codes.view(torch.int16).unsqueeze(1), repeated.unsqueeze(1))
-        pieces = zip(*(each.split(height) for each in sources), strict=True)
-        total = torch.cat([linear(routed, decode(panels[each[0].shape[0]], *each)) for each in pieces], dim=1)
+        pieces = zip(*(source.split(height) for source in sources), strict=True)
+        total = torch.cat([linear(routed, decode(panels[piece[0].shape[0]], *piece)) for piece in pieces], dim=1)
         out[start:end] = total if bias is None else total.add_(bias[expert])
 
 
@@ -100,4 +100,4 @@ class _Panel:
 def _constants(device: torch.device) -> tuple[Tensor, ...]:
     words = [[1 << 12], [1 << 8], [1 << 4], [1]], 3, 0x8E00 - (1 << 16)
     lift = torch.tensor(_LIFT << 23, dtype=torch.int32, device=device)
-    return *(torch.tensor(each, dtype=torch.int16, device=device) for each in words), lift
+    return *(torch.tensor(word, dtype=torch.int16, device=device) for word in words), lift

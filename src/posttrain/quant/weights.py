@@ -70,7 +70,9 @@ def list_weights(model: nn.Module, dtype: torch.dtype | None = None) -> dict[str
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, got {dtype!r}")
     modules = list(named_modules(model))
-    rules: dict[nn.Module, ScaleRule] = {each: qat.scale_rule for _, each in modules if (qat := qat_setting(each))}
+    rules: dict[nn.Module, ScaleRule] = {
+        module: qat.scale_rule for _, module in modules if (qat := qat_setting(module))
+    }
     if not rules and not any(isinstance(module, PackedModule) for _, module in modules):
         rules = dict.fromkeys(select(model, experts=True, linears=False).values(), "rceil")
     gathered_as = _fsdp_dtypes(model)
@@ -104,7 +106,7 @@ def list_weights(model: nn.Module, dtype: torch.dtype | None = None) -> dict[str
 def headroom_report(model: nn.Module) -> HeadroomReport:
     """How far each quantized weight is from losing a value in FP8. Blocks are numbered along [..., out, in]."""
     weights = list_weights(model)
-    return fp8_headroom((name, each.read()) for name, each in weights.items() if isinstance(each, Quantized))
+    return fp8_headroom((name, weight.read()) for name, weight in weights.items() if isinstance(weight, Quantized))
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from posttrain.models.attention.segments import Run, Segments, take_rows
-from posttrain.models.attention.variant import Variant
+from posttrain.models.attention.variant import Variant, attend
 
 # Queries taken at a time where a mask or the scores must be written out.
 _BLOCK = 512
@@ -17,8 +17,8 @@ _BLOCK = 512
 def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, variant: Variant) -> Tensor:
     """[1, T, heads, D], from a query [1, heads, T, D], and a key and a value [1, key heads, T, D]."""
     if torch.amp.is_autocast_available(device := query.device.type) and torch.is_autocast_enabled(device):
-        query, key, value = (each.to(torch.get_autocast_dtype(device)) for each in (query, key, value))
-    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+        query, key, value = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (query, key, value))
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if len(segments.runs) == 1:
         return _attend_run(query, key, value, segments.runs[0], variant)[None]
     # Copies of a long prefix are made again in the backward pass: kept, they would outweigh the row's activations.
@@ -29,18 +29,18 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
 def _attend_run(query: Tensor, key: Tensor, value: Tensor, run: Run, variant: Variant) -> Tensor:
     """All are [tokens, heads, D]: the run's queries, and the whole row's keys and values."""
     if run.places is not None:
-        key, value = (take_rows(each, run.places.to(each.device)) for each in (key, value))
+        key, value = (take_rows(tensor, run.places.to(tensor.device)) for tensor in (key, value))
     if _has_flash_kernel(query, value, variant):
         return _flash(query, key, value, run, variant)
-    if query.is_cuda:  # of the fused kernels only flash takes grouped heads, and the unfused one keeps all the scores
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
     samples = zip(_apart(query, run.queries), _apart(key, run.keys), _apart(value, run.keys), strict=True)
-    return _joined([block.transpose(1, 2) for q, k, v in samples for block in _attend(q, k, v, variant)], 1).squeeze(0)
+    return _joined(
+        [block.transpose(1, 2) for q, k, v in samples for block in _attend_sample(q, k, v, variant)], 1
+    ).squeeze(0)
 
 
 def _apart(tensor: Tensor, lengths: list[int]) -> list[Tensor]:
     """[1, heads, length, D] each. One split, and not slices: every slice's gradient would be as long as the row."""
-    return [each.transpose(1, 2) for each in tensor[None].split(lengths, 1)]
+    return [piece.transpose(1, 2) for piece in tensor[None].split(lengths, 1)]
 
 
 def _has_flash_kernel(query: Tensor, value: Tensor, variant: Variant) -> bool:
@@ -58,8 +58,8 @@ def _has_flash_kernel(query: Tensor, value: Tensor, variant: Variant) -> bool:
 def _flash(query: Tensor, key: Tensor, value: Tensor, run: Run, variant: Variant) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    # torch 2.11 takes no grouped heads here.
-    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    if (groups := query.shape[1] // key.shape[1]) > 1:  # torch 2.11 takes no grouped heads here
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     # Where keys outnumber queries, this kernel aligns the last of each, for the window too. SDPA aligns the first.
     window = (-1 if variant.window is None else variant.window - 1, 0)
     starts, key_starts = run.bounds.to(query.device)
@@ -70,32 +70,26 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, run: Run, variant: Variant
     return output
 
 
-def _for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
-    """Heads are the second axis of both."""
-    groups = query.shape[1] // tensor.shape[1]
-    return tensor.unsqueeze(2).expand(-1, -1, groups, *tensor.shape[2:]).flatten(1, 2)
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> list[Tensor]:
+def _attend_sample(query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> list[Tensor]:
     """One sample's output, in blocks of [1, heads, queries, D]. The queries are the last of the keys' positions."""
     length, earlier = query.shape[2], key.shape[2] - query.shape[2]
     window = min(variant.window or key.shape[2], key.shape[2])
     if window == key.shape[2] and not variant.needs_scores:
         if not earlier:
-            return [_fused(query, key, value, None, variant)]
+            return [attend(query, key, value, None, variant)]
         if length > max(_BLOCK, earlier):  # idle queries cost less than a mask, behind which nothing is skipped
-            return [_fused(pad(query, (0, 0, earlier, 0)), key, value, None, variant)[:, :, earlier:]]
+            return [attend(pad(query, (0, 0, earlier, 0)), key, value, None, variant)[:, :, earlier:]]
     if earlier >= window:
         key, value, earlier = key[:, :, earlier - window + 1 :], value[:, :, earlier - window + 1 :], window - 1
     if length <= _BLOCK and length * earlier <= _BLOCK**2:
         return [_attend_block(query, [key], [value], window, variant)]
     queries = query.split(_BLOCK, dim=2)
-    keys, values = (each.split([earlier, *(block.shape[2] for block in queries)], dim=2) for each in (key, value))
+    keys, values = (tensor.split([earlier, *(block.shape[2] for block in queries)], dim=2) for tensor in (key, value))
     seen = (slice(max(0, (index * _BLOCK - window + 1) // _BLOCK + 1), index + 2) for index in range(len(queries)))
     # Only one block's scores and mask exist at a time.
     return [
-        _recomputed(_attend_block, block, keys[each], values[each], window, variant)
-        for block, each in zip(queries, seen, strict=True)
+        _recomputed(_attend_block, block, keys[blocks], values[blocks], window, variant)
+        for block, blocks in zip(queries, seen, strict=True)
     ]
 
 
@@ -113,23 +107,4 @@ def _attend_block(
     key, value = _joined(keys, 2), _joined(values, 2)
     earlier = key.shape[2] - query.shape[2]
     visible = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_(earlier).triu_(earlier - window + 1)
-    if not variant.needs_scores:
-        return _fused(query, key, value, visible, variant)
-    scores = variant.scores(query @ _for_each_head(key, query).mT).masked_fill(~visible, -torch.inf)
-    if variant.sinks is not None:
-        scores = torch.cat([scores, variant.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
-    weights = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype)
-    return torch.dropout(weights, variant.dropout, train=True) @ _for_each_head(value, query)
-
-
-def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, variant: Variant) -> Tensor:
-    return scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        visible,
-        variant.dropout,
-        is_causal=visible is None,
-        scale=variant.scale,
-        enable_gqa=key.shape[1] != query.shape[1],
-    )
+    return attend(query, key, value, query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf), variant)

@@ -21,7 +21,7 @@ class Run:
     def __init__(self, queries: list[int], paths: Sequence[Integers], copies: bool, device: torch.device) -> None:
         self.queries, self.keys = queries, [len(path) for path in paths]
         self.places = to_device(torch.from_numpy(np.concatenate(paths)), device) if copies else None
-        bounds = torch.tensor([[0, *accumulate(each)] for each in (self.queries, self.keys)], dtype=torch.int32)
+        bounds = torch.tensor([[0, *accumulate(sizes)] for sizes in (self.queries, self.keys)], dtype=torch.int32)
         self.bounds = to_device(bounds, device)
 
 
@@ -42,8 +42,8 @@ class Segments:
             path = np.concatenate([path[:start], positions + (self.tokens - start)])
             self.paths.append(path)
             self.tokens += len(positions)
-        queries = [len(each) for each in own if len(each)]
-        paths = [path for path, each in zip(self.paths, own, strict=True) if len(each)]
+        queries = [len(positions) for positions in own if len(positions)]
+        paths = [path for path, positions in zip(self.paths, own, strict=True) if len(positions)]
         copies = sum(map(len, paths)) > self.tokens
         self.runs = [
             Run([queries[index] for index in run], [paths[index] for index in run], copies, device)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from posttrain.internals import attention_implementation
 
@@ -34,6 +35,28 @@ class Variant(NamedTuple):
         """In at least fp32, from the dot products of queries and keys."""
         scores = dots.to(torch.promote_types(dots.dtype, torch.float32)) * self.scale
         return scores if self.softcap is None else (scores / self.softcap).tanh() * self.softcap
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, variant: Variant) -> Tensor:
+    """All are [batch, heads, tokens, D], and keys may have fewer heads. `bias` hides keys, the window's included.
+
+    Without one, attention is causal from the first position. A variant that `needs_scores` must have one.
+    """
+    groups = query.shape[1] // key.shape[1]
+    if not variant.needs_scores:
+        if query.is_cuda and groups > 1:
+            # Of the fused kernels only flash takes grouped heads, and the unfused one would keep all the scores.
+            key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+        return scaled_dot_product_attention(
+            query, key, value, bias, variant.dropout, is_causal=bias is None, scale=variant.scale, enable_gqa=groups > 1
+        )
+    # The heads that share a key head go in as further queries, so that no key is repeated.
+    stacked = *key.shape[:2], groups * query.shape[2], -1
+    scores = variant.scores(query.reshape(stacked) @ key.mT).view(*query.shape[:3], -1) + bias
+    if variant.sinks is not None:
+        scores = torch.cat([scores, variant.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
+    weights = torch.dropout(scores.softmax(-1)[..., : key.shape[2]].to(value.dtype), variant.dropout, train=True)
+    return (weights.reshape(stacked) @ value).view(*query.shape[:3], -1)
 
 
 def has_only_variants(config: Any) -> bool:

@@ -36,7 +36,7 @@ class RaggedBatch:
         """Store the new keys and values and return [tokens, heads, size]. All three inputs are laid out so too."""
         keys, values = self._pool.planes[2 * layer : 2 * layer + 2]
         if not query.dtype == key.dtype == value.dtype == keys.dtype:
-            query, key, value = (each.to(keys.dtype) for each in (query, key, value))
+            query, key, value = (tensor.to(keys.dtype) for tensor in (query, key, value))
         keys.index_copy_(0, self._slots, key)
         values.index_copy_(0, self._slots, value)
         if not self._apart:
@@ -58,7 +58,7 @@ class RaggedBatch:
                 query, keys, values, *place, scale=scale, window=window, softcap=softcap, sinks=sinks
             )
         if variant.window not in self._decodes:
-            table, positions = (each[: self._joint].cpu().numpy() for each in (self._table, self.positions))
+            table, positions = (tensor[: self._joint].cpu().numpy() for tensor in (self._table, self.positions))
             self._decodes[variant.window] = DecodeAttention(self._pool, table, positions, variant.window)
         return self._decodes[variant.window].attend(query, keys, values, variant)
 

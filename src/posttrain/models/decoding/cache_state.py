@@ -99,9 +99,9 @@ def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
         tensors[name := str(len(tensors))] = value.clone(memory_format=torch.contiguous_format)
         return {"tensor": name, "on_host": value.is_cpu}
     if isinstance(value, dict):
-        return {"items": [[key, encode(each, tensors)] for key, each in value.items()]}
+        return {"items": [[key, encode(item, tensors)] for key, item in value.items()]}
     if isinstance(value, list):
-        return [encode(each, tensors) for each in value]
+        return [encode(item, tensors) for item in value]
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     return {"device": None} if isinstance(value, torch.device) else value
@@ -112,13 +112,13 @@ def decode(data: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
         case {"tensor": name, "on_host": on_host}:
             return tensors[name] if on_host and not tensors[name].ndim else tensors[name].to(device)
         case {"items": items}:
-            return {key: decode(each, tensors, device) for key, each in items}
+            return {key: decode(item, tensors, device) for key, item in items}
         case {"dtype": name}:
             return getattr(torch, name)
         case {"device": _}:
             return device
         case list():
-            return [decode(each, tensors, device) for each in data]
+            return [decode(item, tensors, device) for item in data]
     return data
 
 
@@ -138,9 +138,9 @@ def _map(change: Callable[..., Any], *states: State) -> State:
 
     def visit(name: str, values: Sequence[Any]) -> Any:
         if isinstance(values[0], dict):
-            return {key: visit(name, [each[key] for each in values]) for key in values[0]}
+            return {key: visit(name, [mapping[key] for mapping in values]) for key in values[0]}
         if isinstance(values[0], list):
-            return [visit(name, each) for each in zip(*values, strict=True)]
+            return [visit(name, items) for items in zip(*values, strict=True)]
         return change(name, *values)
 
     return [

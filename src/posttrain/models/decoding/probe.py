@@ -109,7 +109,7 @@ def _rounding_noise(model: Any, plain: Callable[[], Tensor], expected: Tensor, s
 def _distance(logits: Tensor, expected: Tensor) -> Tensor:
     """For each row, relative to the spread of its logits. Tokens that both ban do not count."""
     usable = (expected > torch.finfo(expected.dtype).min).float()
-    logits, expected = (each.float().where(usable > 0, 0) for each in (logits, expected))
+    logits, expected = (side.float().where(usable > 0, 0) for side in (logits, expected))
 
     def spread(values: Tensor) -> Tensor:
         return ((values - values.sum(1, keepdim=True) / usable.sum(1, keepdim=True)) * usable).norm(dim=1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from posttrain.internals import cpu_flash_attention
-from posttrain.models.attention.variant import Variant
+from posttrain.models.attention.variant import Variant, attend
 from posttrain.models.decoding.decoder import Span
 from posttrain.models.decoding.pages import PAGE, PagePool
 
@@ -79,12 +79,14 @@ class DecodeAttention:
         tiers, results, padding, offsets = self._plans[shape]
         flat = query.reshape(-1, size)
         parts = [
-            _attend(torch.embedding(flat, tier.queries), _pages(keys, tier), _pages(values, tier), tier.bias, variant)
+            _attend_pages(
+                torch.embedding(flat, tier.queries), _pages(keys, tier), _pages(values, tier), tier.bias, variant
+            )
             for tier in tiers
         ]
         outputs, totals = parts[0]
         if len(parts) > 1:
-            outputs, totals = (torch.cat([each.flatten(0, 2) for each in side]) for side in zip(*parts, strict=True))
+            outputs, totals = (torch.cat([part.flatten(0, 2) for part in side]) for side in zip(*parts, strict=True))
         totals = totals.take(results).add_(padding)
         weights = totals.softmax(1)
         if variant.sinks is not None:
@@ -196,10 +198,13 @@ class _Selection:
 class _Batch:
     def __init__(self, families: Sequence[_Family], window: int | None, send: Callable[[np.ndarray], Tensor]) -> None:
         self._families, self._window, self._send = families, window, send
-        queries, slots = _padded([each.queries for each in families]), _padded([each.slots for each in families])
+        queries, slots = (
+            _padded([family.queries for family in families]),
+            _padded([family.slots for family in families]),
+        )
         self._queries, self._slots = _Selection(queries.ravel(), send), _Selection(slots.ravel(), send)
         self._length = slots.shape[1]
-        fresh = all(len(each.members) == 1 and not each.members[0].span.start for each in families)
+        fresh = all(len(family.members) == 1 and not family.members[0].span.start for family in families)
         self._causal = fresh and self._length <= (window or self._length)
         self._biases: dict[torch.dtype, Tensor] = {}
 
@@ -210,36 +215,12 @@ class _Batch:
             selected.unflatten(0, (families, -1)).transpose(1, 2)
             for selected in (self._queries(query), self._slots(keys), self._slots(values))
         )
-        output = (self._in_blocks if variant.needs_scores else self._fused)(query, keys, values, variant)
+        if variant.needs_scores:
+            blocks = zip(query.split(_QUERY_BLOCK, 2), self._bias(torch.float32).split(_QUERY_BLOCK, 2), strict=True)
+            output = torch.cat([attend(block, keys, values, bias, variant) for block, bias in blocks], 2)
+        else:
+            output = attend(query, keys, values, None if self._causal else self._bias(query.dtype), variant)
         return output.transpose(1, 2).flatten(0, 1)
-
-    def _fused(self, query: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
-        group = query.shape[1] // keys.shape[1]
-        if query.is_cuda and group > 1:
-            # The memory-efficient kernel takes no grouped heads, and the unfused one would keep all the scores.
-            keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-        return scaled_dot_product_attention(
-            query,
-            keys,
-            values,
-            None if self._causal else self._bias(query.dtype),
-            is_causal=self._causal,
-            scale=variant.scale,
-            enable_gqa=keys.shape[1] != query.shape[1],
-        )
-
-    def _in_blocks(self, query: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
-        """The heads that share a key head go in as further queries, so that no key is repeated."""
-        (families, heads, _, size), key_heads = query.shape, keys.shape[1]
-        blocks, biases = [], self._bias(torch.float32).split(_QUERY_BLOCK, 2)
-        for block, bias in zip(query.split(_QUERY_BLOCK, 2), biases, strict=True):
-            stacked = block.reshape(families, key_heads, -1, size)
-            output, totals = _attend(stacked, keys, values, bias.repeat(1, 1, heads // key_heads, 1), variant)
-            output = output.reshape(*block.shape[:3], -1)
-            if variant.sinks is not None:
-                output = output * torch.sigmoid(totals.reshape(block.shape[:3]) - variant.sinks[:, None])[..., None]
-            blocks.append(output)
-        return torch.cat(blocks, 2).to(query.dtype)
 
     def _bias(self, dtype: torch.dtype) -> Tensor:
         if dtype not in self._biases:
@@ -283,7 +264,7 @@ def _adjoin(slots: np.ndarray) -> bool:
 def _batches(families: Sequence[_Family]) -> Iterator[list[_Family]]:
     batch: list[_Family] = []
     queries = keys = useful = 0
-    for family in sorted(families, key=lambda each: -each.scores):
+    for family in sorted(families, key=lambda family: -family.scores):
         queries, keys, useful = max(queries, len(family.queries)), max(keys, len(family.slots)), useful + family.scores
         # A batch copies its keys, which a long past does not repay.
         if batch and not (keys <= _BATCHED_KEYS and _pays((len(batch) + 1) * queries * keys, useful, len(batch) + 1)):
@@ -312,7 +293,7 @@ def _as_bias(visible: Tensor) -> Tensor:
     return torch.where(visible, 0.0, _HIDDEN).float()
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, variant: Variant) -> tuple[Tensor, Tensor]:
+def _attend_pages(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, variant: Variant) -> tuple[Tensor, Tensor]:
     """Outputs [B, H, Q, size] and log-sum-exps [B, H, Q], without sinks. `bias` is the same for all H."""
     if query.is_cpu and variant.softcap is None and keys.shape == values.shape:
         return cpu_flash_attention(query, keys, values, attn_mask=bias, scale=variant.scale)

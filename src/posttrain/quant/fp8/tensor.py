@@ -76,7 +76,7 @@ def to_fp8(packed: Any) -> FP8Tensor:
             ranges.check()
             block_scales = (ranges.scale_bytes.int() << 23).view(torch.float32)
             ranges.convert(data)
-    data, block_scales = (_restored(each, packed.codes.ndim, packed.dim) for each in (data, block_scales))
+    data, block_scales = (_restored(part, packed.codes.ndim, packed.dim) for part in (data, block_scales))
     return FP8Tensor(data.view(torch.float8_e4m3fn), block_scales, packed.dim)
 
 

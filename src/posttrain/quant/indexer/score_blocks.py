@@ -29,7 +29,7 @@ def score(queries: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, visib
     queries = queries.float()
     out.fill_(-torch.inf)
     for sequence, counts in enumerate(visible.tolist()):
-        parts = (each[sequence].split(height) for each in (queries, weights, visible[..., None], out))
+        parts = (tensor[sequence].split(height) for tensor in (queries, weights, visible[..., None], out))
         limits = [counts[start : start + height] for start in range(0, count, height)]
         blocks = list(zip(*parts, map(min, limits), map(max, limits), strict=True))
         for start in range(0, max(counts), span):
@@ -57,7 +57,7 @@ def gradients(
     grad: Tensor, queries: Tensor, keys: Tensor, weights: Tensor, among: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For the queries, the keys and the weights. The dot products are formed again rather than kept."""
-    d_queries, d_keys, d_weights = (torch.zeros_like(each) for each in (queries, keys, weights))
+    d_queries, d_keys, d_weights = (torch.zeros_like(tensor) for tensor in (queries, keys, weights))
     for rows, block, block_keys, dots in _whole_rows(queries, keys, among):
         upstream = grad[rows].float()[:, None, :]
         d_weights[rows] = (dots.relu_() @ upstream.mT).squeeze(2)

@@ -317,9 +317,9 @@ class LocalEngine:
         if routed:
             fields["routing"] = np.stack([routing[-1] for _, routing in routed])
         prompts = {
-            each.id: {"routing": routing[:-1].copy()}
-            for each, routing in routed
-            if len(routing) == len(each.prompt_ids)
+            request.id: {"routing": routing[:-1].copy()}
+            for request, routing in routed
+            if len(routing) == len(request.prompt_ids)
         }
         request_ids = [row.request.id for row in rows]
         return Tokens(request_ids, drawn.token_ids, drawn.logprobs, self.policy_version, fields, prompts)
