@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from benchmarks import harness, recipes, whole_runs
-from posttrain.training.metrics_file import read_metrics
+from posttrain.training import read_metrics
 from tests import hub
 
 # A recipe, samples per step, the most tokens of a reply, and further settings.

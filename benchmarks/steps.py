@@ -27,10 +27,10 @@ from benchmarks.random_models import QWEN3_8B, QWEN3_30B_A3B, save_random_model,
 from posttrain import recipes
 from posttrain.backend import use_triton
 from posttrain.memory import GIB
-from posttrain.recipes.sizing import dry_run
+from posttrain.recipes import dry_run
+from posttrain.training import read_metrics
 from posttrain.training.checkpoints import Checkpoints
 from posttrain.training.memory_plan import Limits
-from posttrain.training.metrics_file import read_metrics
 
 STEPS = 2
 _TEMPLATE_TOKENS = 32

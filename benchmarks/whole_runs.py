@@ -35,9 +35,9 @@ def in_a_fresh_process(run, config):
 
 def ours(config):
     from posttrain import recipes
-    from posttrain.training.metrics_file import read_metrics
+    from posttrain.training import read_metrics
 
-    import_module(f"posttrain.recipes.{config.RECIPE}_loop")
+    import_module("posttrain.training.rollouts")
     before = harness.process_mib("VmRSS")
     getattr(recipes, config.RECIPE)(config)
     return _outcome(read_metrics(config.out)[1:], before)

@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,10 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it is first imported. With a GPU the kernels run there instead.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+if not find_spec("tyro"):  # these test the command line, and hold nothing for a GPU
+    collect_ignore = ["docs/test_pages.py", "sandbox/test_cli.py"]
+    collect_ignore += [f"recipes/test_{name}.py" for name in ("cli", "demo", "grpo", "sft")]
 
 pytest.register_assert_rewrite("tests.losses.oracle", "tests.losses.token_oracle", "tests.recipes.support")
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     [
-        "posttrain.recipes.distill_loop",
+        "posttrain.recipes.distillation",
         "torch.distributed.fsdp",
         "torch._dynamo",
         "pandas",  # pyarrow imports it at its first array

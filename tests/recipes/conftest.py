@@ -81,7 +81,12 @@ def sft_config(models, tmp_path):
 
 @pytest.fixture
 def seen(monkeypatch):
-    """Every batch of samples that a run shares out."""
-    batches, share_out = [], Run.share_out
-    monkeypatch.setattr(Run, "share_out", lambda run, new, **more: batches.append(new) or share_out(run, new, **more))
+    """Every batch of samples that a run trains on."""
+    batches, distribute = [], Run.distribute_steps
+
+    def watched(run, samples, *arguments, **options):
+        batches.extend([] if run._is_evaluating else [samples])
+        return distribute(run, samples, *arguments, **options)
+
+    monkeypatch.setattr(Run, "distribute_steps", watched)
     return batches

@@ -14,32 +14,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from posttrain import prefetch
-from posttrain.losses import Head, kl, kl_op, workspace
+from posttrain.losses import Head, divergence, workspace
 from posttrain.models import backbone, checkpoint
 from posttrain.models.skeleton import Skeleton
-from posttrain.teachers import teacher
-from posttrain.training import student
-from posttrain.training.world import World
+from posttrain.teachers import TeacherPool, teacher
+from posttrain.training import policy
+from posttrain.training.distributed import World
 from tests.saved_models import tiny_tokenizer
 
 META = torch.device("meta")
-_QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
-QWEN3_8B = _QWEN3 | {
-    "model_type": "qwen3",
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_key_value_heads": 8,
-}
-QWEN3_30B = _QWEN3 | {
-    "model_type": "qwen3_moe",
-    "hidden_size": 2048,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "num_hidden_layers": 48,
-    "num_key_value_heads": 4,
-}
 
 
 def save_hollow(folder, settings):
@@ -154,11 +137,12 @@ def one_gpu_of(ranks, patch):
     patch.setattr(Skeleton, "__init__", describe)
     # On a GPU it is fused. On meta tensors it would write out its scores.
     patch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda query, *_, **__: torch.empty_like(query))
+    patch.setattr(TeacherPool, "_agree", lambda pool, values, operation: values)
     patch.setattr(checkpoint.Checkpoint, "read", read)
     patch.setattr(backbone, "probe_packing", probe_packing)
-    for module in (student, teacher):
+    for module in (policy, teacher):
         patch.setattr(module, "probe_head", probe_head)
-    patch.setattr(kl, "fused_kl_op", kl_op._fused_kl)  # on meta tensors, the operator would skip its chunks
+    patch.setattr(divergence, "_operator", divergence._solve)  # on meta tensors, the operator would skip its chunks
     patch.setattr(workspace, "default_budget", lambda device: workspace.CUDA_BUDGET)
     patch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it is off, but must know the device
     patch.setattr(torch, "is_autocast_enabled", lambda *_: False)

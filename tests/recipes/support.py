@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from posttrain.training.metrics_file import read_metrics
+from posttrain.training import read_metrics
 from tests.teachers.support import VOCAB, load
 
 

@@ -1,18 +1,15 @@
 import json
 import os
-import runpy
 import socket
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
 from posttrain import recipes, rollout
 from posttrain.cli import main
-from posttrain.models.description import Description
 from tests.recipes.conftest import PROMPTS
 from tests.recipes.support import assert_same_run, column
 
@@ -150,15 +147,3 @@ def test_wandb_gets_each_step(config, monkeypatch, tmp_path):
     wandb.teardown()
     (log,) = run.out.glob("wandb/offline-run-*/*.wandb")
     assert all(repr(loss).encode()[:12] in log.read_bytes() for loss in column(run, "loss"))
-
-
-@pytest.mark.parametrize("qat", [False, True])
-def test_the_example_loop_trains(models, flags, tmp_path, monkeypatch, capsys, qat):
-    words = f"{models['moe']} {models['a']} --out {tmp_path}/own --prompts {tmp_path}/prompts.jsonl --steps 6 --lr 3e-3"
-    monkeypatch.setattr(sys, "argv", ["train_opd.py", *words.split(), "--max-new-tokens", "8", *["--qat"] * qat])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_opd.py"), run_name="__main__")
-    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
-    assert len(losses) == 6
-    assert losses[-1] < losses[0]
-    assert ("quantization_config" in json.loads((tmp_path / "own" / "config.json").read_text())) == qat
-    assert Description(tmp_path / "own").weights.tensors

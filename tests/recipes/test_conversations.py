@@ -10,11 +10,10 @@ import pytest
 from torch.distributed import TCPStore
 
 from posttrain.chat import render
-from posttrain.recipes import sft
-from posttrain.recipes.distill_inputs import DistillInputs
-from posttrain.recipes.grpo_inputs import GRPOInputs
-from posttrain.recipes.sft_inputs import SFTInputs
-from posttrain.training.first_date import first_date
+from posttrain.recipes import distillation, rl, sft, supervised
+from posttrain.rollout import Request
+from posttrain.training import Job
+from posttrain.training.dataset import first_date
 from tests.chat.conversations import TOOLS, assistant, user
 from tests.chat.small_tokenizers import for_template, like_deepseek, sentencepiece
 from tests.chat.test_checkpoint_prose import ENCODER, FIRST_RELEASE, PROSE, add_encoder
@@ -41,16 +40,17 @@ def prompts(config, grpo_config, sft_config):
 
     def of_sft(row, **settings):
         completion = "ok" if isinstance(row["prompt"], str) else [assistant("ok")]
-        inputs = SFTInputs(sft_config(data=[row | {"completion": completion}], **settings))
-        return inputs.tokenizer.decode(inputs.items[0].token_ids[~inputs.items[0].loss_mask])
+        inputs = supervised.read(sft_config(data=[row | {"completion": completion}], **settings))
+        ((ids, mask),) = inputs.items[0].sequences
+        return inputs.tokenizer.decode(ids[~mask])
 
     def of_distill(row, **settings):
         teachers = {"teachers": {"a": settings["student"]}} if settings else {}
-        inputs = DistillInputs(config(prompts=[row], **settings, **teachers))
+        inputs = distillation.read(config(prompts=[row], **settings, **teachers))
         return inputs.tokenizer.decode(inputs.items[0].token_ids)
 
     def of_grpo(row, **settings):
-        inputs = GRPOInputs(grpo_config(prompts=[row], **settings))
+        inputs, _ = rl.read(grpo_config(prompts=[row], **settings))
         return inputs.tokenizer.decode(inputs.items[0].token_ids)
 
     return of_sft, of_distill, of_grpo
@@ -89,7 +89,7 @@ def test_every_recipe_refuses_a_row_that_would_lose_a_part(prompts, row, cause):
 def test_the_answer_to_a_quick_instruction_cannot_reason(sft_config, v4_model):
     rows = [{"messages": [user("q", task="query"), assistant("a", "why")]}]
     with pytest.raises(ValueError, match=r"messages\[1\] answers a Quick Instruction"):
-        SFTInputs(sft_config(student=v4_model, data=rows))
+        supervised.read(sft_config(student=v4_model, data=rows))
 
 
 @pytest.mark.parametrize(
@@ -105,11 +105,11 @@ def test_the_answer_to_a_quick_instruction_cannot_reason(sft_config, v4_model):
 )
 def test_sft_and_the_warm_up_train_the_same_tokens(sft_config, config, merging, prompt, completion, read, trained):
     rows = [{"prompt": prompt, "completion": completion}]
-    [example] = SFTInputs(sft_config(student=merging, data=rows)).items
+    [example] = supervised.read(sft_config(student=merging, data=rows)).items
     settings = {"teachers": {"a": merging}, "teacher_system_prompts": {"a": "Rule"}, "teacher_warmup_steps": 1}
-    inputs = DistillInputs(config(student=merging, prompts=rows, **settings))
-    sample, encode = inputs.given_sample("", 0, inputs.items[0].completion_ids.tolist()), inputs.tokenizer.encode
-    for ids, mask in example, (sample.token_ids, sample.loss_mask):
+    inputs = distillation.read(config(student=merging, prompts=rows, **settings))
+    sample, encode = inputs.given_sample(Job(Request("a", [1]), "a", 0, inputs.items[0])), inputs.tokenizer.encode
+    for ids, mask in *example.sequences, (sample.token_ids, sample.loss_mask):
         assert ids[mask].tolist() == encode(trained)
         assert ids.tolist()[: len(sample.token_ids)] == encode(read) + encode(trained)
     if isinstance(prompt, str):
@@ -118,8 +118,8 @@ def test_sft_and_the_warm_up_train_the_same_tokens(sft_config, config, merging, 
 
 def test_a_completion_gets_no_space_of_its_own(sft_config, tmp_path):
     student = saved(tmp_path / "model", tokenizer := sentencepiece())
-    [example] = SFTInputs(sft_config(student=student, data=[{"prompt": "x", "completion": "a"}])).items
-    assert example.token_ids.tolist() == tokenizer.encode("xa<eos>")
+    [example] = supervised.read(sft_config(student=student, data=[{"prompt": "x", "completion": "a"}])).items
+    assert example.sequences[0][0].tolist() == tokenizer.encode("xa<eos>")
 
 
 @pytest.fixture
@@ -139,8 +139,8 @@ def test_a_run_keeps_its_first_date(sft_config, set_zone):
     first = datetime.date.today()
     sft(run := sft_config(steps=1, **dated))
     set_zone(ZONES[1])
-    inputs = SFTInputs(run)
-    assert inputs.tokenizer.decode(inputs.items[0].token_ids).startswith(first.isoformat())
+    inputs = supervised.read(run)
+    assert inputs.tokenizer.decode(inputs.items[0].sequences[0][0]).startswith(first.isoformat())
     assert first_date(run.out.with_name("new")) > first
     sft(sft_config(steps=2, **dated))
 
@@ -186,3 +186,14 @@ def test_a_deepseek_checkpoint_gets_its_own_instructions_wherever_it_lies(prompt
     assert prompts[0](row, student=url) == expected
     trained = sft(sft_config(student=student, data=[{"prompt": "a", "completion": "b"}], steps=1))
     assert prompts[0](row, student=trained) == expected
+
+
+def test_what_other_columns_hold_of_a_conversation_is_read_or_refused(prompts):
+    for prompt in prompts:
+        assert prompt({"prompt": "High tide?", "system": "Hi"}) == "Hi\n\nHigh tide?"
+        own = [{"role": "system", "content": "Do not be brief."}, user("q")]
+        assert "be brief.\n\nDo not be brief." in prompt({"prompt": own, "system": "be brief."})
+        with pytest.raises(ValueError, match="row 1: the row has images"):
+            prompt({"prompt": [user("<image>What is it?")], "images": ["cat.png"]})
+        with pytest.raises(ValueError, match="row 1: chat_template_kwargs is not read"):
+            prompt({"prompt": [user("q")], "chat_template_kwargs": {"custom_instructions": "Be brief."}})

@@ -70,7 +70,7 @@ def test_memory_settings_do_not_change_the_result(config, change):
 
 def test_weights_of_rows_and_defaults(config, seen):
     distill(config(steps=1, batch_size=5, teacher_weights={"b": 3.0}))
-    by_row = {sample.metadata["prompt"]: dict(sample.teachers) for sample in seen[0]}
+    by_row = {sample.metadata["number"]: dict(sample.teachers) for sample in seen[0]}
     assert [by_row[index] for index in range(4)] == [{"b": 3.0}, {"a": 1.0}, {"a": 0.25, "b": 2.0}, {"b": 1.0}]
 
 
@@ -124,7 +124,7 @@ def test_the_warm_up_is_forward_kl_on_given_or_teachers_completions(config, mode
         )
     )
     teachers = {name: load(models[name]) for name in "ab"}
-    by_row = {sample.metadata["prompt"]: sample for sample in seen[0]}
+    by_row = {sample.metadata["number"]: sample for sample in seen[0]}
     assert [TOKENS[each] for each in by_row[1].token_ids] == [*"cdyes", "<end>"]
     assert plain_logits(teachers["a"], by_row[0])[:, :VOCAB].argmax(1).tolist() == by_row[0].token_ids[2:].tolist()
     expected = plain_loss(load(models["student"]), teachers, seen[0], "forward")
@@ -148,7 +148,7 @@ def test_held_out_kl_falls_and_evaluating_changes_nothing(config):
 
 def test_bf16_compute_keeps_fp32_masters(config, hardware):
     distill(exact := config("exact", steps=1, lr=1e-6))
-    distill(run := config(steps=2, lr=1e-6, dtype="bfloat16", device=hardware.type))
+    distill(run := config(steps=2, lr=1e-6, dtype="bfloat16", save_dtype="float32", device=hardware.type))
     assert column(run, "loss")[0] == pytest.approx(column(exact, "loss")[0], rel=0.2)
     assert max(column(run, "logprob_gap")) < 0.1
     # A step of 1e-6 would vanish in a bf16 weight of about 1.
@@ -216,8 +216,8 @@ def test_qat_trains_the_indexer(config, tmp_path):
 
 def test_a_loss_that_is_not_finite_stops_before_the_update(config, monkeypatch):
     distill(short := config("short", steps=1))
-    update = Run.update
-    monkeypatch.setattr(Run, "update", lambda run, row: update(run, row | {"loss": torch.nan} if run.step else row))
+    update = Run.optim_step
+    monkeypatch.setattr(Run, "optim_step", lambda run: update(run, {"loss": torch.nan} if run.step else {}))
     with pytest.raises(FloatingPointError, match="step 2: the loss is nan"):
         distill(config("broken"))
     distill(stopped := config("broken", steps=1))

@@ -12,7 +12,7 @@ from posttrain.cli import main
 from posttrain.models import routing
 from posttrain.recipes import Stopped, distill, estimate_memory, grpo
 from posttrain.rollout import LocalEngine, RolloutClient
-from posttrain.training.student import Student
+from posttrain.training.policy import Policy
 from tests.ranks import on_ranks
 from tests.recipes.conftest import PROMPTS, conversation, vowels
 from tests.recipes.support import (
@@ -180,7 +180,7 @@ def test_routing_is_replayed_by_default(grpo_config, models, seen, options):
     assert second != pytest.approx(free_second, rel=1e-3)
 
 
-@pytest.mark.parametrize(("place", "call"), [((LocalEngine, "step"), 17), ((Student, "backward"), 3)])
+@pytest.mark.parametrize(("place", "call"), [((LocalEngine, "step"), 17), ((Policy, "backward"), 3)])
 def test_it_stops_and_goes_on_with_the_same_bits(grpo_config, models, monkeypatch, place, call):
     options = {"student": models["moe"], "steps": 5, "steps_per_rollout": 2, "beta": 0.1, "top_k": 20}
     grpo(unbroken := grpo_config("unbroken", **options))

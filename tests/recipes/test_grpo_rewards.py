@@ -12,10 +12,10 @@ import torch
 from transformers import AutoTokenizer
 
 from posttrain.recipes import grpo
-from posttrain.recipes.grpo_saved import REWARDS, SavedValues
 from posttrain.rollout import LocalEngine
-from posttrain.training.errors import Halted
-from posttrain.training.student import Student
+from posttrain.training import Halted
+from posttrain.training.policy import Policy
+from posttrain.training.rollouts import read_saved
 from tests.ranks import PROCESSES, on_ranks
 from tests.recipes.conftest import PROMPTS, conversation, vowels
 from tests.recipes.support import assert_same_run, column, signal_at
@@ -81,7 +81,7 @@ def test_a_constant_reward_halts_and_prunes_nothing(grpo_config, value, is_dead)
     if is_dead:
         with pytest.raises(Halted, match="the reward 0 in 4 steps in a row"):
             grpo(run)
-        assert checkpoints(run) == [1, 2, 5]
+        assert checkpoints(run) == column(run, "step") == [1, 2]
     grpo(replace(run, reward_patience=6) if is_dead else run)
     assert column(run, "step") == list(range(1, 8))
 
@@ -89,6 +89,17 @@ def test_a_constant_reward_halts_and_prunes_nothing(grpo_config, value, is_dead)
 def test_a_run_that_never_learnt_does_not_pass_for_done(grpo_config):
     with pytest.raises(Halted, match="in 10 steps"):
         grpo(grpo_config(rewards=[lambda completion: 0], steps=10, max_new_tokens=1))
+
+
+def test_a_length_penalty_alone_does_not_use_up_a_run_whose_reward_is_dead(grpo_config):
+    def reward(id):
+        return int(id[-1]) if step_of(id) < 3 else 0
+
+    run = grpo_config(rewards={"r": reward}, steps=13, length_penalty=0.5, max_new_tokens=40)
+    with pytest.raises(Halted, match="in 11 steps"):
+        grpo(run)
+    assert max(checkpoints(run)) == len(column(run, "step")) <= 6
+    assert sum(norm > 0 for norm in column(run, "grad_norm")[2:]) <= 1
 
 
 def killed_at(config, place, call):
@@ -111,7 +122,7 @@ def test_killed_in_rollouts_it_ends_with_the_same_bits(grpo_config, models, opti
     assert in_a_process(unbroken) == 0
     for call in (5, 11):
         assert in_a_process(killed, call=call) == -signal.SIGKILL
-    assert in_a_process(killed, (Student, "backward"), 4) == -signal.SIGKILL  # after a checkpoint inside a batch
+    assert in_a_process(killed, (Policy, "backward"), 4) == -signal.SIGKILL  # after a checkpoint inside a batch
     assert in_a_process(killed) == 0
     assert_same_run(unbroken, killed)
     assert not list((killed.out / "wal").iterdir())
@@ -123,7 +134,7 @@ def dice(completion):
 
 def test_a_resumed_run_trains_on_the_rewards_that_it_first_computed(grpo_config, capsys):
     run = grpo_config(rewards={"r": dice})
-    assert in_a_process(run, (Student, "backward"), 3) == -signal.SIGKILL
+    assert in_a_process(run, (Policy, "backward"), 3) == -signal.SIGKILL
     first = column(run, "reward"), column(run, "grad_norm")
     damaged = replace(run, out=shutil.copytree(run.out, run.out.with_name("damaged")))
     grpo(replace(run, rewards={"r": lambda completion: pytest.fail("scored again")}))
@@ -140,10 +151,10 @@ def test_saved_values_of_format_1_open_and_a_newer_format_is_refused(tmp_path):
     (folder := tmp_path / "wal" / "step-000002-student-of-1").mkdir(parents=True)
     text = '{"format": 1, "crc32": 3063705757, "values": {"a/0c3cfa0a": [0.5, {"r": 0.5}, null]}}'
     (folder / "rewards-0.json").write_text(text)
-    assert SavedValues(tmp_path, 2, REWARDS).load() == {"a/0c3cfa0a": [0.5, {"r": 0.5}, None]}
+    assert read_saved(folder / "rewards-0.json") == {"a/0c3cfa0a": [0.5, {"r": 0.5}, None]}
     (folder / "rewards-0.json").write_text(text.replace('"format": 1', '"format": 2'))
     with pytest.raises(ValueError, match="has format 2"):
-        SavedValues(tmp_path, 2, REWARDS).load()
+        read_saved(folder / "rewards-0.json")
 
 
 @pytest.mark.parametrize("weight", [1, 1e10])
@@ -156,7 +167,7 @@ def test_a_reward_that_overflows_names_its_row(grpo_config, weight):
 
 
 def test_a_loss_that_is_not_finite_names_its_row(grpo_config, monkeypatch):
-    backward = Student.backward
+    backward = Policy.backward
 
     def spoilt(student, samples, loss_of, *rest):
         factors = [torch.nan if "prompt3" in sample.id else 1 for sample in samples]
@@ -164,7 +175,7 @@ def test_a_loss_that_is_not_finite_names_its_row(grpo_config, monkeypatch):
         scale = torch.tensor(factors).repeat_interleave(counts)[:, None]
         backward(student, samples, lambda hidden, head: loss_of(hidden * scale, head), *rest)
 
-    monkeypatch.setattr(Student, "backward", spoilt)
+    monkeypatch.setattr(Policy, "backward", spoilt)
     with pytest.raises(FloatingPointError, match=r"the loss is nan .*, first in row 4;"):
         grpo(grpo_config(rewards=[lambda id: int(id[-1])]))
 

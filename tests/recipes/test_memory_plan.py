@@ -2,26 +2,24 @@ import gc
 import os
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benchmarks.random_models import QWEN3_8B, QWEN3_30B_A3B
 from posttrain.data import Sample
 from posttrain.memory import GIB
 from posttrain.models.checkpoint import Checkpoint
 from posttrain.models.decoding.decoder import SamplingPatch, Span
 from posttrain.models.decoding.paged import PagedDecoder
-from posttrain.recipes import DistillConfig, distill
-from posttrain.recipes.distill_inputs import DistillInputs
-from posttrain.recipes.sizing import dry_run
-from posttrain.training.frozen import open_frozen
+from posttrain.recipes import DistillConfig, SFTConfig, distill, distillation, dry_run
+from posttrain.teachers import TeacherPool
+from posttrain.training.distributed import World
 from posttrain.training.memory_plan import Limits, plan_memory
 from posttrain.training.optimizer import Optimizer
-from posttrain.training.student import Student
-from posttrain.training.world import World
+from posttrain.training.policy import Policy
 from tests.ranks import on_ranks
-from tests.recipes.real_size import QWEN3_8B, QWEN3_30B, one_gpu_of, save_hollow
+from tests.recipes.real_size import one_gpu_of, save_hollow
 from tests.recipes.support import assert_same_run, column
 
 
@@ -36,19 +34,24 @@ def reference_job(folder, student, **changes):
 
 def trace_a_step(config, plan, world, meter):
     """Each phase with the plan's choices and the longest samples. Training has two micro-batches."""
-    choices, inputs, longest = plan.choices, DistillInputs(config), plan.job.footprint.longest
+    choices, inputs, longest = plan.choices, distillation.read(config), plan.job.footprint.longest
     config = replace(plan.settings, dtype="bfloat16")
-    student = Student(inputs.student, config, world)
-    optimizer = Optimizer(student.trained_parameters(), config)
-    folder = SimpleNamespace(path=config.out)
-    run = SimpleNamespace(config=config, inputs=inputs, folder=folder, student=student, world=world, memory=plan)
+    student = Policy(inputs.student, config, world)
+    optimizer = Optimizer(student.trained_parameters(), config, horizon=1)
+    optimizer.step(1.0, 1)  # it makes its state in its first step
+    options = {
+        "device": world.device,
+        "dtype": student.dtype,
+        "group": world.group,
+        "vocab_size": inputs.vocabulary.size,
+    }
 
     def micro_batch(token):
         whole, rest = divmod(choices.micro_batch_tokens, longest)
         lengths = [longest] * whole + [rest] * (rest > 1)
         return [Sample.from_completion(f"{token}-{n}", [token, n], [5] * (size - 2)) for n, size in enumerate(lengths)]
 
-    with open_frozen(run) as pool:
+    with TeacherPool(inputs.teachers, plan.teacher_config, **options) as pool:
         with student.sampler():  # making it takes meta tensors, which the meter would count
             gc.collect()
         with meter.phase("rollout"), student.sampler() as model, SamplingPatch(model).applied():
@@ -65,7 +68,7 @@ def trace_a_step(config, plan, world, meter):
                 student.backward(samples, lambda hidden, head, samples=samples: pool.kl(hidden, head, samples).loss, 1)
         pool.clear()
         with meter.phase("update"):
-            optimizer.step(1.0, 1e-5)
+            optimizer.step(1.0, 1)
 
 
 IN_FULL_SWEEPS = pytest.mark.skipif(not os.environ.get("POSTTRAIN_FULL_SWEEPS"), reason="takes half a minute")
@@ -73,7 +76,7 @@ IN_FULL_SWEEPS = pytest.mark.skipif(not os.environ.get("POSTTRAIN_FULL_SWEEPS"),
 
 @pytest.mark.parametrize(
     ("student", "ranks", "qat"),
-    [pytest.param(QWEN3_8B, 8, False, id="8B"), pytest.param(QWEN3_30B, 16, True, id="30B", marks=IN_FULL_SWEEPS)],
+    [pytest.param(QWEN3_8B, 8, False, id="8B"), pytest.param(QWEN3_30B_A3B, 16, True, id="30B", marks=IN_FULL_SWEEPS)],
 )
 def test_the_reference_job_fits_as_planned(tmp_path, monkeypatch, request, student, ranks, qat):
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
@@ -120,8 +123,24 @@ def test_each_remedy_in_a_refusal_makes_the_job_fit(job, monkeypatch):
         dry_run(replace(job, device_memory_gb=79.1, gradient_checkpointing=None))
 
 
+def test_no_micro_batch_exceeds_what_was_counted_and_a_warm_up_takes_no_cache_from_later_steps(job, tmp_path):
+    data = [{"prompt": "x", "completion": "y" * length} for length in [4400] * 9 + [100] * 7]
+    plan = dry_run(
+        SFTConfig(
+            **{name: getattr(job, name) for name in ("student", "out", "device", "device_memory_gb")},
+            data=data,
+            batch_size=16,
+        )
+    )
+    assert not plan.choices.gradient_checkpointing and plan.capacity < 2 * 4400
+    large = replace(job, teachers={"large": save_hollow(tmp_path / "large", QWEN3_8B | {"num_hidden_layers": 99})})
+    assert dry_run(replace(large, teacher_warmup_steps=1)).choices.kv_cache == dry_run(job).choices.kv_cache
+    with pytest.raises(ValueError, match="kv_cache_gb must hold the longest sample"):
+        dry_run(replace(job, kv_cache_gb=1))
+
+
 def test_the_host_and_the_disk_are_checked_too(job):
-    inputs, world = DistillInputs(job), World(0, 8, torch.device("cuda"), True)
+    inputs, world = distillation.read(job), World(0, 8, torch.device("cuda"), True)
     plan = plan_memory(job, inputs, world, Limits(79.1 * GIB, host=10 * GIB))
     assert not plan.choices.offload_optimizer and plan.choices.teacher_cache < 2 * GIB
     with pytest.raises(ValueError, match=r"needs host memory of .* It would fit .*of host memory for each rank"):
@@ -139,14 +158,14 @@ def test_a_start_that_cannot_fit_reads_no_weights_and_writes_nothing(job, monkey
 
 
 def sharded_run(rank, config):
-    seen, backward = [], Student.backward
+    seen, backward = [], Policy.backward
 
     def watch(student, *arguments):
         sampler = sum(tensor.untyped_storage().nbytes() > 4 for tensor in student._sampler.parameters())
         seen.append((type(next(student.model.parameters())).__name__, sampler))
         backward(student, *arguments)
 
-    pytest.MonkeyPatch().setattr(Student, "backward", watch)
+    pytest.MonkeyPatch().setattr(Policy, "backward", watch)
     distill(replace(config, steps=2))
     distill(config)
     return set(seen)

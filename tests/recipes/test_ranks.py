@@ -6,7 +6,7 @@ import transformers
 
 from posttrain.recipes import Stopped, distill
 from posttrain.rollout import LocalEngine, RolloutClient
-from posttrain.training.student import Student
+from posttrain.training.policy import Policy
 from tests.ranks import on_ranks
 from tests.recipes.conftest import PROMPTS
 from tests.recipes.support import assert_same_run, column, signal_at
@@ -69,7 +69,7 @@ def test_ranks_that_disagree_or_fail_stop_together(config):
 
 def stop_one_rank(rank, config):
     if rank == 1:
-        signal_at(pytest.MonkeyPatch(), [(Student, "backward")], 2, signal.SIGTERM)
+        signal_at(pytest.MonkeyPatch(), [(Policy, "backward")], 2, signal.SIGTERM)
     with pytest.raises(Stopped, match="after step 2"):
         distill(config)
 

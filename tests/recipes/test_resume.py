@@ -11,13 +11,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from posttrain.recipes import DistillConfig, Stopped, distill
+from posttrain import recipes
+from posttrain.recipes import Stopped, distill
 from posttrain.rollout import LocalEngine, read_wal
 from posttrain.training.checkpoints import Checkpoints
+from posttrain.training.distributed import World
 from posttrain.training.optimizer import Optimizer, learning_rate
+from posttrain.training.policy import Policy
 from posttrain.training.run_folder import RunFolder
-from posttrain.training.student import Student
-from posttrain.training.world import World
 from tests.ranks import PROCESSES
 from tests.recipes.conftest import PROMPTS
 from tests.recipes.support import assert_same_run, column, signal_at, weights
@@ -31,7 +32,7 @@ def run_until(config, call, places=None):
     torch.set_num_threads(1)
     places = places or [
         (LocalEngine, "step"),
-        (Student, "backward"),
+        (Policy, "backward"),
         (os, "fsync"),
         (Path, "rename"),
         (Path, "replace"),
@@ -67,7 +68,7 @@ def test_killed_again_and_again_it_ends_with_the_same_bits(config):
 
 
 def test_steps_after_the_checkpoint_are_redone_without_sampling(config, monkeypatch):
-    run, backward, calls = config(steps=3), Student.backward, []
+    run, backward, calls = config(steps=3), Policy.backward, []
 
     def crash_in_the_last_step(*arguments):
         calls.append(None)
@@ -76,7 +77,7 @@ def test_steps_after_the_checkpoint_are_redone_without_sampling(config, monkeypa
         backward(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(Student, "backward", crash_in_the_last_step)
+        patch.setattr(Policy, "backward", crash_in_the_last_step)
         distill(run)
     before = column(run, "loss")
     monkeypatch.setattr(LocalEngine, "submit", None)
@@ -86,7 +87,7 @@ def test_steps_after_the_checkpoint_are_redone_without_sampling(config, monkeypa
     assert not names_in(run.out / "wal")
 
 
-@pytest.mark.parametrize(("place", "call", "step"), [((LocalEngine, "step"), 17, 2), ((Student, "backward"), 7, 1)])
+@pytest.mark.parametrize(("place", "call", "step"), [((LocalEngine, "step"), 17, 2), ((Policy, "backward"), 7, 1)])
 def test_sigterm_saves_and_stops(config, monkeypatch, place, call, step):
     options = LONG | {"micro_batch_tokens": 1}
     distill(unbroken := config("unbroken", **options))
@@ -104,7 +105,7 @@ def test_sigterm_saves_and_stops(config, monkeypatch, place, call, step):
 
 @pytest.mark.parametrize(
     ("place", "call"),
-    [((Student, "sampler"), 2), ((Student, "sampler"), 3), ((Checkpoints, "save"), 1)],
+    [((Policy, "sampler"), 2), ((Policy, "sampler"), 3), ((Checkpoints, "save"), 1)],
     ids=["an evaluation", "the last evaluation", "the last checkpoint"],
 )
 def test_sigterm_near_the_end_loses_neither_itself_nor_an_evaluation(config, monkeypatch, place, call):
@@ -118,14 +119,34 @@ def test_sigterm_near_the_end_loses_neither_itself_nor_an_evaluation(config, mon
     assert column(stopped, "eval_kl/a") == column(unbroken, "eval_kl/a")
 
 
-def test_a_run_folder_of_format_1_goes_on(tmp_path, monkeypatch):
-    """Never make the folder again. It was killed in step 3, with a checkpoint of step 1 and logs of steps 2 and 3."""
-    folder = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy")
-    monkeypatch.chdir(folder)
+@pytest.fixture
+def format_1(tmp_path, monkeypatch):
+    """Never make these runs again. Each was killed in step 3, with a checkpoint of step 1 and logs of steps 2 and 3."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy"))
+    kinds = {"distill": recipes.DistillConfig, "grpo": recipes.GRPOConfig, "sft": recipes.SFTConfig}
+    return lambda recipe: kinds[recipe](**json.loads(Path(recipe, "config.json").read_text()))
+
+
+@pytest.mark.parametrize("recipe", ["distill", "grpo", "sft"])
+def test_a_run_folder_of_format_1_resumes(format_1, monkeypatch, recipe):
     monkeypatch.setattr(LocalEngine, "submit", None)
-    distill(run := DistillConfig(**json.loads((folder / "config.json").read_text())))
-    assert column(run, "loss") == pytest.approx(json.loads((folder / "losses.json").read_text()), rel=1e-4)
-    torch.testing.assert_close(weights(run), load_file(folder / "final.safetensors"), rtol=0, atol=0.01 * run.lr)
+    with pytest.raises(ValueError, match=r"adam_beta2 was 0\.95 and is now 0\.999"):
+        getattr(recipes, recipe)(replace(format_1(recipe), adam_beta2=0.999))
+    getattr(recipes, recipe)(run := format_1(recipe))
+    losses = json.loads(Path(recipe, "losses.json").read_text())
+    assert column(run, "loss") == pytest.approx(losses, rel=1e-4, abs=1e-6)
+    torch.testing.assert_close(weights(run), load_file(f"{recipe}/final.safetensors"), rtol=0, atol=0.01 * run.lr)
+
+
+def test_a_run_of_format_1_whose_rows_now_have_other_tokens_can_be_told_to_resume(format_1):
+    run = format_1("sft")
+    run = replace(run, data=[row | {"completion": "no"} for row in run.data])
+    with pytest.raises(ValueError, match=r'set "data" to null in run\.json'):
+        recipes.sft(run)
+    record = json.loads((path := Path(run.out, "run.json")).read_text())
+    path.write_text(json.dumps(record | {"settings": record["settings"] | {"data": None}}))
+    recipes.sft(run)
+    assert column(run, "step") == [1, 2, 3]
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "steps_per_rollout": 2}, {"qat": True}], ids=str)
@@ -143,8 +164,8 @@ def test_the_schedule_keeps_its_first_horizon(config):
     choices = json.loads((run.out / "run.json").read_text())["choices"]
     distill(run := config(steps=6, **options))
     assert column(run, "lr") == pytest.approx([5e-4, 1e-3, 1e-3, 5.5e-4, 1e-4, 1e-4])
-    assert json.loads((run.out / "run.json").read_text())["choices"] == choices
-    assert learning_rate(replace(run, lr_schedule="cosine"), 4, 5) == pytest.approx(5.5e-4)
+    assert json.loads((run.out / "run.json").read_text())["choices"] == choices | {"saved_step": 6}
+    assert learning_rate(replace(run, lr_schedule="cosine"), run.lr, 4, 5) == pytest.approx(5.5e-4)
 
 
 def contents(folder):
@@ -186,7 +207,7 @@ def test_a_folder_with_something_else_or_another_run_in_it_is_refused(config):
 def test_a_full_disk_gives_one_line_and_loses_nothing(config, steps, name):
     distill(whole := config("whole", steps=steps))
     distill(config(steps=1))
-    (config().out / "model" / "posttrain.json").unlink()  # so that it is written again
+    (config().out / "model" / "model.safetensors").write_bytes(b"")  # so that it is written again
     run, limits = config(steps=steps), resource.getrlimit(resource.RLIMIT_FSIZE)
     job = PROCESSES.Pool(1, resource.setrlimit, (resource.RLIMIT_FSIZE, (100_000, limits[1])))
     with job, pytest.raises(OSError, match=rf"^cannot write \S+{name}: .*File too large.*$"):
@@ -218,7 +239,9 @@ def zero_a_page(path):
 DAMAGES = {
     "does not match its checksum": lambda shard: zero_a_page(shard),
     "missing or truncated": lambda shard: shard.write_bytes(shard.read_bytes()[:-8]),
-    "state.json is missing or unreadable": lambda shard: shard.with_name("state.json").write_text("[" * 100_000),
+    "state.json is missing, damaged or of another step": lambda shard: shard.with_name("state.json").write_text(
+        "[" * 100_000
+    ),
 }
 
 
@@ -245,8 +268,41 @@ def test_without_a_sound_checkpoint_a_run_stops_and_keeps_what_it_has(config):
         distill(replace(run, steps=3))
     assert contents(run.out) == before
     shutil.rmtree(run.out / "model")
-    with pytest.raises(OSError, match="there is no earlier one"):
+    with pytest.raises(ValueError, match="cannot resume or save its model again"):
         distill(run)
+
+
+def unlabel(run):
+    """As a run of format 1 is left."""
+    (run.out / "model" / "posttrain.json").unlink()
+    record = json.loads((run.out / "run.json").read_text())
+    del record["choices"]["saved_step"]
+    (run.out / "run.json").write_text(json.dumps(record, indent=2) + "\n")
+    for path in run.out.glob("checkpoints/*/state.json"):
+        state = json.loads(path.read_text())
+        path.write_text(json.dumps({"format": 1, "step": state["step"], "files": state["files"]}))
+
+
+def test_a_model_without_a_label_is_not_replaced_from_a_checkpoint_without_checksums(config):
+    distill(run := config(steps=2))
+    unlabel(run)
+    (run.out / "model" / "generation_config.json").write_text("{}")
+    longer = replace(run, steps=3, out=shutil.copytree(run.out, run.out.with_name("longer")))
+    zero_a_page(next(run.out.glob("checkpoints/*/*.safetensors")))
+    before = contents(run.out)
+    distill(run)
+    assert contents(run.out) == before
+    assert (distill(longer) / "generation_config.json.old").read_text() == "{}"
+
+
+def test_a_damaged_model_is_written_again_also_behind_a_link(config, tmp_path):
+    distill(run := config(steps=1))
+    (run.out / "samples").mkdir()
+    (run.out / "model").symlink_to((run.out / "model").rename(tmp_path / "elsewhere"))
+    before = contents(tmp_path / "elsewhere")
+    zero_a_page(run.out / "model" / "model.safetensors")
+    distill(run)
+    assert contents(tmp_path / "elsewhere") == before and (run.out / "samples").exists()
 
 
 @pytest.mark.parametrize("has_label", [True, False])
@@ -254,7 +310,7 @@ def test_a_finished_run_whose_checkpoints_were_deleted_stays_finished(config, ha
     distill(run := config(steps=2))
     shutil.rmtree(run.out / "checkpoints")
     if not has_label:
-        (run.out / "model" / "posttrain.json").unlink()
+        unlabel(run)
     before = contents(run.out)
     assert distill(replace(run, eval_prompts=PROMPTS[:1])) == run.out / "model"
     with pytest.raises(ValueError, match="has no checkpoint, so it cannot resume"):
@@ -285,7 +341,7 @@ def test_the_users_files_in_the_model_folder_outlast_new_models_and_kills(config
 
 def test_a_stopped_run_says_that_its_model_is_older(config, monkeypatch):
     distill(run := config(steps=1))
-    signal_at(monkeypatch, [(Student, "backward")], 1, signal.SIGTERM)
+    signal_at(monkeypatch, [(Policy, "backward")], 1, signal.SIGTERM)
     with pytest.raises(Stopped, match="after step 2, and model/ still holds step 1"):
         distill(replace(run, steps=3))
 
@@ -303,10 +359,10 @@ def test_damaged_metrics_block_nothing(config, capsys):
 
 def test_a_step_without_a_gradient_leaves_weights_and_moments_alone(config):
     weight = torch.nn.Parameter(torch.ones(2, 2))
-    optimizer = Optimizer({"w": weight}, config(weight_decay=0.1))
+    optimizer = Optimizer({"w": weight}, config(weight_decay=0.1), horizon=3)
     weight.grad = torch.ones(2, 2)
-    optimizer.step(1.0, 0.1)
+    optimizer.step(1.0, 1)
     with optimizer.tensors() as tensors:
         before = {name: tensor.clone() for name, tensor in tensors.items()}
-        assert optimizer.step(0.0, 0.1) == 0
+        assert optimizer.step(0.0, 2) == (1e-3, 0)
         torch.testing.assert_close(tensors, before, rtol=0, atol=0)

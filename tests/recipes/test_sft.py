@@ -13,10 +13,9 @@ from transformers import AutoTokenizer
 
 from posttrain.chat import render
 from posttrain.cli import main
-from posttrain.recipes import Stopped, distill, estimate_memory, sft
-from posttrain.recipes.sft_inputs import SFTInputs
-from posttrain.training import parallel
-from posttrain.training.student import Student
+from posttrain.recipes import Stopped, distill, estimate_memory, sft, supervised
+from posttrain.training import dataset
+from posttrain.training.policy import Policy
 from tests import hub
 from tests.ranks import on_ranks
 from tests.recipes.conftest import CONVERSATIONS, conversation
@@ -32,8 +31,8 @@ def plain_loss(model, samples):
 
 def shown(config):
     """Each example's text, with what is trained in brackets."""
-    inputs, texts = SFTInputs(config), []
-    for ids, mask in inputs.items:
+    inputs, texts = supervised.read(config), []
+    for _, ((ids, mask),) in inputs.items:
         tokens = inputs.tokenizer.convert_ids_to_tokens(ids.tolist())
         texts.append("".join(f"[{token}]" if trained else token for token, trained in zip(tokens, mask, strict=True)))
     return [text.replace("][", "") for text in texts]
@@ -55,10 +54,9 @@ def test_only_the_assistants_tokens_are_trained(sft_config):
 
 def test_steps_equal_a_plain_training_loop(sft_config, models, seen):
     sft(run := sft_config(micro_batch_tokens=30, eval_data=CONVERSATIONS))
-    steps = [seen[0][start : start + 4] for start in (0, 4, 8)]
-    assert_follows_plain_loop(run, models["student"], steps, plain_loss)
-    assert column(run, "tokens") == [sum(sample.trained_tokens for sample in step) for step in steps]
-    held_out = [each.sample("") for each in SFTInputs(sft_config()).items]
+    assert_follows_plain_loop(run, models["student"], seen, plain_loss)
+    assert column(run, "tokens") == [sum(sample.trained_tokens for sample in step) for step in seen]
+    held_out = [each.samples("", 0)[0] for each in supervised.read(sft_config()).items]
     for name, model in (("initial_eval_loss", models["student"]), ("eval_loss", run.out / "model")):
         (measured,) = filter(None, column(run, name))
         assert measured == pytest.approx(plain_loss(load(model), held_out).item(), rel=1e-5)
@@ -95,7 +93,7 @@ def test_overlong_sequences_and_epochs(sft_config, capsys):
 
 def test_by_default_all_the_data_is_trained_once(sft_config):
     sft(run := sft_config(steps=None, batch_size=1))
-    assert sorted(column(run, "tokens")) == sorted(each.loss_mask.sum() for each in SFTInputs(run).items)
+    assert sorted(column(run, "tokens")) == sorted(each.sequences[0][1].sum() for each in supervised.read(run).items)
     with pytest.raises(ValueError, match="steps or epochs, not both"):
         sft_config(steps=3, epochs=1)
     with pytest.raises(ValueError, match="there are no conversations"):
@@ -112,12 +110,12 @@ def test_sharegpt_keeps_its_weights_and_its_system_column(sft_config):
 
 def test_much_data_is_tokenized_by_several_processes_to_the_same_result(sft_config, monkeypatch):
     run = sft_config(data=CONVERSATIONS * 3, max_length=12, overlong="skip")
-    expected = shown(run), SFTInputs(run).overlong
-    for name, value in {"_ALONE": 2, "_CHUNK": 3, "_workers": lambda: 2}.items():
-        monkeypatch.setattr(parallel, name, value)
-    assert (shown(run), SFTInputs(run).overlong) == expected
+    expected = shown(run), supervised.read(run).overlong
+    for name, value in {"_ROWS_WITHOUT_WORKERS": 2, "_ROWS_PER_CHUNK": 3, "_workers": lambda: 2}.items():
+        monkeypatch.setattr(dataset, name, value)
+    assert (shown(run), supervised.read(run).overlong) == expected
     with pytest.raises(ValueError, match=r"^row 16: a prompt needs a completion$"):
-        SFTInputs(replace(run, data=[*run.data, {"prompt": "a"}]))
+        supervised.read(replace(run, data=[*run.data, {"prompt": "a"}]))
 
 
 def test_adding_tokens_copes_with_contradictory_sampling_settings(tmp_path):
@@ -133,7 +131,7 @@ def test_adding_tokens_copes_with_contradictory_sampling_settings(tmp_path):
         ({"text": "a"}, "no messages or conversations or prompt; the columns are"),
         ({"prompt": "a"}, "needs a completion"),
         ({"messages": "hello"}, "not a JSON list of messages"),
-        ({"messages": [{"role": "user"}]}, 'each have a "role" and a "content"'),
+        ({"messages": [{"role": "user"}]}, "a message needs content"),
         ({"messages": conversation("a")}, "assistant"),
         ({"messages": conversation("a", "b" * 600)}, "do not fit the context of the student .* skip or truncate"),
     ],
@@ -167,7 +165,7 @@ def test_every_kind_of_file_gives_the_same_examples(sft_config, tmp_path):
 
 def test_it_stops_and_goes_on_with_the_same_bits(sft_config, config, monkeypatch):
     sft(unbroken := sft_config("unbroken", steps=20))
-    signal_at(monkeypatch, [(Student, "backward")], 5, signal.SIGTERM)
+    signal_at(monkeypatch, [(Policy, "backward")], 5, signal.SIGTERM)
     with pytest.raises(Stopped, match="after step 5"):
         sft(sft_config(steps=20))
     with pytest.raises(ValueError, match=r"data was .* digest"):
@@ -209,7 +207,7 @@ def test_the_command(sft_config, models, tmp_path, capsys):
 def test_a_real_model_and_its_template(sft_config):
     messages = conversation("Capital of France?", "Paris.", "And of Peru?", "Lima.")
     run = sft_config(student=hub.download(hub.INSTRUCT), data=[{"messages": messages}])
-    inputs = SFTInputs(run)
-    ((ids, mask),) = inputs.items
+    inputs = supervised.read(run)
+    ((ids, mask),) = inputs.items[0].sequences
     assert inputs.tokenizer.decode(ids[mask]) == "Paris.<|im_end|>Lima.<|im_end|>"
     assert inputs.tokenizer.decode(ids) == inputs.tokenizer.apply_chat_template(messages, tokenize=False).rstrip()

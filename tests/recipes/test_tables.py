@@ -1,6 +1,6 @@
 import pytest
 
-from posttrain.training.prompts import read_prompts
+from posttrain.training.prompts import prompt_rows
 
 
 @pytest.mark.parametrize("depth", [150, 900, 100_000])
@@ -16,8 +16,8 @@ from posttrain.training.prompts import read_prompts
 def test_deeply_nested_json_gives_one_line(tmp_path, name, text, depth):
     (tmp_path / name).write_text(text.replace("NEST", "[" * depth + "]" * depth))
     with pytest.raises(ValueError, match=rf"^\S+{name}, line 2: lists and objects are nested too deeply[^\n]*$"):
-        read_prompts(tmp_path / name)
+        prompt_rows(tmp_path / name)
 
 
 def test_unclosed_brackets_are_text():
-    assert read_prompts([{"prompt": "[" * 5000}])[0].prompt == "[" * 5000
+    assert prompt_rows([{"prompt": "[" * 5000}])[0].prompt == "[" * 5000

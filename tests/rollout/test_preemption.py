@@ -1,4 +1,3 @@
-import copy
 import multiprocessing
 import os
 import signal
@@ -77,9 +76,7 @@ def test_without_a_sound_cache_the_log_is_prefilled(model, tmp_path, trouble):
 
 def test_new_weights_go_on_from_the_old_tokens_but_not_from_their_caches(model, tmp_path):
     preempt_midway(LocalEngine(model), tmp_path)
-    newer = copy.deepcopy(model)
-    for weight in newer.parameters():
-        weight.data += 0.03 * torch.randn_like(weight)
+    newer = tiny_model("llama")
     with RolloutClient(LocalEngine(newer, policy_version=1), tmp_path) as client:
         rollouts = client.generate(REQUESTS)
     for rollout in rollouts:

@@ -10,14 +10,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from posttrain.export import check_export
 from posttrain.models.architecture import text_model
 from posttrain.models.description import describe_student
 from posttrain.models.packed_loading import load_mxfp4
 from posttrain.quant import export_mxfp4
 from posttrain.recipes import SFTConfig, add_tokens
-from posttrain.training.export import check_export, export, export_names
-from posttrain.training.student import Student, adapt
-from posttrain.training.world import World
+from posttrain.training.checkpoints import export, export_names
+from posttrain.training.distributed import World
+from posttrain.training.policy import Policy, adapt
 from tests.saved_models import edit_json, load_as_published, save_tiny, tiny_tokenizer
 from tests.tiny_models import PUBLISHED_ARCHITECTURES
 
@@ -30,7 +31,7 @@ def changed_student(source, world=ALONE, **settings):
     """A student whose trained weights have all moved, with what `export` needs beside it."""
     config = SFTConfig(student=source, data=[], out="unused", **settings)
     description = describe_student(source)
-    student = Student(description, config, world)
+    student = Policy(description, config, world)
     with torch.no_grad():
         for parameter in student.trained_parameters().values():
             local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
@@ -42,10 +43,12 @@ def changed_student(source, world=ALONE, **settings):
 def saved(source, out, **settings):
     """Saves all that a run would, and returns the student's logits."""
     student, inputs, config = changed_student(source, **settings)
-    check_export(student.model, inputs, config)
+    check_export(student.model, inputs.student, config.qat)
     for name in export_names(config):
         (out / name).mkdir(parents=True)
-        export(name, out / name, student, inputs, config, ALONE)
+        export(
+            name, out / name, student, inputs, getattr(torch, config.save_dtype or config.compute_dtype("cpu")), ALONE
+        )
     return logits(student.model)
 
 
@@ -250,7 +253,7 @@ def test_qat_on_part_of_what_engines_join_is_refused_on_the_meta_device(tmp_path
     def check(*linears):
         config = SFTConfig(student=tmp_path / "source", data=[], out="unused", qat=True, qat_linears=linears)
         adapt(model := text_model(source.config, torch.float32), config)
-        check_export(model, SimpleNamespace(student=source), config)
+        check_export(model, source, config.qat)
 
     check("q_proj", "k_proj", "v_proj", "down_proj")
     with pytest.raises(ValueError, match=r"layers\.0\.self_attn\.q_proj without k_proj and v_proj"):

@@ -12,10 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
+import posttrain.export
 from posttrain.models.packed_loading import load_mxfp4
 from posttrain.quant import export_mxfp4, shards
-from posttrain.training import export
-from posttrain.training.world import World
+from posttrain.training.checkpoints import export, export_names
+from posttrain.training.distributed import World
 from tests.ranks import on_ranks
 from tests.saved_models import save_tiny
 from tests.training.test_export import FULL, TOKENS, assert_close, changed_student, logits
@@ -57,20 +58,20 @@ def counted(peaks, name):
 
 def export_each_kind(rank, source, out):
     world, peaks, expected = World(rank, dist.get_world_size(), torch.device("cpu"), distributed=True), {}, {}
-    export.SHARD_BYTES = SHARD_BYTES
+    posttrain.export.SHARD_BYTES = SHARD_BYTES
     for kind, settings in {"dense": {}, "lora": {"lora_rank": 2}, "qat": {"qat": True}}.items():
         student, inputs, config = changed_student(source, world, **settings)
-        expected[kind] = student.evaluate(lambda model=student.model: model(input_ids=TOKENS).logits).tolist()
-        for name in export.export_names(config):
+        expected[kind] = student._without_gradients(lambda model=student.model: model(input_ids=TOKENS).logits).tolist()
+        for name in export_names(config):
             (out / kind / name).mkdir(parents=True, exist_ok=True)
             with counted(peaks, f"{kind}/{name}"):
-                export.export(name, out / kind / name, student, inputs, config, world)
+                export(name, out / kind / name, student, inputs, student.dtype, world)
     with counted(peaks, "export_mxfp4"):
         export_mxfp4(student.model, out / "alone", layout="dense", max_shard_bytes=SHARD_BYTES)
 
     full_disk = patch.object(shards, "save_file", side_effect=OSError("no space left"))
     with full_disk, pytest.raises(OSError, match="rank 0 failed" if rank else "no space left"):
-        export.export("model", out, student, inputs, config, world)
+        export("model", out, student, inputs, student.dtype, world)
     return peaks, expected
 
 

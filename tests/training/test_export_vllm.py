@@ -13,7 +13,7 @@ from transformers.core_model_loading import dot_natural_key
 
 from posttrain.quant import MXFP4Tensor, fake_quantize
 from posttrain.quant.selection import input_dim, is_experts, weight_names
-from posttrain.training.export import export, export_names
+from posttrain.training.checkpoints import export, export_names
 from tests.saved_models import save_tiny
 from tests.training.test_export import ALONE, changed_student
 
@@ -51,7 +51,7 @@ def loaded(tmp_path_factory):
         student, inputs, config = changed_student(source, save_dtype="bfloat16", **settings)
         folder = root / export_names(config)[config.qat]
         folder.mkdir()
-        export(folder.name, folder, student, inputs, config, ALONE)
+        export(folder.name, folder, student, inputs, student.dtype, ALONE)
         cases[case] = student.model, folder
     command = [sys.executable, "-P", Path(__file__).with_name("vllm_loader.py"), *(path for _, path in cases.values())]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": os.environ["POSTTRAIN_VLLM"]}, check=True)

@@ -1,15 +1,15 @@
-import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from posttrain.recipes.distill_weights import teachers_of
-from posttrain.training.cells import at_place
-from posttrain.training.prompts import deal, read_prompts
+from posttrain.rows.cells import at_place
+from posttrain.training import Dataset
+from posttrain.training.prompts import prompt_rows, teachers_of
 
 DEFAULTS = {"math": 0.5, "code": 0.5}
 ROWS = [
@@ -29,7 +29,7 @@ then stop"|math
 
 def read(source):
     rows = []
-    for row in read_prompts(source):
+    for row in prompt_rows(source):
         with at_place(row.place):
             rows.append((row.prompt, teachers_of(row.columns, DEFAULTS)))
     return rows
@@ -68,7 +68,7 @@ def test_one_tools_arguments_do_not_turn_up_in_another(tmp_path):
     rows = [{"prompt": "a", "tools": [tool]} for tool in tools]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     for source in (tmp_path / "rows.parquet", pytest.importorskip("datasets").Dataset.from_list(rows)):
-        assert [row.tools for row in read_prompts(source)] == [[tool] for tool in tools]
+        assert [row.tools for row in prompt_rows(source)] == [[tool] for tool in tools]
 
 
 def test_the_records_of_a_data_frame():
@@ -83,7 +83,7 @@ BAD = [
     ("p.jsonl", '"just text"', "line 1: expected an object"),
     ("p.jsonl", '{"prompt": 7}', "line 1: prompt must be text"),
     ("p.jsonl", '{"prompt": " "}', "line 1: the prompt is blank"),
-    ("p.jsonl", '{"prompt": [{"role": "user"}]}', "line 1: prompt must be text"),
+    ("p.jsonl", '{"prompt": [{"content": "a"}]}', "line 1: prompt must be text"),
     ("p.jsonl", '{"prompt": "a", "teacher": "art"}', "line 1: unknown teacher 'art'; the teachers are math, code"),
     ("p.jsonl", '{"prompt": "a", "teacher": {"math": -1}}', "line 1: the weight of teacher 'math'"),
     ("p.jsonl", '{"prompt": "a", "teacher": {"math": 0}}', "line 1: no teacher has a weight"),
@@ -112,9 +112,10 @@ def test_a_bad_file_gives_one_line_with_the_place(tmp_path, name, content, messa
 
 
 def test_each_epoch_has_every_prompt_once_with_new_ids():
-    dealt = list(itertools.islice(deal(20, seed=3), 40))
+    dataset = SimpleNamespace(training_count=20, config=SimpleNamespace(seed=3))
+    dealt = Dataset.shuffled(dataset, 0, 40)
     first, second = [index for _, index in dealt[:20]], [index for _, index in dealt[20:]]
     assert sorted(first) == sorted(second) == list(range(20))
     assert first != second
     assert len({name for name, _ in dealt}) == 40
-    assert dealt == list(itertools.islice(deal(20, seed=3), 40))
+    assert dealt[7:] == Dataset.shuffled(dataset, 7, 33)

@@ -41,7 +41,7 @@ def _report(folder: Folder) -> None:
     Args:
         folder: The run's folder.
     """
-    from posttrain.training.report import plot_run
+    from posttrain.training.metrics import plot_run
 
     print(plot_run(folder))
 

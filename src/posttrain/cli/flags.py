@@ -38,6 +38,7 @@ REPEATED = {
     "effort_length_penalties": Repeated("effort-length-penalty", "EFFORT=X", float),
     "chat_template_args": Repeated("chat-template-arg", "NAME=VALUE", _literal),
     "servers": Repeated("server", "URL"),
+    "freeze": Repeated("freeze", "PATTERN"),
     "lora_targets": Repeated("lora-target", "NAME"),
     "qat_linears": Repeated("qat-linear", "PATTERN"),
 }

@@ -17,9 +17,7 @@ RECIPES = {
 def run_recipe(flags: Any) -> None:
     config = to_config(flags)
     if flags.dry_run:
-        from posttrain.recipes.sizing import dry_run
-
-        print(f"The inputs are fine. {dry_run(config).table()}")
+        print(f"The inputs are fine. {recipes.dry_run(config).table()}")
         return
     from torch import OutOfMemoryError
 

@@ -1,69 +1,96 @@
 """Whole training runs. Importing this loads no torch; calling a recipe does."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from posttrain.recipes.distill_config import DistillConfig
-from posttrain.recipes.grpo_config import GRPOConfig
-from posttrain.recipes.sft_config import SFTConfig
-from posttrain.training.errors import Stopped
+from posttrain.recipes.configs import DistillConfig, GRPOConfig, SFTConfig
+from posttrain.training.config import Halted, Stopped
+
+if TYPE_CHECKING:
+    from posttrain.training.memory_plan import MemoryPlan
 
 __all__ = [
     "DistillConfig",
     "GRPOConfig",
+    "Halted",
     "SFTConfig",
     "Stopped",
     "add_tokens",
     "demo",
     "distill",
+    "dry_run",
     "estimate_memory",
     "grpo",
     "sft",
 ]
 
 
-def distill(config: DistillConfig) -> Path:
-    """Merge teachers into a student by on-policy distillation, or go on doing so. Returns the model's folder.
+def distill(config: DistillConfig, **parts: Any) -> Path:
+    """Merge teachers into a student by on-policy distillation, or resume doing so. Returns the model's folder.
 
-    After SIGTERM it saves its progress and raises `Stopped`.
+    After SIGTERM it saves its progress and raises `Stopped`. `parts` are your own `engine`, `tools` and `optimizer`.
     """
-    from posttrain.recipes import distill_loop
+    from posttrain.recipes import distillation
 
-    return distill_loop.distill(config)
-
-
-def sft(config: SFTConfig) -> Path:
-    """Fine-tune a model on the assistant's turns of conversations. It returns, stops and goes on as `distill` does."""
-    from posttrain.recipes import sft_loop
-
-    return sft_loop.sft(config)
+    return distillation.distill(config, **parts)
 
 
-def grpo(config: GRPOConfig) -> Path:
-    """Train a model on rewards. It returns, stops and goes on as `distill` does."""
-    from posttrain.recipes import grpo_loop
+def sft(config: SFTConfig, **parts: Any) -> Path:
+    """Fine-tune a model on the assistant's turns of conversations, as `distill` runs. It takes an `optimizer`."""
+    from posttrain.recipes import supervised
 
-    return grpo_loop.grpo(config)
+    return supervised.sft(config, **parts)
+
+
+def grpo(config: GRPOConfig, **parts: Any) -> Path:
+    """Train a model on rewards, as `distill` runs. It raises `Halted` if the reward is dead."""
+    from posttrain.recipes import rl
+
+    return rl.grpo(config, **parts)
+
+
+def dry_run(config: DistillConfig | SFTConfig | GRPOConfig) -> "MemoryPlan":
+    """Check a run's inputs and plan its memory, without loading weights or writing anything."""
+    from posttrain.recipes import distillation, rl, supervised
+    from posttrain.training import memory_plan
+
+    if isinstance(config, GRPOConfig):
+        return memory_plan.dry_run(rl.read(config)[0])
+    return memory_plan.dry_run(supervised.read(config) if isinstance(config, SFTConfig) else distillation.read(config))
 
 
 def estimate_memory(config: DistillConfig | SFTConfig | GRPOConfig) -> dict[str, float]:
-    """Check a run's inputs without loading weights or writing anything.
-
-    Returns the memory plan in GiB per rank: the most that each use takes, and as "total" the peak of their sum.
-    """
-    from posttrain.recipes import sizing
-
-    return sizing.estimate_memory(config)
+    """`dry_run` in GiB per rank: the most that each use takes, and as "total" the peak of their sum."""
+    plan = dry_run(config)
+    phases = plan.phases.values()
+    sizes = {use: max(phase.get(use, 0) for phase in phases) for uses in phases for use in uses}
+    sizes["gradients and Adam moments"] = sizes.pop("gradients") + sizes.pop("optimizer state")
+    return {use: size / 2**30 for use, size in (sizes | {"total": plan.peak, "free now": plan.limits.device}).items()}
 
 
 def add_tokens(model: str | Path, out: str | Path) -> Path:
     """Copy a model into a new folder, with the control tokens of DeepSeek-V4's chat format added."""
-    from posttrain.recipes import token_adding
+    import torch
 
-    return token_adding.add_tokens(model, Path(out).expanduser())
+    from posttrain.chat import add_special_tokens
+    from posttrain.export import save_model
+    from posttrain.models.description import describe_student
+    from posttrain.models.loading import load_model
+    from posttrain.training.distributed import World
+    from posttrain.training.run_folder import publishing
+
+    out, source, world = Path(out).expanduser(), describe_student(model), World(0, 1, torch.device("cpu"))
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ValueError(f"{out} is not empty; choose a new or empty folder")
+    tokenizer, dtype = source.load_tokenizer(), source.config.dtype or torch.float32
+    add_special_tokens(tokenizer, loaded := load_model(source, dtype, world.device))
+    with publishing(out.absolute(), world) as new:
+        save_model(new, loaded, source, tokenizer, tokenizer.eos_token_id, dtype, is_main=True)
+    return out
 
 
 def demo(out: str | Path, seed: int = 0) -> dict[str, dict[str, float]]:
     """Train three tiny specialists and merge them, offline. Returns held-out accuracy by model and task."""
-    from posttrain.recipes import demo_run
+    from posttrain.recipes import merge_demo
 
-    return demo_run.demo(Path(out), seed)
+    return merge_demo.demo(Path(out), seed)

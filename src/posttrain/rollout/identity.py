@@ -11,9 +11,8 @@ import numpy as np
 
 _FORMAT = 1
 _NAME = "model.json"
-_MATRICES, _VALUES = 32, 32
-# As a share of their norm. Independently drawn weights are 1.4 apart, and a few steps of fine-tuning under 0.02.
-_UNRELATED, _NEAR = 1.0, 0.02
+_MATRICES, _VALUES = 32, 64
+_UNRELATED = 1.0  # as a share of their norm; independently drawn weights are 1.4 apart
 
 
 @dataclass(frozen=True)
@@ -33,22 +32,25 @@ class ModelIdentity:
         matrices = {
             name.removeprefix("base_model.model.").replace(".base_layer", ""): weight
             for name, weight in model.named_parameters()
-            if weight.ndim == 2 and ".lora_" not in name and not (weight.is_meta or hasattr(weight, "device_mesh"))
+            if weight.ndim == 2 and not (weight.is_meta or hasattr(weight, "device_mesh"))
         }
-        weights = {name: matrices[name][0, :_VALUES].tolist() for name in list(matrices)[:_MATRICES]}
+        # Rounded, so that the same weights in another dtype compare equal.
+        weights = {name: matrices[name][0, :_VALUES].bfloat16().tolist() for name in list(matrices)[:_MATRICES]}
         return cls(str(model.config.name_or_path), policy_version, " ".join(map(str, sizes)), weights)
 
     def differs_from(self, logged: "ModelIdentity") -> str | None:
         """Why this is not the logged model, nor later weights of it."""
         if self.architecture and logged.architecture and self.architecture != logged.architecture:
             return f"its type, layers and width were {logged.architecture}, and are now {self.architecture}"
+        if self.policy_version > logged.policy_version:
+            return None
         names = [name for name in self.weights if len(logged.weights.get(name, ())) == len(self.weights[name])]
         old, new = (np.array([value for name in names for value in side.weights[name]]) for side in (logged, self))
         distance = np.linalg.norm(new - old) / max(float(np.linalg.norm(old)), 1e-30) if names else None
         if distance is not None and distance > _UNRELATED:
             return "the weights have nothing in common"
         is_renamed = self.name != logged.name and (names or not (self.architecture or logged.architecture))
-        if is_renamed and self.policy_version <= logged.policy_version and (distance is None or distance > _NEAR):
+        if is_renamed and (distance is None or distance > 0):
             return f"this is {self.name or 'another'}. If it holds later weights, give it a higher policy_version"
         return None
 

@@ -1,22 +1,36 @@
-"""The settings that every recipe has. They are also command-line flags, so this module loads no torch."""
+"""The settings of a run. They are also command-line flags, so this module loads no torch."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
+Reward = str | Callable[..., Any]
+REFERENCE = "reference"  # the name of a reference model among a run's frozen ones
 Rows = str | Path | Iterable[Mapping[str, Any]]
 # The contexts at which the DeepSeek-V4 report evaluates Non-think, Think High and Think Max.
 EFFORT_WINDOWS = {"none": 8 << 10, "high": 128 << 10, "max": 384 << 10}
 
 
+class Stopped(Exception):
+    """The run was asked to stop. Its progress is saved; the same command resumes it."""
+
+
+class Halted(ValueError):
+    """The run cannot learn as it is set up. It resumes from before its last `wasted_steps`."""
+
+    def __init__(self, message: str, wasted_steps: int = 0) -> None:
+        super().__init__(message)
+        self.wasted_steps = wasted_steps
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
     student: str | Path
-    """The model to train: a hub name, a folder or an fsspec URL."""
+    """The model to train: a hub name (org/name@revision/subfolder), a folder or an fsspec URL."""
     out: str | Path
-    """A folder for the run. If it holds an unfinished run with the same settings, that run goes on."""
+    """A folder for the run. If it holds an unfinished run with the same settings, that run resumes."""
 
     steps: int = 100
     """Optimizer steps in all. Raise it to continue a finished run."""
@@ -25,13 +39,21 @@ class TrainingConfig:
     seed: int = 0
     """Decides the order of the rows and what is sampled."""
     lr: float = 2e-5
-    """AdamW's learning rate, at its peak."""
+    """The learning rate, at its peak."""
     lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
     """Decay ends at a tenth of the peak, at the number of steps that the run was first given."""
     lr_warmup_steps: int = 0
     """Steps over which the learning rate rises to its peak."""
     weight_decay: float = 0.0
-    """AdamW's weight decay, on matrices only."""
+    """Weight decay, on matrices only."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """Muon takes the matrices inside the layers, at AdamW's scale of learning rates, and AdamW all else."""
+    adam_beta1: float = 0.9
+    """The decay of AdamW's mean of the gradients."""
+    adam_beta2: float = 0.95
+    """The decay of AdamW's mean of their squares."""
+    adam_eps: float = 1e-8
+    """Added to the root of that mean."""
     max_grad_norm: float = 1.0
     """Gradients are clipped to this norm."""
 
@@ -46,10 +68,12 @@ class TrainingConfig:
     effort_windows: Mapping[str, int] = field(default_factory=dict)
     """The most tokens of a prompt and its reply, by effort. By default 8K, 128K and 384K, or the model's context."""
 
+    freeze: Sequence[str] = ()
+    """Patterns of parameters that are not trained, such as embed_tokens or layers.0.*.bias."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank instead of the whole model. They want about ten times the lr."""
     lora_targets: Sequence[str] = ()
-    """Names of the modules that get adapters. By default every linear layer but the head."""
+    """Modules that get adapters, by name. By default the experts and every linear layer but the head."""
     qat: bool = False
     """Train the experts for MXFP4, sample from packed weights, and export them."""
     qat_linears: Sequence[str] = ()
@@ -71,7 +95,7 @@ class TrainingConfig:
     gradient_checkpointing: bool | None = None
     """Recompute each layer's activations in the backward pass. By default only if they would not fit."""
     offload_optimizer: bool | None = None
-    """Keep Adam's moments on the host between updates. By default only if training or the KV cache needs the room."""
+    """Keep the optimizer's state on the host between updates. By default only if the room is needed."""
 
     eval_every: int = 25
     """Steps between evaluations on held-out rows. There is also one before the first step and one after the last."""
@@ -82,7 +106,7 @@ class TrainingConfig:
     report_to: Literal["tensorboard", "wandb"] | None = None
     """Where metrics go beside metrics.jsonl."""
 
-    # Settings that may differ when a run goes on: they change its length, cost or reports, and at most its rounding.
+    # Settings that may differ when a run resumes: they change its length, cost or reports, and at most its rounding.
     FREE: ClassVar[frozenset[str]] = frozenset(
         {
             "out",
@@ -94,26 +118,28 @@ class TrainingConfig:
         | {"eval_every", "checkpoint_every", "keep_checkpoints", "report_to"}
         | {"chat_prose"}  # it counts by the tokens that it gives, so the file may move
     )
-    RECIPE: ClassVar[str]
+    RECIPE: ClassVar[str] = "custom"
 
     def __post_init__(self) -> None:
         self._require_counts(1, "steps", "batch_size", "micro_batch_tokens")
         self._require_counts(1, "eval_every", "checkpoint_every", "keep_checkpoints")
         self._require_counts(0, "lr_warmup_steps", "lora_rank")
         self._require_amounts("lr", "weight_decay")
-        self._require_above_zero("device_memory_gb")
+        self._require_above_zero("device_memory_gb", "adam_eps")
+        if not (0 <= self.adam_beta1 < 1 and 0 <= self.adam_beta2 < 1):
+            raise ValueError(f"AdamW's betas must be at least 0 and below 1, got {self.adam_beta1}, {self.adam_beta2}")
         for effort, window in self._by_effort("effort_windows"):
             if not isinstance(window, int) or window < 2:
                 raise ValueError(f"the window of effort {effort!r} must be a whole number, at least 2; got {window!r}")
         if not self.max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be above zero, got {self.max_grad_norm!r}")
-        for each in fields(self):
-            value, kinds = getattr(self, each.name), (each.type, *get_args(each.type))
+        for setting in fields(self):
+            value, kinds = getattr(self, setting.name), (setting.type, *get_args(setting.type))
             choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-            if choices and value not in choices and value != each.default:
-                raise ValueError(f"{each.name} must be one of {', '.join(choices)}; got {value!r}")
-            if each.type == Sequence[str] and isinstance(value, str):
-                raise ValueError(f"{each.name} must be a list of strings, got {value!r}")
+            if choices and value not in choices and value != setting.default:
+                raise ValueError(f"{setting.name} must be one of {', '.join(choices)}; got {value!r}")
+            if setting.type == Sequence[str] and isinstance(value, str):
+                raise ValueError(f"{setting.name} must be a list of strings, got {value!r}")
         if (self.fp8 or self.qat_linears) and not self.qat:
             raise ValueError("fp8 and qat_linears need qat")
         if self.lora_targets and not self.lora_rank:
@@ -121,13 +147,13 @@ class TrainingConfig:
         if self.lora_rank and self.qat:
             raise ValueError("qat trains the quantized weights themselves, so it cannot be combined with lora_rank")
 
-    def fixed_settings(self, **replacements: Any) -> dict[str, Any]:
-        """What must stay the same for a run to go on."""
-        own = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in self.FREE}
-        return {"recipe": self.RECIPE} | own | replacements
+    def compute_dtype(self, device_type: str) -> str:
+        return self.dtype or ("bfloat16" if device_type == "cuda" else "float32")
 
-    def last_step(self, rows: int) -> int:
-        return self.steps or math.ceil((getattr(self, "epochs", None) or 1) * rows / self.batch_size)
+    def fixed_settings(self, device_type: str) -> dict[str, Any]:
+        """What must stay the same for a run to resume."""
+        own = {setting.name: getattr(self, setting.name) for setting in fields(self) if setting.name not in self.FREE}
+        return {"recipe": self.RECIPE} | own | {"dtype": f"torch.{self.compute_dtype(device_type)}"}
 
     def window(self, effort: str) -> int:
         return self.effort_windows.get(effort, EFFORT_WINDOWS[effort])
@@ -154,7 +180,58 @@ class TrainingConfig:
                 raise ValueError(f"{name} must be finite and above zero, got {value!r}")
 
     def _given(self, names: Iterable[str]) -> list[tuple[str, Any]]:
-        optional = {each.name for each in fields(self) if each.default is None}
+        optional = {setting.name for setting in fields(self) if setting.default is None}
         return [
             (name, getattr(self, name)) for name in names if name not in optional or getattr(self, name) is not None
         ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(TrainingConfig):
+    """With the further settings of a run that samples from the student."""
+
+    prompts: Rows
+    """A JSONL, JSON, CSV or Parquet file, or the rows themselves."""
+    eval_prompts: Rows | None = None
+    """Held-out prompts."""
+
+    max_new_tokens: int | None = None
+    """The most tokens in a reply. By default the rest of its effort's window; without one, 64 (distill) or 256."""
+    temperature: float = 1.0
+    """The sampling temperature; 0 is greedy."""
+    steps_per_rollout: int = 1
+    """Steps whose samples are drawn together, from the same weights."""
+    kv_cache_gb: float | None = None
+    """GiB for the local engine's KV cache. By default all that the other uses leave during a rollout."""
+    engine: Literal["local", "vllm", "sglang"] = "local"
+    """What samples. A server must be able to read the run's folder, for its weight updates."""
+    servers: Sequence[str] = ()
+    """The URL of each vLLM or SGLang replica."""
+
+    agent_turns: int = 0
+    """Above zero, each prompt gets a sandbox with tools, and the student up to this many replies."""
+    sandbox_substrate: Literal["container", "microvm", "vm"] = "container"
+    """What an agent's commands and unit tests run in."""
+    sandbox_image: str | None = None
+    """The image of rows that name none. By default busybox's tools and Python."""
+    sandbox_timeout: float = 60.0
+    """Seconds that one of an agent's commands may take."""
+
+    FREE: ClassVar[frozenset[str]] = TrainingConfig.FREE | {"eval_prompts", "kv_cache_gb", "engine", "servers"}
+    PLAIN_NEW_TOKENS: ClassVar[int] = 256  # for rows without an effort, unless max_new_tokens is given
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts(1, "max_new_tokens", "steps_per_rollout")
+        self._require_counts(0, "agent_turns")
+        self._require_amounts("temperature", "sandbox_timeout")
+        self._require_above_zero("kv_cache_gb")
+        if (self.engine == "local") == bool(self.servers):
+            raise ValueError("servers and an engine other than local go together")
+
+    @property
+    def plain_new_tokens(self) -> int:
+        return self.max_new_tokens or self.PLAIN_NEW_TOKENS
+
+    def fixed_settings(self, device_type: str) -> dict[str, Any]:
+        return super().fixed_settings(device_type) | {"max_new_tokens": self.plain_new_tokens}

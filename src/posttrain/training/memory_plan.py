@@ -6,20 +6,21 @@ import shutil
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from posttrain.memory import GIB, free_bytes
+from posttrain.memory import GIB, free_bytes, total_bytes
 from posttrain.teachers import TeacherConfig
 from posttrain.training.config import TrainingConfig
-from posttrain.training.footprint import measure_footprint
-from posttrain.training.inputs import Inputs
-from posttrain.training.memory_use import Choices, Job, Uses
-from posttrain.training.student import compute_dtype
-from posttrain.training.world import World
+from posttrain.training.dataset import Dataset
+from posttrain.training.distributed import World, choose_device, launched_as_rank, planned_ranks
+from posttrain.training.memory_use import Choices, Job, Uses, measure_footprint
+from posttrain.training.policy import compute_dtype
+from posttrain.training.run_folder import RunFolder
 
 # Tokens in a micro-batch: fewer than the first leave the device idle, and more than the second gain nothing.
 _MICRO_BATCH = {"cpu": (4096, 4096), "cuda": (8192, 32768)}
@@ -27,6 +28,7 @@ _MICRO_BATCH = {"cpu": (4096, 4096), "cuda": (8192, 32768)}
 _CUDA_CONTEXT, _GAPS = 1.5 * GIB, 0.04
 # Samples of many lengths leave more gaps, so training takes no more than this share for the sake of speed alone.
 _COMFORTABLE = 0.9
+_FEW_SEQUENCES = 4
 _MEMORY_FLAGS = (
     "micro_batch_tokens",
     "gradient_checkpointing",
@@ -59,6 +61,30 @@ class MemoryPlan:
         """The job's, with what the plan chose for the student and its optimizer."""
         chosen = ("micro_batch_tokens", "gradient_checkpointing", "offload_optimizer")
         return replace(self.job.config, **{name: getattr(self.choices, name) for name in chosen})
+
+    @cached_property
+    def capacity(self) -> int:
+        """Of a micro-batch. A rank's share may exceed the mean, so it stops there if twice as much would not fit."""
+        job, footprint = self.job, self.job.footprint
+        ample = replace(job, footprint=replace(footprint, typical=2 * footprint.typical))
+        return min(self.choices.micro_batch_tokens, (ample if replace(self, job=ample).fits else job).step_tokens)
+
+    @property
+    def teacher_config(self) -> TeacherConfig:
+        choices, sizes = self.choices, self.job.footprint.teachers
+        if sizes is None:
+            raise ValueError("the run has no teachers: name them when the rows are read")
+        take_turns = choices.offload_teachers and choices.teacher_heads < sizes.heads
+        return TeacherConfig(
+            memory_gb=min(choices.teacher_budget, sizes.resident + 2 * sizes.largest_part * sizes.heads) / GIB,
+            offload=choices.offload_teachers,
+            resident_heads=choices.teacher_heads if take_turns else _flag(self.job.config, "resident_heads"),
+            cache_gb=choices.teacher_cache / GIB,
+            batch_tokens=min(
+                choices.micro_batch_tokens, self.capacity * self.job.rollout_tokens // self.job.step_tokens
+            ),
+            wave_tokens=choices.wave_tokens,
+        )
 
     @property
     def phases(self) -> dict[str, Uses]:
@@ -99,15 +125,22 @@ class MemoryPlan:
         return replace(self, choices=replace(self.choices, **choices))
 
     def summary(self) -> str:
-        choices, job = self.choices, self.job
+        choices, job, teachers = self.choices, self.job, self.job.footprint.teachers
+        is_offloaded = teachers and (choices.offload_teachers or choices.teacher_budget < teachers.resident)
         parts = [
             f"micro-batches of {choices.micro_batch_tokens:,} tokens",
             f"gradient checkpointing {'on' if choices.gradient_checkpointing else 'off'}",
-            *[f"a KV cache of {_gib(self.phases.get('rollout', {}).get('KV cache', 0))}"] * job.samples_here,
-            *["teachers offloaded" if choices.offload_teachers else "teachers resident"] * bool(job.footprint.teachers),
-            *["Adam's moments offloaded"] * choices.offload_optimizer,
+            *[f"a KV cache of {_gib(self.phases.get('rollout', {}).get('KV cache', 0))}"] * job.has_sampler,
+            *["teachers offloaded" if is_offloaded else "teachers resident"] * bool(teachers),
+            *["optimizer state offloaded"] * choices.offload_optimizer,
         ]
-        return f"{_gib(self.peak)} of {_gib(self.limits.device)} at the peak, with {', '.join(parts)}"
+        summary = f"{_gib(self.peak)} of {_gib(self.limits.device)} at the peak, with {', '.join(parts)}"
+        if job.has_sampler and choices.kv_cache < min(job.kv_cache(), job.kv_cache(_FEW_SEQUENCES)):
+            summary += (
+                f". That cache holds only {int(choices.kv_cache // job.kv_cache(1))} of the longest samples, so "
+                "sampling will be slow; servers, or --qat for a mixture of experts, would leave it more room"
+            )
+        return summary
 
     def table(self) -> str:
         job, phases = self.job, self.phases
@@ -128,21 +161,45 @@ class MemoryPlan:
         return "\n".join(lines)
 
 
-def plan_memory(config: TrainingConfig, inputs: Inputs[Any], world: World, limits: Limits) -> MemoryPlan:
+def plan_memory(config: TrainingConfig, dataset: Dataset[Any], world: World, limits: Limits) -> MemoryPlan:
     """Raises ValueError if the job cannot fit."""
     dtype = compute_dtype(config, world.device)
-    footprint = measure_footprint(config, inputs, dtype, world.device)
+    footprint = measure_footprint(config, dataset, dtype, world.device)
     plan = _leanest(Job(config, footprint, world.device, dtype, world.size, world.distributed), limits)
+    if (
+        (teachers := footprint.teachers)
+        and teachers.sample_themselves
+        and plan.choices.teacher_budget < teachers.largest
+    ):
+        raise ValueError(
+            "the warm-up would sample from a teacher that does not fit in teacher_memory_gb; "
+            "raise that, or give each row a completion"
+        )
+    if plan.job.has_sampler and plan.choices.kv_cache < plan.job.kv_cache(1):
+        raise ValueError(f"kv_cache_gb must hold the longest sample, which takes {_gib(plan.job.kv_cache(1))}")
     if not plan.fits:
         raise ValueError(_refusal(plan))
     plan = _use_what_is_left(plan)
     if sum(plan.disk.values()) > limits.disk:
-        fewer = ", or lower --keep-checkpoints" * (min(config.keep_checkpoints, config.steps) > 1)
+        fewer = ", or lower --keep-checkpoints or --checkpoint-every" * (config.steps > 1)
         raise ValueError(
             f"the run needs more disk than the {_gib(limits.disk)} that {config.out} has: {_listed(plan.disk)}. "
             f"Give --out a folder with more room, or train adapters with --lora-rank{fewer}"
         )
     return plan
+
+
+def dry_run(dataset: Dataset[Any]) -> MemoryPlan:
+    """Every check of a start that needs no weights. A device that this machine lacks stands for another machine."""
+    config = dataset.config
+    given, lacks_gpu = (config.device_memory_gb or 0) * GIB, config.device == "cuda" and not torch.cuda.is_available()
+    if given and (lacks_gpu or given > 1.1 * total_bytes(choose_device(config.device))):
+        device, limits = torch.device(config.device or "cuda"), Limits(given)
+    else:
+        device = choose_device(config.device)
+        limits = measure_limits(config, device)
+    RunFolder(config.out, config.fixed_settings(device.type) | dataset.settings)
+    return plan_memory(config, dataset, World(0, planned_ranks(), device, launched_as_rank()), limits)
 
 
 def measure_limits(config: TrainingConfig, device: torch.device) -> Limits:
@@ -151,7 +208,7 @@ def measure_limits(config: TrainingConfig, device: torch.device) -> Limits:
     host = free_bytes(torch.device("cpu")) / local_ranks + Job.python_bytes(device)  # which it has taken already
     given, out = config.device_memory_gb, Path(config.out).expanduser().absolute()
     # Newer checkpoints and a newer model take the place of these.
-    replaced = sum(path.stat().st_size for path in out.glob("checkpoints/*/*.safetensors"))
+    replaced = sum(path.stat().st_size for path in out.glob("checkpoints/*[0-9]/*.safetensors"))
     disk = shutil.disk_usage(next(folder for folder in (out, *out.parents) if folder.exists())).free + replaced
     return Limits(given * GIB if given else free_bytes(device) if device.type == "cuda" else host, host, disk)
 
@@ -209,7 +266,9 @@ def _use_what_is_left(plan: MemoryPlan) -> MemoryPlan:
                 return
 
     def room_for_cache() -> float:
-        return plan.usable - sum(plan.with_choices(kv_cache=0).phases["rollout"].values()) - 1
+        return (
+            plan.usable - sum(plan.with_choices(kv_cache=0).phases.get("rollout", plan.phases["update"]).values()) - 1
+        )
 
     if job.samples_here:  # the cache decides how many sequences decode together, and rollouts take most of a step
         attempt("kv_cache", [min(job.kv_cache(), room_for_cache())], "kv_cache_gb")
@@ -227,7 +286,7 @@ def _use_what_is_left(plan: MemoryPlan) -> MemoryPlan:
     if teachers:
         spare = min(plan.limits.host - sum(plan.host.values()), math.inf if job.on_gpu else plan.usable - plan.peak)
         attempt("teacher_cache", [min(spare / 2, 2 * job.teacher_states(job.rollout_tokens))], "teacher_cache_gb")
-    if job.samples_here:  # a judge's prompts, and decoders that are not paged, need more than was counted
+    if job.has_sampler:  # a judge's prompts, and decoders that are not paged, need more than was counted
         attempt("kv_cache", [room_for_cache()], "kv_cache_gb")
     return plan
 
@@ -264,7 +323,7 @@ def _remedies(plan: MemoryPlan) -> Iterator[str]:
     if ranks := next((ranks for ranks in doubled if fits(ranks=ranks, sharded=True)), None):
         yield f"on {ranks} ranks" + ("" if job.on_gpu else " with this much memory each")
     if length := _largest(range(1, footprint.longest), lambda length: fits(footprint=cut(length))):
-        flag = "--max-length" if config.RECIPE == "sft" else "--max-new-tokens, or --effort-window"
+        flag = "--max-length" if not hasattr(config, "prompts") else "--max-new-tokens, or --effort-window"
         yield f"with samples of up to {length:,} tokens ({flag})"
     if job.has_sampler and fits(config=replace(config, engine="vllm", servers=["URL"])):  # type: ignore[call-arg]
         yield "with servers that sample (--engine vllm)"

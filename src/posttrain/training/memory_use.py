@@ -1,19 +1,31 @@
-"""The bytes that one rank needs in each phase of a step, on its device, its host and the disk."""
+"""What one rank needs in each phase of a step, on its device, its host and the disk. No weight is read for it."""
 
+import heapq
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
 
 import torch
+from torch import nn
 
+from posttrain.export import SHARD_BYTES, check_export
 from posttrain.losses.workspace import CUDA_BUDGET, chunk_height, default_budget, padded
 from posttrain.memory import GIB
+from posttrain.models.activations import Activations, measure_activations
 from posttrain.models.decoding.pages import PAGE
+from posttrain.models.head import output_layer
+from posttrain.models.skeleton import Skeleton
+from posttrain.quant.qat import qat_setting
 from posttrain.rollout.local.engine import _CPU_DEFAULTS, _GPU_DEFAULTS
 from posttrain.teachers.pool import PARTS_AHEAD
+from posttrain.teachers.teacher import Teacher
+from posttrain.teachers.weights import loading_bytes
 from posttrain.training.checkpoints import FILE_BYTES
-from posttrain.training.config import TrainingConfig
-from posttrain.training.export import SHARD_BYTES
-from posttrain.training.footprint import Footprint, TeachersFootprint
+from posttrain.training.config import REFERENCE, TrainingConfig
+from posttrain.training.dataset import Dataset
+from posttrain.training.policy import adapt, choose_trained
 
 Uses = dict[str, float]  # bytes, by what they hold
 
@@ -21,6 +33,130 @@ _MXFP4_BYTES = 17 / 32
 # A layer's forward pass holds this many of its largest tensor at once, and its backward pass this many gradients.
 _FORWARD_TENSORS, _BACKWARD_TENSORS = 4.5, 2
 _AUTOCAST_GROWTH = 1.2  # without FSDP2 the residual stream stays in fp32, and each matmul keeps its own cast of it
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Numbers of values."""
+
+    total: int
+    trained: int
+    quantized: int
+
+    @classmethod
+    def of(cls, modules: Iterable[nn.Module]) -> "Parameters":
+        modules = list(modules)
+        weights = {weight for module in modules for weight in module.parameters(recurse=False)}
+        settings = [(module, setting) for module in modules if (setting := qat_setting(module))]
+        return cls(
+            sum(weight.numel() for weight in weights),
+            sum(weight.numel() for weight in weights if weight.requires_grad),
+            sum(getattr(module, name).numel() for module, setting in settings for name in setting.weights),
+        )
+
+
+@dataclass(frozen=True)
+class StudentFootprint:
+    whole: Parameters
+    layer: Parameters  # the largest
+    root: Parameters  # all outside the layers: the embedding, the head and the last norm
+    head: Parameters
+    largest_tensor: int  # values
+    largest_part: int  # bytes that are read from the checkpoint at once
+    width: int
+    vocab_size: int
+    activations: Activations
+    routes: int  # experts that a token goes to, in all layers
+
+
+@dataclass(frozen=True)
+class TeachersFootprint:
+    """In bytes, of the teachers or the reference model."""
+
+    resident: int  # all of them, with what they share counted once
+    largest: int  # one teacher
+    largest_part: int  # a layer, an embedding or a head, while it loads
+    layer: int
+    head: int
+    loading_head: int
+    heads: int  # how many differ
+    per_sample: int  # the most teachers that score one sample
+    width: int
+    activations: Activations  # of the widest
+    is_reference: bool
+    sample_themselves: bool  # in a warm-up
+
+
+@dataclass(frozen=True)
+class Footprint:
+    student: StudentFootprint
+    teachers: TeachersFootprint | None
+    longest: int  # tokens in a sample
+    typical: float  # the mean of a step's samples, if they are the longest that there are
+
+
+def measure_footprint(
+    config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, device: torch.device
+) -> Footprint:
+    lengths, rows = [item.longest for item in dataset.items], config.batch_size // getattr(config, "group_size", 1)
+    typical = fmean(heapq.nlargest(rows, lengths[: dataset.training_count]))
+    teachers = _teachers(config, dataset, dtype) if dataset.teachers else None
+    return Footprint(_student(config, dataset, dtype, device), teachers, max(lengths), typical)
+
+
+def _student(
+    config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, device: torch.device
+) -> StudentFootprint:
+    skeleton = Skeleton(dataset.student.weights, dataset.student.config, dtype, _META)
+    model, layers = skeleton.model, skeleton.layer_modules
+    # Quantizers read their weights' values, and what they add is counted apart.
+    if not config.qat:
+        adapt(model, config)
+    choose_trained(model, model, config)
+    activations = measure_activations(model, layers, expands_kv=device.type == "cuda")
+    if config.qat:
+        adapt(model, config)
+    check_export(model, dataset.student, config.qat)
+    in_layers = {module for layer in layers for module in layer.modules()}
+    return StudentFootprint(
+        whole=Parameters.of(model.modules()),
+        layer=max((Parameters.of(layer.modules()) for layer in layers), key=lambda counts: counts.total),
+        root=Parameters.of(set(model.modules()) - in_layers),
+        head=Parameters.of(output_layer(model).modules()),
+        largest_tensor=max(weight.numel() for weight in model.parameters()),
+        largest_part=max(part.checkpoint.span(part.sources) for part in skeleton.parts),
+        width=_width(model),
+        vocab_size=output_layer(model).weight.shape[0],
+        activations=activations,
+        routes=len(layers) * (getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0),
+    )
+
+
+def _teachers(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype) -> TeachersFootprint:
+    teachers = [Teacher(description, dtype, _META) for description in dataset.teachers.values()]
+    parts = [teacher.body_parts + teacher.head_parts for teacher in teachers]
+    heads = {tuple(part.key for part in teacher.head_parts): teacher.head_parts for teacher in teachers}.values()
+    widest = max((teacher.skeleton for teacher in teachers), key=lambda skeleton: _width(skeleton.model))
+    warms_up = bool(getattr(config, "teacher_warmup_steps", 0))
+    return TeachersFootprint(
+        resident=sum({part.key: part.nbytes for own in parts for part in own}.values()),
+        largest=max(sum(part.nbytes for part in set(own)) for own in parts),
+        largest_part=max(loading_bytes(part) for own in parts for part in own),
+        layer=max(part.nbytes for teacher in teachers for part in teacher.skeleton.layers),
+        head=max(sum(part.nbytes for part in head) for head in heads),
+        loading_head=max(sum(map(loading_bytes, head)) for head in heads),
+        heads=len(heads),
+        per_sample=max(len(getattr(item, "teachers", None) or teachers) for item in dataset.items),
+        width=_width(widest.model),
+        activations=measure_activations(widest.model.requires_grad_(), widest.layer_modules, expands_kv=False),
+        is_reference=list(dataset.teachers) == [REFERENCE] and config.RECIPE != "distill",
+        sample_themselves=warms_up and any(item.completion is None for item in dataset.items[: dataset.training_count]),
+    )
+
+
+def _width(model: nn.Module) -> int:
+    return output_layer(model).weight.shape[1]
 
 
 @dataclass(frozen=True)
@@ -30,7 +166,7 @@ class Choices:
     gradient_checkpointing: bool
     micro_batch_tokens: int
     kv_cache: float  # the engine's budget; it takes less if its requests cannot fill that
-    offload_optimizer: bool  # Adam's moments wait on the host between updates
+    offload_optimizer: bool  # its state waits on the host between updates
     offload_teachers: bool  # none of their weights stay on the device between uses
     teacher_budget: float
     teacher_heads: int  # held at once while training
@@ -80,6 +216,11 @@ class Job:
         tokens = (sequences or self._decoded_together()) * length + PAGE
         return tokens * self.footprint.student.activations.kv_cache.per_token
 
+    def warm_up_cache(self, choices: Choices) -> float:
+        """A teacher that samples takes the sampler's place, and what more it needs from the KV cache."""
+        extra = self._warm_up_weights(choices) - self.has_sampler * self._sampler_copies() * self._sampler_weights()
+        return max(self.kv_cache(1), choices.kv_cache - max(0, extra))
+
     def teacher_states(self, tokens: int) -> float:
         teachers = self.footprint.teachers
         return tokens * teachers.per_sample * teachers.width * self.dtype.itemsize if teachers else 0
@@ -90,13 +231,15 @@ class Job:
         shard = 4 * student.whole.trained / self.ranks
         moments = 0 if choices.offload_optimizer else 2 * shard
         phases = {}
-        if self.samples_here:
-            phases["rollout"] = self._rollout(choices)
+        if teachers and teachers.sample_themselves:
+            phases["warm-up"] = self._rollout(self._warm_up_weights(choices), self.warm_up_cache(choices))
+        if self.has_sampler:
+            phases["rollout"] = self._rollout(self._sampler_copies() * self._sampler_weights(), choices.kv_cache)
         if teachers:
             phases["scoring"] = self._scoring(choices, teachers)
         phases["training"] = max(self._training(choices), key=lambda uses: sum(uses.values()))
-        phases["update"] = {"gradients": shard, "Adam moments": 2 * shard}
-        always = {"master weights": 4 * student.whole.total / self.ranks, "Adam moments": moments}
+        phases["update"] = {"gradients": shard, "optimizer state": 2 * shard}
+        always = {"master weights": 4 * student.whole.total / self.ranks, "optimizer state": moments}
         if teachers and not choices.offload_teachers:
             always[self._frozen] = min(teachers.resident, max(choices.teacher_budget, teachers.head))
         if not self.on_gpu:
@@ -114,33 +257,46 @@ class Job:
             3 * (FILE_BYTES + 4 * student.largest_tensor / self.ranks), SHARD_BYTES + 4 * student.largest_tensor
         )
         moments = 8 * student.whole.trained / self.ranks if choices.offload_optimizer else 0
-        return self._host_at_all_times(choices) | {"Adam moments": moments, "files in transit": max(loading, saving)}
+        return self._host_at_all_times(choices) | {"optimizer state": moments, "files in transit": max(loading, saving)}
 
     def disk(self, choices: Choices, checkpoints: int) -> Uses:
         """For all ranks."""
         config, whole = self.config, self.footprint.student.whole
         dense = whole.total * (getattr(torch, config.save_dtype) if config.save_dtype else self.dtype).itemsize
         packed = self._sampler_weights() if config.qat else 0
+        logged_steps = min(config.checkpoint_every, config.steps) if hasattr(config, "prompts") else 0
         spilled = max(0, self.teacher_states(self.rollout_tokens) - choices.teacher_cache)
         return {
             "checkpoints": checkpoints * 12 * whole.trained,
             "the saved model": dense + packed,
             "weights for the servers": 3 * (packed or dense) if getattr(config, "servers", None) else 0,
             "teachers' hidden states": self.ranks * spilled,
+            # The logs since the last checkpoint, and the sample store.
+            "token logs": self.ranks * self._token_bytes() * (logged_steps * self.step_tokens + self.rollout_tokens),
         }
 
     @property
+    def _distills(self) -> bool:
+        """Whether the loss takes the teachers' hidden states and heads, and not a reference's log-probabilities."""
+        return self.footprint.teachers is not None and not self.footprint.teachers.is_reference
+
+    @property
     def _frozen(self) -> str:
-        return "teachers" if self.config.RECIPE == "distill" else "reference"
+        return "teachers" if self._distills else "reference"
 
     def _host_at_all_times(self, choices: Choices) -> Uses:
         # A token is a Python integer and a float in its rollout, and its fields are in the log, a sample and the store.
-        token = 100 + 3 * 4 * (getattr(self.config, "support_width", None) or 0)
+        token = 60 + 3 * self._token_bytes()
         return {
             "Python and its libraries": self.python_bytes(self.device),
             "samples": token * self.rollout_tokens,
             "teachers' hidden states": min(self.teacher_states(self.rollout_tokens), choices.teacher_cache),
         }
+
+    def _token_bytes(self) -> int:
+        """In a log, with its support and its routing."""
+        routes = self.footprint.student.routes * getattr(self.config, "replay_routing", False)
+        return 20 + 4 * (getattr(self.config, "support_width", None) or 0) + 2 * routes
 
     def _decoded_together(self) -> int:
         samples = math.ceil(self.config.batch_size * getattr(self.config, "steps_per_rollout", 1) / self.ranks)
@@ -153,30 +309,34 @@ class Job:
     def _forward_pass(self, tokens: int) -> float:
         return _FORWARD_TENSORS * self.footprint.student.activations.one_tensor.at(tokens, self.footprint.longest)
 
-    def _rollout(self, choices: Choices) -> Uses:
-        student, teachers, longest = self.footprint.student, self.footprint.teachers, self.footprint.longest
-        # A student that is whole and in fp32 samples itself. On a CPU, the engine rearranges a copy for matmuls.
+    def _sampler_copies(self) -> int:
+        """A student that is whole and in fp32 samples itself. On a CPU, the engine rearranges a copy for matmuls."""
         has_copy = self.sharded or self.config.qat or self.dtype != torch.float32
-        copies = has_copy + (not self.on_gpu and self.dtype == torch.float32)
-        weights = copies * self._sampler_weights() if self.has_sampler else 0
-        if teachers and teachers.sample_themselves and choices.offload_teachers:
-            weights = max(weights, teachers.largest)
+        return has_copy + (not self.on_gpu and self.dtype == torch.float32)
+
+    def _warm_up_weights(self, choices: Choices) -> float:
+        teachers = self.footprint.teachers
+        is_offloaded = teachers and (choices.offload_teachers or choices.teacher_budget < teachers.resident)
+        return teachers.largest if teachers and is_offloaded else 0
+
+    def _rollout(self, weights: float, cache: float) -> Uses:
+        student, longest = self.footprint.student, self.footprint.longest
         rows = self._decoded_together()
         prefill = min((_GPU_DEFAULTS if self.on_gpu else _CPU_DEFAULTS)[1], rows * longest)
         graphs = 8 * rows * (student.vocab_size * self.dtype.itemsize + self._forward_pass(1)) if self.on_gpu else 0
         # A chunk of a long prompt attends through a mask, to keys and values that are gathered for it.
         attention = longest * (11 * min(prefill, longest) + 3 * student.width * self.dtype.itemsize)
         # A pool that could reach a quarter of its budget is allocated whole; a CPU backs only the pages in use.
-        is_whole = self.on_gpu and 4 * self.kv_cache() > choices.kv_cache
+        is_whole = self.on_gpu and 4 * self.kv_cache() > cache
         return {
             "sampler's weights": weights,
-            "KV cache": choices.kv_cache if is_whole else min(choices.kv_cache, self.kv_cache()),
+            "KV cache": cache if is_whole else min(cache, self.kv_cache()),
             "activations": self._forward_pass(prefill + rows) + attention + graphs + 16 * rows * student.vocab_size,
         }
 
     def _scoring(self, choices: Choices, teachers: TeachersFootprint) -> Uses:
         activations = _FORWARD_TENSORS * teachers.activations.one_tensor.at(
-            self._pass_tokens(choices), self.footprint.longest
+            self._pass_tokens(choices, self.rollout_tokens), self.footprint.longest
         )
         if choices.offload_teachers or choices.teacher_budget < teachers.resident:
             # A pass that waits for the next layer holds its embeddings and the last layer's output.
@@ -189,8 +349,8 @@ class Job:
             weights = max(weights, teachers.largest_part - activations)
         return {self._frozen: weights, "activations": activations}
 
-    def _pass_tokens(self, choices: Choices) -> int:
-        return max(self.footprint.longest, min(choices.micro_batch_tokens, self.step_tokens))
+    def _pass_tokens(self, choices: Choices, of: int | None = None) -> int:
+        return max(self.footprint.longest, min(choices.micro_batch_tokens, of or self.step_tokens))
 
     def _training(self, choices: Choices) -> list[Uses]:
         """At each of the moments at which a micro-batch may peak."""
@@ -208,7 +368,7 @@ class Job:
             kept, rounded = all_layers - one_layer, layer.quantized * size if self.sharded else whole.quantized * 4
         gradients = 4 * whole.trained / self.ranks
         # The first micro-batch of a step makes the gradients; the later ones find them there.
-        earlier = gradients if self.step_tokens > tokens else 0
+        earlier = gradients if self.step_tokens > tokens or self.ranks > 1 else 0
 
         copies = rounded + (size * whole.total if casts else 0)
         in_backward = reducing = at_root = 0.0
@@ -219,7 +379,7 @@ class Job:
             at_root = 4 * layer.trained + (size + 4 + 4 / self.ranks) * root.trained
 
         held, turns = {}, bool(teachers and choices.offload_teachers and choices.teacher_heads < teachers.heads)
-        if teachers and self.config.RECIPE == "distill":
+        if self._distills:
             held["teachers' hidden states, in use"] = 2 * self.teacher_states(tokens)
         if teachers and choices.offload_teachers:
             held[self._frozen] = choices.teacher_heads * teachers.head + turns * (teachers.loading_head - teachers.head)
@@ -241,7 +401,7 @@ class Job:
 
     def _loss_workspace(self, tokens: int) -> float:
         student = self.footprint.student
-        buffers = [torch.float32] * (2 if self.config.RECIPE == "distill" else 1) + [self.dtype] * self.on_gpu
+        buffers = [torch.float32] * (2 if self._distills else 1) + [self.dtype] * self.on_gpu
         budget = CUDA_BUDGET if self.on_gpu else default_budget(self.device)
         rows = min(tokens, chunk_height(budget, student.vocab_size, student.width, buffers, self.device))
         return rows * padded(student.vocab_size) * sum(dtype.itemsize for dtype in buffers)

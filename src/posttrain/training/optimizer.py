@@ -1,7 +1,7 @@
-"""The optimizer step on FP32 master weights, and its learning rate."""
+"""The optimizer step on fp32 master weights: AdamW, Muon or the user's own, with clipping and a schedule."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,91 +10,169 @@ from torch import Tensor, nn
 
 from posttrain.quant.weights import is_sharded
 from posttrain.training.config import TrainingConfig
-from posttrain.training.sharding import whole
+from posttrain.training.distributed import full_tensor
+
+MakeOptimizer = Callable[[list[tuple[str, nn.Parameter]]], torch.optim.Optimizer]
 
 _FINAL_SHARE = 0.1
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
+_MUON_MOMENTUM = 0.95
 
 
-def learning_rate(config: TrainingConfig, step: int, horizon: int) -> float:
+def learning_rate(config: TrainingConfig, peak: float, step: int, horizon: int) -> float:
     """For a step from 1. Past the horizon it stays where it ended."""
     if step <= config.lr_warmup_steps:
-        return config.lr * step / config.lr_warmup_steps
+        return peak * step / config.lr_warmup_steps
     progress = min(1.0, (step - 1 - config.lr_warmup_steps) / max(1, horizon - 1 - config.lr_warmup_steps))
     left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return config.lr * (1 - (1 - _FINAL_SHARE) * (1 - left[config.lr_schedule]))
+    return peak * (1 - (1 - _FINAL_SHARE) * (1 - left[config.lr_schedule]))
 
 
 class Optimizer:
-    """AdamW with gradient clipping, for a model that has had `step` steps.
+    """With `config.offload_optimizer`, the state waits on the host whenever it is not in use."""
 
-    With `config.offload_optimizer`, the moments wait on the host whenever they are not in use.
-    """
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        config: TrainingConfig,
+        horizon: int,
+        make: MakeOptimizer | None = None,
+    ) -> None:
+        self._parameters, self._config, self._horizon = parameters, config, horizon
+        self._optimizers = [make(list(parameters.items()))] if make else _from_config(parameters, config)
+        self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        self._peaks = [group["lr"] for group in self._groups]
+        self._host: dict[str, Tensor] = {}
+        self._offloaded: dict[str, tuple[Tensor, int, Tensor]] = {}  # an emptied tensor, its bytes, and its values
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], config: TrainingConfig, step: int = 0) -> None:
-        self._parameters, self._max_grad_norm = parameters, config.max_grad_norm
-        # Norms' gains and biases are not pulled towards zero.
-        groups = [
-            {"params": [each for each in parameters.values() if each.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [each for each in parameters.values() if each.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
-        for parameter in parameters.values():
-            count = torch.tensor(float(step), device=parameter.device)
-            self._adam.state[parameter] = {"step": count, **{name: torch.zeros_like(parameter) for name in _MOMENTS}}
-        self._moments = {
-            f"{moment}.{name}": self._adam.state[parameter][moment]
-            for moment in _MOMENTS
-            for name, parameter in parameters.items()
-        }
-        self._offloaded = [_Offloaded(moment) for moment in self._moments.values() if config.offload_optimizer]
+    def step(self, loss: float, step: int) -> tuple[float, float]:
+        """Update the weights, unless a value is not finite. Returns the learning rate, and the unclipped norm."""
+        self._fill_gradients()
+        norm = float(full_tensor(nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm)))
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            raise FloatingPointError(f"the loss is {loss} and the gradient norm is {norm}")
+        rates = [learning_rate(self._config, peak, step, self._horizon) for peak in self._peaks]
+        if norm:  # without a gradient, momentum and weight decay would still move the weights
+            with self.tensors():
+                self._step(rates)
+        for parameter in self._parameters.values():
+            parameter.grad = None
+        return rates[0], norm
 
     @contextmanager
     def tensors(self) -> Iterator[dict[str, Tensor]]:
-        """The weights and their moments themselves, on the device, to be saved or changed in place."""
-        try:
-            for moment in self._offloaded:
-                moment.bring_back()
-            yield {f"weight.{name}": parameter.detach() for name, parameter in self._parameters.items()} | self._moments
-        finally:
-            for moment in self._offloaded:
-                moment.send_away()
+        """The weights and the state's tensors themselves, on the device, to be saved or changed in place."""
+        while self._offloaded:
+            _, (tensor, nbytes, values) = self._offloaded.popitem()
+            tensor.untyped_storage().resize_(nbytes)
+            tensor.copy_(values)
+        yield {f"weight.{name}": weight.detach() for name, weight in self._parameters.items()} | self._state(True)
+        for name, tensor in self._state(True).items() if self._config.offload_optimizer else ():
+            # The storage is emptied and refilled, so that all views of it stay good.
+            local = tensor.to_local() if is_sharded(tensor) else tensor
+            if name not in self._host:
+                self._host[name] = torch.empty(local.shape, dtype=local.dtype, device="cpu")
+            self._offloaded[name] = local, local.untyped_storage().nbytes(), self._host[name].copy_(local)
+            local.untyped_storage().resize_(0)
 
-    def step(self, loss: float, lr: float) -> float:
-        """Update the weights, unless the loss or a gradient is not finite. Returns the norm before clipping."""
-        parameters = list(self._parameters.values())
-        for parameter in parameters:
+    def scalars(self) -> dict[str, Any]:
+        """The rest of the state, as JSON. It is empty before the first update."""
+        state = {
+            name: value.item() if isinstance(value, Tensor) else value for name, value in self._state(False).items()
+        }
+        groups = [{key: value for key, value in group.items() if type(value) in (int, float)} for group in self._groups]
+        return {"state": state, "groups": groups} if any(optimizer.state for optimizer in self._optimizers) else {}
+
+    def restore(self, scalars: Mapping[str, Any], step: int) -> None:
+        """Make the state's tensors, for a checkpoint to fill. A count that `scalars` lacks is `step`."""
+        self._fill_gradients()
+        self._step([0.0] * len(self._groups))  # an optimizer makes its state in its first step
+        for name, state in self._states():
+            for key, value in state.items():
+                if not _is_array(value):
+                    stored = scalars["state"].get(f"{key}.{name}", step)
+                    state[key] = value.fill_(stored) if isinstance(value, Tensor) else stored
+            self._parameters[name].grad = None
+        for group, stored in zip(self._groups, scalars["groups"], strict=False):
+            group.update(stored)
+
+    def _fill_gradients(self) -> None:
+        for parameter in self._parameters.values():
             if parameter.grad is None:  # an unused weight takes the same step however the batch was split
                 parameter.grad = torch.zeros_like(parameter)
-        norm = float(whole(nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)))
-        if not (math.isfinite(loss) and math.isfinite(norm)):
-            raise FloatingPointError(f"the loss is {loss} and the gradient norm is {norm}")
-        for group in self._adam.param_groups:
-            group["lr"] = lr
-        if norm:
-            with self.tensors():
-                self._adam.step()
-        else:  # momentum and weight decay would move the weights. A resumed run takes its count from the step
-            for state in self._adam.state.values():
-                state["step"] += 1
-        self._adam.zero_grad()
-        return norm
+
+    def _step(self, rates: list[float]) -> None:
+        for group, rate in zip(self._groups, rates, strict=True):
+            group["lr"] = rate
+        for optimizer in self._optimizers:
+            optimizer.step()
+
+    def _states(self) -> list[tuple[str, dict[str, Any]]]:
+        states = {weight: state for optimizer in self._optimizers for weight, state in optimizer.state.items()}
+        return [(name, states.get(weight, {})) for name, weight in self._parameters.items()]
+
+    def _state(self, arrays: bool) -> dict[str, Any]:
+        entries = ((f"{key}.{name}", value) for name, state in self._states() for key, value in state.items())
+        return {name: value for name, value in entries if _is_array(value) == arrays}
 
 
-class _Offloaded:
-    """A tensor's values on the host. Its storage is emptied and refilled, so that all views of it stay good."""
+def _is_array(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
 
-    def __init__(self, tensor: Any) -> None:
-        self._local = tensor.to_local() if is_sharded(tensor) else tensor
-        self._nbytes = self._local.untyped_storage().nbytes()
-        self._host = torch.empty(self._local.shape, dtype=self._local.dtype, device="cpu")
-        self.send_away()
 
-    def send_away(self) -> None:
-        if self._local.untyped_storage().nbytes():
-            self._host.copy_(self._local)
-            self._local.untyped_storage().resize_(0)
+def _from_config(parameters: Mapping[str, nn.Parameter], config: TrainingConfig) -> list[torch.optim.Optimizer]:
+    """Muon takes the matrices inside the layers, and AdamW all else. Gains and biases are not pulled towards zero."""
+    hidden = {
+        weight
+        for name, weight in parameters.items()
+        if config.optimizer == "muon" and weight.ndim > 1 and min(weight.shape[-2:]) > 1
+        if any(part.isdigit() for part in name.split(".")) and "embed" not in name and not name.endswith("bias")
+    }
+    others = [weight for weight in parameters.values() if weight not in hidden]
+    groups = [
+        {"params": [weight for weight in others if weight.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [weight for weight in others if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+    adam = torch.optim.AdamW(groups, config.lr, (config.adam_beta1, config.adam_beta2), config.adam_eps, fused=True)
+    matrices = [weight for weight in parameters.values() if weight in hidden]
+    return [adam, *([Muon(matrices, config.lr, config.weight_decay)] if matrices else [])]
 
-    def bring_back(self) -> None:
-        self._local.untyped_storage().resize_(self._nbytes)
-        self._local.copy_(self._host)
+
+class Muon(torch.optim.Optimizer):
+    """As torch's with `adjust_lr_fn="match_rms_adamw"`, but also for stacks of experts and for sharded weights."""
+
+    def __init__(self, parameters: list[nn.Parameter], lr: float, weight_decay: float) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if not (state := self.state[weight]):
+                    state["momentum_buffer"] = torch.zeros_like(weight)
+                update = weight.grad.lerp(
+                    state["momentum_buffer"].lerp_(weight.grad, 1 - _MUON_MOMENTUM), _MUON_MOMENTUM
+                )
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                scale = -group["lr"] * 0.2 * math.sqrt(max(weight.shape[-2:]))
+                if not is_sharded(weight):
+                    weight.add_(_orthogonalized(update), alpha=scale)
+                elif weight.ndim > 2:  # each rank holds whole experts
+                    weight.to_local().add_(_orthogonalized(update.to_local()), alpha=scale)
+                else:
+                    from torch.distributed.tensor import distribute_tensor
+
+                    whole = _orthogonalized(update.bfloat16().full_tensor())
+                    own = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
+                    weight.add_(own, alpha=scale)
+
+
+def _orthogonalized(update: Tensor) -> Tensor:
+    """Newton-Schulz iterations, which take the singular values of each matrix close to 1."""
+    is_tall, (a, b, c) = update.shape[-2] > update.shape[-1], _NEWTON_SCHULZ
+    matrices = (update.mT if is_tall else update).bfloat16().reshape(-1, *sorted(update.shape[-2:]))
+    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = matrices @ matrices.mT
+        matrices = torch.baddbmm(matrices, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), matrices, beta=a)
+    return (matrices.mT if is_tall else matrices).reshape(update.shape)

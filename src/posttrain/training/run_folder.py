@@ -1,44 +1,46 @@
-"""The folder of a run: what it was started with, and its metrics."""
+"""A run's folder: its record, its token logs, and subfolders that appear whole or not at all."""
 
 import fcntl
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from posttrain.disk import sync_path
-from posttrain.training import metrics_file
-from posttrain.training.files import UNFINISHED, read_json, write_atomically
-from posttrain.training.progress import say
-from posttrain.training.world import World
+from safetensors import SafetensorError
 
-_FORMAT = 1
-_RECORD = "run.json"
+from posttrain.agents import forget_sandboxes
+from posttrain.disk import UNFINISHED, read_json, sync_path, write_atomically
+from posttrain.sandbox import SandboxError
+from posttrain.training.distributed import World
 
+RECORD = "run.json"
 
-def stored_choices(path: str | Path) -> dict[str, Any]:
-    """What the run in this folder decided at its first start; nothing for a new run."""
-    return RunFolder(path, {}).choices if (Path(path).expanduser() / _RECORD).is_file() else {}
+_FORMAT = 2
+# The settings that format 1 lacks, with the values that its runs had.
+_ADDED_IN_FORMAT_2 = {"optimizer": "adamw", "adam_beta1": 0.9, "adam_beta2": 0.95, "adam_eps": 1e-8, "freeze": []}
+_ROW_DIGESTS = ("prompts", "data")
 
 
 class RunFolder:
     """Making one only reads. It refuses a folder that holds anything but a run with the same `settings`.
 
-    `choices` are what the run decided for itself at its first start, such as budgets taken from free memory.
+    `choices` are what the run decided for itself at its first start, such as its schedule's horizon.
     """
 
     def __init__(self, path: str | Path, settings: Mapping[str, Any]) -> None:
         self.path = Path(path).expanduser()
+        self.logs, self.samples = self.path / "wal", self.path / ".samples"
         self._settings = json.loads(json.dumps(settings, default=str))
         self.choices: dict[str, Any] = {"id": uuid.uuid4().hex}
-        if (self.path / _RECORD).is_file():
-            self._read_record()
+        if record := read_record(self.path):
+            self._compare(record)
+            self.choices |= record["choices"]
         elif self.path.exists() and (
-            not self.path.is_dir() or {each.name for each in self.path.iterdir()} - {_RECORD + UNFINISHED}
+            not self.path.is_dir() or {path.name for path in self.path.iterdir()} - {RECORD + UNFINISHED}
         ):
             raise ValueError(f"{self.path} holds something that is not a run; choose a new or empty folder")
 
@@ -48,36 +50,29 @@ class RunFolder:
         if not world.agrees(json.dumps(self._settings, sort_keys=True)):
             raise ValueError("the ranks were given different settings, models or prompts")
         with ExitStack() as stack:
-            with world.together():
-                if world.leads:
+            with world.barrier_after():
+                if world.is_main:
                     self._lock(stack)
             yield
 
-    def begin(self, step: int) -> None:
-        """Record the run, and drop the metrics of the steps after `step`, which will be done again."""
+    def write_record(self) -> None:
         record = {"format": _FORMAT, "settings": self._settings, "choices": self.choices}
-        write_atomically(self.path / _RECORD, json.dumps(record, indent=2) + "\n")
-        if (metrics := self.path / metrics_file.NAME).exists() and metrics_file.is_damaged(self.path):
-            copy = shutil.copy(metrics, f"{metrics}.damaged")
-            say(f"warning: dropped the damaged lines of {metrics}; {copy} has the file as it was")
-        self._write_rows([row for row in self._rows() if row["step"] <= step])
+        write_atomically(self.path / RECORD, json.dumps(record, indent=2) + "\n")
 
-    def logged(self, step: int) -> dict[str, float]:
-        return next((row for row in self._rows() if row["step"] == step), {})
-
-    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._write_rows([{**row, **metrics} if row["step"] == step else row for row in self._rows()])
-
-    def log(self, metrics: Mapping[str, float]) -> None:
-        with (self.path / metrics_file.NAME).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics) + "\n")
-        sync_path(self.path / metrics_file.NAME)
-
-    def _rows(self) -> list[dict[str, Any]]:
-        return metrics_file.read_metrics(self.path) if (self.path / metrics_file.NAME).exists() else []
-
-    def _write_rows(self, rows: list[dict[str, Any]]) -> None:
-        write_atomically(self.path / metrics_file.NAME, "".join(json.dumps(row) + "\n" for row in rows))
+    def delete_logs(self, world: World, is_chosen: Callable[[int], bool]) -> None:
+        """Token logs, chosen by the last step that needs them, and their episodes' trajectory logs."""
+        chosen = [path for path in self.logs.glob("step-*") if is_chosen(int(path.name.split("-")[1]))]
+        with world.barrier_after():  # the token logs hold the sandboxes' names, so they go last
+            # Each machine has an edge of its own.
+            for path in (
+                chosen if self._settings.get("agent_turns") and os.environ.get("LOCAL_RANK", "0") == "0" else ()
+            ):
+                try:
+                    forget_sandboxes(path)
+                except SandboxError as error:
+                    raise OSError(str(error)) from error
+        for path in chosen if world.is_main else ():
+            shutil.rmtree(path)
 
     def _lock(self, stack: ExitStack) -> None:
         try:
@@ -90,22 +85,75 @@ class RunFolder:
         except OSError as error:
             raise ValueError(f"cannot write to {self.path}: {error.strerror}") from error
 
-    def _read_record(self) -> None:
-        try:
-            record = read_json(self.path / _RECORD)
-            version, settings, self.choices = record["format"], dict(record["settings"]), dict(record["choices"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(
-                f"{self.path / _RECORD} is not the record of a run; choose a new or empty folder"
-            ) from error
-        if version != _FORMAT:
-            raise ValueError(f"the run in {self.path} has format {version}, and this release reads {_FORMAT}")
-        if (recipe := settings.get("recipe", "distill")) != self._settings.get("recipe", recipe):
-            raise ValueError(f"{self.path} holds a run of {recipe}; choose a new or empty folder")
-        changes = [
-            f"{name} was {settings[name]} and is now {value}"
-            for name, value in self._settings.items()
-            if settings.get(name, value) != value
-        ]
-        if changes:
-            raise ValueError(f"the run in {self.path} has other settings: {'; '.join(changes)}")
+    def _compare(self, record: Mapping[str, Any]) -> None:
+        stored, own = record["settings"], self._settings
+        if stored.get("recipe") != own.get("recipe"):
+            raise ValueError(f"{self.path} holds a run of {stored.get('recipe')}; choose a new or empty folder")
+        changed = [name for name in own if name not in stored or stored[name] != own[name]]
+        if changed := [name for name in changed if name not in _ROW_DIGESTS or stored.get(name) is not None]:
+            changes = "; ".join(f"{name} was {stored.get(name)} and is now {own[name]}" for name in changed)
+            if record["format"] == 1 and len(changed) == 1 and changed[0] in _ROW_DIGESTS:
+                changes += (
+                    ". If the rows are the same, this release gives them other tokens. To resume on those, "
+                    f'set "{changed[0]}" to null in {RECORD} and remove {self.logs}'
+                )
+            raise ValueError(f"the run in {self.path} has other settings: {changes}")
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """Its settings are in the present format."""
+    if not (folder / RECORD).is_file():
+        return None
+    try:
+        stored = read_json(folder / RECORD)
+        version, settings, choices = stored["format"], dict(stored["settings"]), dict(stored["choices"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{folder / RECORD} is damaged, or not the record of a run; restore it, or choose a new folder"
+        ) from error
+    if version not in (1, _FORMAT):
+        raise ValueError(f"the run in {folder} has format {version}, and this release reads 1 and {_FORMAT}")
+    if version == 1:
+        settings |= _ADDED_IN_FORMAT_2 | ({"jsd_beta": 0.5} if settings.get("recipe") == "distill" else {})
+    return {"format": version, "settings": settings, "choices": choices}
+
+
+@contextmanager
+def publishing(folder: Path, world: World) -> Iterator[Path]:
+    """An empty folder for all ranks to fill, which then takes the place of `folder`."""
+    folder = folder.resolve() if folder.is_symlink() else folder
+    partial, previous = (folder.with_name(folder.name + suffix) for suffix in (UNFINISHED, ".previous"))
+    with world.barrier_after():
+        if world.is_main:
+            if previous.exists() and not folder.exists():  # a kill came between the two renames below
+                previous.rename(folder)
+            remove(previous)
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+    try:
+        yield partial
+    except Exception as error:
+        shutil.rmtree(partial, ignore_errors=True)  # the disk may be full
+        # tokenizers reports a failed write as a bare Exception.
+        if isinstance(error, OSError | SafetensorError) or type(error) is Exception:
+            raise OSError(f"cannot write {folder}: {error}") from error
+        raise
+    world.barrier()
+    with world.barrier_after():
+        if world.is_main:
+            for path in [*partial.rglob("*"), partial]:
+                if not path.is_symlink():
+                    sync_path(path)
+            if folder.exists():
+                folder.rename(previous)
+            partial.rename(folder)
+            sync_path(folder.parent)
+            remove(previous)
+
+
+def remove(folder: Path) -> None:
+    """Half of a folder never stays under its own name."""
+    doomed = folder.with_name(f"{folder.name}.old{UNFINISHED}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.rename(doomed))

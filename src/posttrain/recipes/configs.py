@@ -1,0 +1,178 @@
+"""The recipes' settings, which are also their commands' flags. This module loads no torch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from posttrain.training.config import Reward, Rows, SamplingConfig, TrainingConfig
+
+__all__ = ["DistillConfig", "GRPOConfig", "SFTConfig"]
+
+# The report gives no values. These cost a reply that fills its window a fifth, a tenth or a fiftieth of a right answer.
+EFFORT_PENALTIES = {"none": 0.2, "high": 0.1, "max": 0.02}
+# The support is stored with a fixed width, so a nucleus needs some bound.
+WIDEST_NUCLEUS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig(SamplingConfig):
+    teachers: Mapping[str, str | Path]
+    """Each teacher's hub name, folder or fsspec URL, by name."""
+
+    teacher_weights: Mapping[str, float] = field(default_factory=dict)
+    """Weights for rows that name no teacher. By default each of K teachers has 1/K."""
+    teacher_system_prompts: Mapping[str, str] = field(default_factory=dict)
+    """A system prompt that one teacher reads and the student does not."""
+    kl_temperature: float = 1.0
+    """Divides the student's and the teachers' logits in the loss."""
+    kl_direction: Literal["reverse", "forward", "jsd"] = "reverse"
+    """Reverse is KL(student || teacher), and jsd the generalized Jensen-Shannon divergence."""
+    jsd_beta: float = 0.5
+    """With jsd, the teacher's share of the mixture. As in TRL, 0 gives the forward KL and 1 the reverse."""
+    teacher_warmup_steps: int = 0
+    """The first steps use the forward KL, on a row's completion or else on its teacher's samples."""
+
+    teacher_memory_gb: float | None = None
+    """GiB for teachers' weights; what does not fit is offloaded. By default the memory plan chooses."""
+    resident_heads: int | None = None
+    """The most teacher heads on the device at once. By default as many as fit."""
+    teacher_cache_gb: float | None = None
+    """GiB of host memory for teachers' hidden states; the rest go to disk. By default half of what is spare."""
+
+    FREE: ClassVar[frozenset[str]] = SamplingConfig.FREE | {"teacher_memory_gb", "resident_heads", "teacher_cache_gb"}
+    RECIPE: ClassVar[str] = "distill"
+    PLAIN_NEW_TOKENS: ClassVar[int] = 64
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts(1, "resident_heads")
+        self._require_counts(0, "teacher_warmup_steps")
+        self._require_amounts("teacher_memory_gb", "teacher_cache_gb")
+        self._require_above_zero("kl_temperature")
+        if not 0 <= self.jsd_beta <= 1 or (self.jsd_beta != 0.5 and self.kl_direction != "jsd"):
+            raise ValueError(f"jsd_beta must be from 0 to 1, and needs kl_direction jsd; got {self.jsd_beta!r}")
+        if not isinstance(self.teachers, Mapping) or not self.teachers:
+            raise ValueError("teachers must map at least one name to a model")
+        for name in self.teacher_system_prompts:
+            if name not in self.teachers:
+                raise ValueError(f"there is a system prompt for {name!r}, which is not a teacher")
+
+    @property
+    def beta_of_jsd(self) -> float:
+        return {"forward": 0.0, "reverse": 1.0, "jsd": self.jsd_beta}[self.kl_direction]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRPOConfig(SamplingConfig):
+    rewards: Sequence[Reward] | Mapping[str, Reward]
+    """exact_match, math, unit_tests, judge, FILE.py:FUNCTION or MODULE:FUNCTION; in Python also the function itself."""
+    reward_weights: Mapping[str, float] = field(default_factory=dict)
+    """Weights by reward, for rows that name no reward. By default 1 each."""
+    reward_timeout: float = 120.0
+    """Seconds after which a reward has failed."""
+    reward_patience: int | None = None
+    """Stop after this many steps in a row of a dead reward. By default 5 if it fails, and 30 if it never varies."""
+
+    batch_size: int = 32
+    """Samples per step, over all ranks: a multiple of the group size."""
+    group_size: int = 8
+    """Samples of each prompt."""
+    lr: float = 2e-6
+    """The learning rate, at its peak."""
+    top_p: float = 1.0
+    """Sample from the likeliest tokens with this much probability, and train on the same ones."""
+    top_k: int | None = None
+    """Sample from at most this many tokens, and train on the same ones. With top_p, by default 1024."""
+    replay_routing: bool = True
+    """Train a mixture of experts on the experts that the sampler chose."""
+
+    clip_low: float = 0.2
+    """The ratio of probabilities is clipped at 1 minus this."""
+    clip_high: float = 0.2
+    """The ratio of probabilities is clipped at 1 plus this."""
+    delta: float = 0.1
+    """Mask a sample of negative advantage whose mean log-probability fell by more than this; inf masks none."""
+    beta: float = 0.0
+    """The weight of the KL to the reference."""
+    reference: str | Path | None = None
+    """The model for the KL. By default the student as it started."""
+    reference_memory_gb: float | None = None
+    """GiB for the reference's weights; what does not fit is offloaded. By default the memory plan chooses."""
+
+    length_penalty: float = 0.0
+    """For rows without an effort: what a reply loses if it uses all the tokens that it may."""
+    effort_length_penalties: Mapping[str, float] = field(default_factory=dict)
+    """The same by effort. By default 0.2, 0.1 and 0.02."""
+    length_penalty_cap: float = 1.0
+    """The most that a reply loses for its length."""
+
+    judge_votes: int = 4
+    """With the reward judge, how often the student judges each response, in shuffled orders."""
+    judge_new_tokens: int = 512
+    """The most tokens in a judgement."""
+
+    FREE: ClassVar[frozenset[str]] = SamplingConfig.FREE | {"reference_memory_gb", "reward_timeout", "reward_patience"}
+    RECIPE: ClassVar[str] = "grpo"
+    PLAIN_NEW_TOKENS: ClassVar[int] = 256
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts(2, "group_size")
+        self._require_counts(1, "top_k", "judge_votes", "judge_new_tokens", "reward_patience")
+        self._require_amounts("clip_low", "clip_high", "beta", "reference_memory_gb", "reward_timeout")
+        self._require_amounts("length_penalty", "length_penalty_cap")
+        for effort, weight in self._by_effort("effort_length_penalties"):
+            if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+                raise ValueError(f"the length penalty of effort {effort!r} must be finite and not negative: {weight!r}")
+        if self.batch_size % self.group_size:
+            raise ValueError(f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size})")
+        if not self.temperature or self.top_k == 1:
+            raise ValueError("greedy samples of a prompt are all the same, so GRPO would learn nothing from them")
+        if not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p!r}")
+        if not self.delta >= 0:
+            raise ValueError(f"delta must not be negative, got {self.delta!r}")
+        if self.reference is not None and not self.beta:
+            raise ValueError("reference needs a beta above zero")
+        if isinstance(self.rewards, str) or not isinstance(self.rewards, Sequence | Mapping):
+            raise ValueError(f"rewards must be a list of rewards or map names to them, got {self.rewards!r}")
+
+    @property
+    def support_width(self) -> int | None:
+        """The most tokens that a sample is drawn from, or None for the whole vocabulary."""
+        return self.top_k or (WIDEST_NUCLEUS if self.top_p < 1 else None)
+
+    def penalty_weight(self, effort: str | None) -> float:
+        if effort is None:
+            return self.length_penalty
+        return self.effort_length_penalties.get(effort, EFFORT_PENALTIES[effort])
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTConfig(TrainingConfig):
+    data: Rows
+    """Conversations: a JSONL, JSON, CSV or Parquet file, or the rows themselves."""
+    eval_data: Rows | None = None
+    """Held-out conversations."""
+    steps: int | None = None  # type: ignore[assignment]
+    """Optimizer steps in all, in place of epochs."""
+    epochs: float | None = None
+    """Passes over the data, by default one. Raise it to continue a finished run."""
+    max_length: int | None = None
+    """The most tokens in a sequence. The model's context and the effort's window always apply."""
+    overlong: Literal["refuse", "skip", "truncate"] = "refuse"
+    """What becomes of a longer sequence."""
+
+    FREE: ClassVar[frozenset[str]] = TrainingConfig.FREE | {"eval_data", "epochs"}
+    RECIPE: ClassVar[str] = "sft"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts(2, "max_length")
+        self._require_amounts("epochs")
+        if self.epochs == 0:
+            raise ValueError("epochs must be above zero")
+        if self.epochs and self.steps:
+            raise ValueError("give steps or epochs, not both")

@@ -1,0 +1,54 @@
+"""Supervised fine-tuning on the assistant's tokens."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posttrain.data import Sample
+from posttrain.losses import Head, fused_cross_entropy
+from posttrain.recipes.configs import SFTConfig
+from posttrain.training import Examples, Run, open_run, read_examples, trained
+
+
+def sft(config: SFTConfig, *, optimizer: Any = None) -> Path:
+    examples = read(config)
+    with open_run(examples.config, examples, optimizer) as run:
+        if examples.overlong:
+            run.warn(f"{examples.overlong} sequences are too long, and overlong is {config.overlong}")
+        for step in run.steps(partial(held_out_loss, run, examples)):
+            batch = run.distribute(examples.samples(step, run.world))
+            run.forward_backward(batch, partial(cross_entropy, batch.trained_tokens))
+            run.optim_step()
+    return run.out / "model"
+
+
+def read(config: SFTConfig) -> Examples:
+    """Its config has the steps that the epochs take."""
+    options: dict[str, Any] = {"max_length": config.max_length, "overlong": config.overlong}
+    examples = read_examples(config, config.data, config.eval_data, **options)
+    steps = config.steps or math.ceil((config.epochs or 1) * examples.training_count / config.batch_size)
+    examples.config = replace(config, steps=steps, epochs=None)
+    return examples
+
+
+def cross_entropy(
+    tokens: int, hidden: Tensor, head: Head, samples: Sequence[Sample]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """A micro-batch's part of the mean over all ranks' `tokens`.
+
+    A head's padding rows take part, as they do when plain transformers samples from the model.
+    """
+    weight = hidden.new_full((len(hidden),), 1 / tokens, dtype=torch.float32)
+    output = fused_cross_entropy(hidden, head, trained(samples, hidden.device), weight)
+    return output.loss, {"loss": output.log_probs.double() / -tokens, "entropy": output.entropy.double() / tokens}
+
+
+def held_out_loss(run: Run, examples: Examples) -> dict[str, float]:
+    batch = run.distribute(examples.held_out_samples(run.world))
+    return {"loss": run.measure(batch, partial(cross_entropy, batch.trained_tokens))["loss"]}

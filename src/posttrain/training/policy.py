@@ -1,0 +1,253 @@
+"""The student in training: its fp32 masters under FSDP2 or autocast, and the copy that samples."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from posttrain.data import Sample
+from posttrain.internals import tree_leaves
+from posttrain.losses import Head
+from posttrain.memory import allocate, return_cached_memory
+from posttrain.models.backbone import Backbone
+from posttrain.models.description import Description
+from posttrain.models.head import linear_part, output_layer, probe_head
+from posttrain.models.loading import load_model
+from posttrain.models.lora import add_lora
+from posttrain.models.skeleton import placeholder, put
+from posttrain.models.training import autocast_experts, checkpoint_layer
+from posttrain.prefetch import to_device
+from posttrain.quant import enable_qat, packed_copy, refresh_packed
+from posttrain.quant.indexer import attach_indexer, indexer_loss
+from posttrain.quant.selection import is_experts
+from posttrain.training.config import TrainingConfig
+from posttrain.training.distributed import World, full_tensor
+
+T = TypeVar("T")
+
+
+def compute_dtype(config: TrainingConfig, device: torch.device) -> torch.dtype:
+    return getattr(torch, config.compute_dtype(device.type))
+
+
+def trained(samples: Sequence[Sample], device: torch.device, field: str | None = None) -> Tensor:
+    """The samples' trained tokens, or a field's values at them, in the order of the backbone's hidden states."""
+    values = [(sample.fields[field] if field else sample.token_ids)[sample.loss_mask] for sample in samples]
+    return to_device(torch.cat(values or [torch.zeros(0, dtype=torch.float32 if field else torch.int32)]), device)
+
+
+def adapt(model: Any, config: TrainingConfig) -> Any:
+    """Give a model the adapters or the quantizers that the config asks for. Returns peft's wrapper, if there is one."""
+    if config.qat:
+        experts = any(map(is_experts, model.modules()))
+        if not experts and not config.qat_linears:
+            raise ValueError("qat found no MoE experts in the student; name linear layers with qat_linears")
+        enable_qat(
+            model, experts=experts, linears=config.qat_linears or False, compute="fp8" if config.fp8 else "dequantized"
+        )
+        if _has_indexer(model):
+            attach_indexer(model, loss="sparse")
+    return add_lora(model, config.lora_rank, config.lora_targets, config.seed) if config.lora_rank else None
+
+
+def choose_trained(model: nn.Module, part: nn.Module, config: TrainingConfig) -> None:
+    """Say which of a part's parameters get gradients. A tied one is frozen by either of its names."""
+    frozen = {
+        parameter
+        for name, parameter in (model.named_parameters(remove_duplicate=False) if config.freeze else ())
+        if any(_matches(name, pattern) for pattern in config.freeze)
+    }
+    for parameter in part.parameters():
+        wanted = parameter.requires_grad if config.lora_rank else parameter.is_floating_point()
+        parameter.requires_grad_(wanted and parameter not in frozen)
+    if part is model:
+        names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+        for pattern in config.freeze:
+            if not any(_matches(name, pattern) for name in names):
+                raise ValueError(f"freeze has {pattern!r}, which matches no parameter; they have names like {names[1]}")
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise ValueError("freeze leaves nothing to train")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the pattern covers whole parts of the name, anywhere in it."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+class Policy:
+    """Dropout is off, so that the model that trains is the model that sampled. All ranks call each method together."""
+
+    def __init__(self, description: Description, config: TrainingConfig, world: World) -> None:
+        self.description, self._config, self._world = description, config, world
+        self.dtype = compute_dtype(config, world.device)
+        # Sharded weights arrive in the compute dtype; whole ones are cast as they are used.
+        self._casts = not world.distributed and self.dtype != torch.float32
+        self._sampler: Any = None
+        shard = _sharder(world, self.dtype)
+
+        def take_in(model: nn.Module, layer: nn.Module) -> None:
+            choose_trained(model, layer, config)
+            if config.gradient_checkpointing:
+                checkpoint_layer(layer)
+            shard(layer)
+
+        self.model, self.peft_model = self._load(torch.float32, world.device, take_in)
+        choose_trained(self.model, self.model, config)
+        shard(root := _Root(self.model))
+        self._root = root
+        self._trains_indexer = config.qat and _has_indexer(self.model)
+        self.backbone: Backbone = self._without_gradients(partial(Backbone, self.model, world.device))
+        found = self._without_gradients(partial(probe_head, self.model, world.device))
+        self._scale, self._softcap = found.scale, found.softcap
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def forward(self, samples: Sequence[Sample], function: Callable[[Tensor, Head, Sequence[Sample]], T]) -> list[T]:
+        """One pass without gradients: `[function(hidden, head, samples)]`, or nothing for an empty micro-batch."""
+
+        def call() -> list[T]:
+            hidden = self.backbone.forward(samples)
+            return [function(hidden, self._head(), samples)] if samples else []
+
+        return self._without_gradients(call)
+
+    def backward(self, samples: Sequence[Sample], loss_of: Callable[[Tensor, Head], Tensor], step_tokens: int) -> None:
+        """One forward and backward pass over a micro-batch. An empty one only keeps this rank in step with the others.
+
+        `loss_of(hidden, head)` is its part of the step's loss. `step_tokens` counts all ranks, with prompts.
+        """
+
+        def loss() -> Tensor:
+            hidden, head = self.backbone.forward(samples), self._head()
+            if samples:
+                total = loss_of(hidden, head)
+            else:  # FSDP2 reduces the gradients that exist, so they must be the same on all ranks
+                used = (hidden, head.weight, head.bias)
+                total = torch.stack([tensor[:0].sum().float() for tensor in used if tensor is not None]).sum()
+            if self._trains_indexer:
+                lengths = torch.tensor([len(sample) - 1 for sample in samples] or [0])
+                real = torch.arange(max(1, int(lengths.max()))) < lengths[:, None]
+                total = total + indexer_loss(self.model, real) * (int(lengths.sum()) / step_tokens)
+            return total * self._world.size  # FSDP2 averages over ranks
+
+        self._run(loss).backward()
+
+    @contextmanager
+    def sampler(self) -> Iterator[Any]:
+        """An unsharded model with the current weights, in the compute dtype, and packed under QAT.
+
+        It is the same object each time, and outside this block its weights take no memory.
+        """
+        config, device = self._config, self._world.device
+        if not (config.qat or self._world.distributed or self.dtype != torch.float32):
+            yield self.model
+            return
+        return_cached_memory(device)
+        if self._sampler is None:
+            self._sampler = packed_copy(self.model, self.dtype) if config.qat else self._load(self.dtype, device)[0]
+            for name, buffer in self._sampler.named_buffers():  # a view would keep its base's memory
+                owner, _, attribute = name.rpartition(".")
+                put(self._sampler.get_submodule(owner), attribute, buffer.data)
+        weights = {tensor: name for name, tensor in self._sampler.state_dict(keep_vars=True).items()}
+        try:
+            for tensor in weights:
+                tensor.data = allocate(tensor.shape, tensor.dtype, device, returnable=True)
+            if config.qat:
+                refresh_packed(self._sampler, self.model)
+            else:
+                masters = self.model.state_dict()
+                for tensor, name in weights.items():
+                    tensor.data.copy_(full_tensor(masters[name].to(tensor.dtype)))
+            yield self._sampler
+        finally:
+            for tensor in weights:
+                tensor.data = placeholder(tensor, device)
+            return_cached_memory(device)
+
+    def _head(self) -> Head:
+        return replace(linear_part(output_layer(self.model)), scale=self._scale, softcap=self._softcap)
+
+    def _without_gradients(self, function: Callable[[], T]) -> T:
+        results = []
+        with torch.no_grad():
+            self._run(lambda: results.append(function()))
+        if self._world.distributed:
+            self._root.reshard()  # type: ignore[operator]
+        return results[0]
+
+    def _run(self, function: Callable[[], T]) -> T:
+        with torch.autocast(self._world.device.type, self.dtype if self._casts else None, enabled=self._casts):
+            return self._root(function)
+
+    def _load(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        on_layer: Callable[[nn.Module, nn.Module], None] = lambda *_: None,
+    ) -> tuple[Any, Any]:
+        models, wrappers = [], []
+
+        def prepare(bare: Any) -> None:
+            if self._casts and dtype == torch.float32:
+                for experts in filter(is_experts, bare.modules()):
+                    autocast_experts(experts)
+            models.append(bare)
+            wrappers.append(adapt(bare, self._config))
+
+        model = load_model(
+            self.description, dtype, device, prepare=prepare, on_layer=lambda layer: on_layer(models[0], layer)
+        )
+        return model, wrappers[0]
+
+
+def _has_indexer(model: Any) -> bool:
+    return "compressed_sparse_attention" in (getattr(model.config, "layer_types", None) or ())
+
+
+class _Root(nn.Module):
+    """Its forward pass is any function. Under FSDP2 the embedding and the head are whole while that runs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], T]) -> T:
+        return function()
+
+
+def _sharder(world: World, dtype: torch.dtype) -> Callable[[nn.Module], None]:
+    """Shards a layer, or last of all the root. Gradients are averaged over the ranks, in fp32."""
+    if not world.distributed:
+        return lambda module: None
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
+    def shard(module: nn.Module) -> None:
+        if not isinstance(module, _Root):
+            module.register_forward_hook(_give_every_weight_a_gradient)
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+
+    return shard
+
+
+def _give_every_weight_a_gradient(layer: nn.Module, _: Any, output: Any) -> None:
+    """FSDP2 reduces only the gradients that exist, and which do can depend on a rank's samples."""
+    parameters = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+
+    def fill(_: Tensor) -> None:
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    for tensor in tree_leaves(output)[:1]:
+        if tensor.requires_grad:
+            tensor.register_hook(fill)

@@ -1,0 +1,2 @@
+def letters(completion):
+    return sum(map(ord, completion)) % 7
