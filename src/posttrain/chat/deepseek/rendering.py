@@ -19,7 +19,6 @@ from posttrain.chat.controls import (
     thinks,
 )
 from posttrain.chat.deepseek.prose import SCHEMAS, AnyProse, Prose
-from posttrain.chat.equivalents import standardized
 from posttrain.chat.messages import (
     RARE_KEYS,
     REASONING_KEYS,
@@ -34,6 +33,7 @@ from posttrain.chat.messages import (
     is_trained,
     objects,
     reasoning_of,
+    standardized,
     text_of,
     to_json,
 )

@@ -16,9 +16,9 @@ from jinja2 import TemplateError
 
 from posttrain.chat.codec import Codec
 from posttrain.chat.controls import END_THINK, THINK, Control, any_of, or_high, split_controls
-from posttrain.chat.equivalents import ROLES, standardized, without_nulls
 from posttrain.chat.messages import (
     REASONING_KEYS,
+    ROLES,
     Message,
     Messages,
     Tools,
@@ -28,9 +28,11 @@ from posttrain.chat.messages import (
     is_data,
     objects,
     reasoning_of,
+    standardized,
     text_of,
     text_part,
     to_json,
+    without_nulls,
 )
 
 QUESTION = {"role": "user", "content": "?"}
