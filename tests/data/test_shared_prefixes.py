@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from posttrain.data import Sample
-from posttrain.models import prefixes
+from posttrain.data.micro_batches import bundle_prefixes
 from posttrain.models.attention import packed as packed_attention
-from posttrain.models.backbone import Backbone
+from posttrain.models.backbone import Backbone, common_prefixes
 from posttrain.models.head import last_hidden_states
 from posttrain.models.routing import replay_routing
 from tests.data.samples import grouped
@@ -101,8 +101,8 @@ def test_a_split_keeps_groups_whole_and_counts_their_prefixes_once():
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=6), max_size=16), st.integers(1, 120))
 def test_any_tree_is_split_within_the_limit(words, limit):
     texts = [np.array(each, np.int32).repeat(8) for each in words]
-    order, shared = prefixes.common_prefixes(texts, [None] * len(texts))
-    passes = prefixes.split_tree([len(texts[index]) + 1 for index in order], shared, limit)
+    order, shared = common_prefixes(texts, [None] * len(texts))
+    passes = bundle_prefixes(np.array([len(texts[index]) + 1 for index in order]), shared, limit).samples
 
     def distinct(chosen):
         return 8 * len({tuple(words[index][: end + 1]) for index in chosen for end in range(len(words[index]))})

@@ -1,9 +1,11 @@
 from collections import Counter
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from posttrain.teachers.schedule import choose_resident, plan_rounds, split_by_teacher
+from posttrain.data.micro_batches import Cutter
+from posttrain.teachers.schedule import choose_resident, plan_rounds
 
 names = st.sampled_from("abcdefg")
 limits = {"max_tokens": st.integers(1, 30), "slots": st.integers(1, 4)}
@@ -14,7 +16,8 @@ def samples_of(max_heads):
 
 
 def schedule(samples, max_tokens, slots, resident=frozenset()):
-    groups = split_by_teacher([heads for heads, _ in samples], [length for _, length in samples], max_tokens)
+    sets = np.unique(["".join(sorted(heads)) for heads, _ in samples], return_inverse=True)[1]
+    groups = Cutter(np.array([length for _, length in samples], np.int64), max_tokens, sets=sets).micro_batches()
     return groups, plan_rounds([[samples[index][0] for index in group] for group in groups], slots, resident)
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from posttrain.data.batch import PackedBatch, position_ids
-from posttrain.data.packing import Integers, check_count, positions
+from posttrain.data.packing import Integers, check_count, positions, runs_within
 from posttrain.data.plan import MiniBatch, Plan
 from posttrain.data.shard import Kind
 from posttrain.data.store import Store, check_rows
@@ -131,15 +131,16 @@ class Loader:
         limit = min(_LOAD_BYTES, self._budget // 4)
         lengths = self._plan.metadata["length"].to_numpy()
         for index in indices:
-            rows = self._plan[index].rows[self._rank]
-            samples, sizes = np.concatenate(rows), [len(row) for row in rows]
+            micro_batches = self._plan[index].rows[self._rank]
+            samples, sizes = np.concatenate(micro_batches), [len(rows) for rows in micro_batches]
             bounds, table = np.cumsum([0, *sizes]), self._plan.metadata.take(samples)
-            places, first = np.append(0, lengths[samples].cumsum())[bounds] * width, 0
-            while first < len(rows):
-                end = max(first + 1, int(places.searchsorted(places[first] + limit, side="right")) - 1)
-                nbytes, metadata = int(places[end] - places[first]), table[bounds[first] : bounds[end]]
-                yield Load(nbytes, partial(self._load, metadata, kinds, sizes[first:end], nbytes))
-                first = end
+            places = np.append(0, lengths[samples].cumsum())[bounds] * width
+            for run in runs_within(np.diff(places), limit):
+                nbytes, metadata = (
+                    int(places[run.stop] - places[run.start]),
+                    table[bounds[run.start] : bounds[run.stop]],
+                )
+                yield Load(nbytes, partial(self._load, metadata, kinds, sizes[run.start : run.stop], nbytes))
 
     def _load(self, metadata: pa.Table, kinds: Mapping[str, Kind], sizes: list[int], nbytes: int) -> _Loaded:
         start, lengths = time.perf_counter(), metadata["length"].to_numpy()

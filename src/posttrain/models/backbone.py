@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,23 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from posttrain.data import PackedBatch, Sample
-from posttrain.data.packing import Integers, bucket, check_count, members
+from posttrain.data.micro_batches import UNRELATED, Cutter, bundle_prefixes
+from posttrain.data.packing import Integers, check_count, members
 from posttrain.models.attention.interface import packed_hidden_states, probe_packing
 from posttrain.models.attention.segments import Segments, take_rows
 from posttrain.models.head import last_hidden_states
-from posttrain.models.prefixes import common_prefixes, split_tree
 from posttrain.models.routing import has_routing, replay_routing
 from posttrain.prefetch import to_device
 
+# Fewer tokens are quicker to compute again than to attend across.
+_LEAST_SHARED = 8
 _RANDOM = re.compile("drop|jitter|noise")
 
 
 class Backbone:
-    """Making one runs exactly one forward pass, to learn whether samples can share a row (`packs`).
+    """Making one runs exactly one forward pass, to learn whether samples can lie end to end (`packs`).
 
-    Where they cannot, each sample has its own row, and samples of about the same length share a forward pass.
+    Where they cannot, samples of about the same length are padded to share a forward pass.
     With `replays_routing`, a sample's field "routing" ([L, MoE layers, k]; -1 leaves it free) chooses the experts.
     """
 
@@ -51,68 +54,62 @@ class Backbone:
         gradients of zero, so that ranks which share a sharded model can keep in step.
         """
         samples = _as_samples(samples)
-        _check_tokens(samples, self._vocab_size)
         groups = self.split(samples)
         least = max(1, len(groups))
         check_count("passes", passes := least if passes is None else passes, least)
-        groups += [[]] * (passes - len(groups))
-        outputs = [self._forward([samples[index] for index in group]) for group in groups]
-        if len(outputs) == 1:
-            return outputs[0]
+        if passes == 1:
+            return self.forward(samples)
         pieces: dict[int, Tensor] = {}
-        for group, output in zip(groups, outputs, strict=True):
-            counts = [samples[index].trained_tokens for index in group]
-            pieces |= dict(zip(group, output.split(counts), strict=True))
-        idle = [output for group, output in zip(groups, outputs, strict=True) if not group]
+        for group in groups:
+            chosen = [samples[index] for index in group]
+            pieces |= zip(group, self.forward(chosen).split([sample.trained_tokens for sample in chosen]), strict=True)
+        idle = [self.forward([]) for _ in range(passes - len(groups))]
         return torch.cat([*(pieces[index] for index in range(len(samples))), *idle])
 
     def forward(self, samples: Sequence[Sample] | PackedBatch) -> Tensor:
         """What a call gives, in exactly one forward pass over the micro-batch as it is, also if it is empty."""
         samples = _as_samples(samples)
         _check_tokens(samples, self._vocab_size)
-        if self._replays:
-            _check_routings(samples)
+        self._check_routings(samples)
         if self.split_length and len({len(sample) > self.split_length for sample in samples}) > 1:
             raise ValueError(
                 f"samples {min(samples, key=len).id!r} and {max(samples, key=len).id!r} cannot share a forward pass: "
                 f"LongRoPE gives samples of more than {self.split_length} tokens other frequencies. "
                 "Plan(..., split_length=backbone.split_length) keeps them apart, unless they are of one whole group"
             )
-        return self._forward(samples)
+        # A sample's last token predicts nothing, so it is left out.
+        samples = [sample for sample in samples if len(sample) > 1] or [Sample.from_completion("idle", [0, 0], [])]
+        return self._packed(samples) if self.packs else self._padded(samples)
 
     def passes(self, samples: Sequence[Sample] | PackedBatch) -> int:
         """How many forward passes a call needs. Even no samples take one."""
         return max(1, len(self.split(samples)))
 
     def split(self, samples: Sequence[Sample] | PackedBatch, max_tokens: int | None = None) -> list[list[int]]:
-        """Groups of ascending indices, each of which takes exactly one forward pass.
+        """Micro-batches of ascending indices, each of which takes exactly one forward pass.
 
-        A group computes at most `max_tokens` tokens: padding counts, and a common prefix counts once. A sample longer
-        than that has a group to itself. Samples with a common prefix stay together as far as they fit.
+        One computes at most `max_tokens` tokens: padding counts, and a common prefix counts once. A sample longer than
+        that is alone. Samples with a common prefix stay together as far as they fit.
         """
         samples = _as_samples(samples)
-        if self._replays:
-            _check_routings(samples)
+        self._check_routings(samples)
         lengths = np.array([len(sample) for sample in samples], np.int64)
-        if max_tokens is not None:
-            check_count("max_tokens", max_tokens)
-        limit = max_tokens or max(1, len(lengths) * int(lengths.max(initial=0)))
+        capacity = max(1, len(lengths) * int(lengths.max(initial=0))) if max_tokens is None else max_tokens
+        check_count("max_tokens", capacity)
         is_long = lengths > (self.split_length or np.inf)
         groups = []
         for chosen in filter(len, members(is_long.astype(np.int64))):
-            if not self.packs:
-                labels = bucket(lengths[chosen], np.ones_like(chosen), lengths[chosen], limit)
-                groups += [chosen[group].tolist() for group in members(labels)]
-            elif lengths[chosen].sum() <= limit:
-                groups.append(chosen.tolist())
-            else:
+            bundles = None
+            if lengths[chosen].sum() > capacity:
                 order, shared = self._tree([samples[index] for index in chosen])
-                parts = split_tree(lengths[chosen[order]].tolist(), shared, limit)
-                groups += [sorted(chosen[order[part]].tolist()) for part in parts]
+                chosen = chosen[order]
+                bundles = bundle_prefixes(lengths[chosen], [count or UNRELATED for count in shared], capacity)
+            cutter = Cutter(lengths[chosen], capacity, bundles=bundles, padded=not self.packs)
+            groups += [sorted(chosen[micro_batch].tolist()) for micro_batch in cutter.micro_batches()]
         return groups
 
     def tokens(self, samples: Sequence[Sample] | PackedBatch) -> int:
-        """What a group from `split` counts against its limit."""
+        """What a micro-batch from `split` counts against its limit."""
         samples = _as_samples(samples)
         if not self.packs:
             return len(samples) * max(map(len, samples), default=0)
@@ -120,42 +117,46 @@ class Backbone:
 
     def _tree(self, samples: Sequence[Sample]) -> tuple[Integers, list[int]]:
         if len(samples) > 1 and self.shares:
-            token_ids = [each[:-1] for each in _on_host([sample.token_ids for sample in samples], torch.int32)]
+            token_ids = [ids[:-1] for ids in _on_host([sample.token_ids for sample in samples], torch.int32)]
             order, shared = common_prefixes(token_ids, [self._routing(sample) for sample in samples])
             if any(shared):
                 return np.array(order), shared
         return np.arange(len(samples)), [0] * len(samples)
 
-    def _forward(self, samples: Sequence[Sample]) -> Tensor:
-        # A sample's last token predicts nothing, so it is left out.
-        samples = [sample for sample in samples if len(sample) > 1] or [Sample.from_completion("idle", [0, 0], [])]
-        return self._in_one_row(samples) if self.packs else self._in_padded_rows(samples)
-
-    def _in_one_row(self, samples: Sequence[Sample]) -> Tensor:
+    def _packed(self, samples: Sequence[Sample]) -> Tensor:
         order, shared = self._tree(samples)
         ordered = [samples[index] for index in order]
         segments = Segments([len(sample) - 1 for sample in ordered], self._device, shared)
         inputs = torch.cat([sample.token_ids[start:-1] for sample, start in zip(ordered, shared, strict=True)])
-        routings = [each[start:-1] for each, start in zip(self._routings(ordered), shared, strict=False)]
+        routings = [routing[start:-1] for routing, start in zip(self._routings(ordered), shared, strict=False)]
         with self._replaying(torch.cat(routings) if routings else None):
             hidden = packed_hidden_states(self._model, to_device(inputs, self._device).long(), segments)
         if any(shared) and not segments.was_seen:  # since the probe, the model was compiled or given other attention
             self._shares = False
-            return self._in_one_row(samples)
+            return self._packed(samples)
         masks = _on_host([sample.loss_mask for sample in samples], torch.bool)
         kept = np.concatenate(
             [segments.paths[place][mask[1:]] for place, mask in zip(order.argsort(), masks, strict=True)]
         )
         return take_rows(hidden, to_device(torch.from_numpy(kept), hidden.device))
 
-    def _in_padded_rows(self, samples: Sequence[Sample]) -> Tensor:
+    def _padded(self, samples: Sequence[Sample]) -> Tensor:
         """Padding on the right needs no mask: no real token can see it."""
         inputs = pad_sequence([sample.token_ids[:-1] for sample in samples], batch_first=True)
         mask = pad_sequence([sample.loss_mask[1:] for sample in samples], batch_first=True).flatten()
-        kept, routings = mask.nonzero().squeeze(1), [each[:-1] for each in self._routings(samples)]
+        kept, routings = mask.nonzero().squeeze(1), [routing[:-1] for routing in self._routings(samples)]
         with self._replaying(pad_sequence(routings, True, -1).flatten(0, 1) if routings else None):
             hidden = last_hidden_states(self._model, to_device(inputs, self._device).long(), use_cache=False)
         return hidden.flatten(0, 1).index_select(0, to_device(kept, hidden.device))
+
+    def _check_routings(self, samples: Sequence[Sample]) -> None:
+        given = [(sample.id, routing) for sample in samples if (routing := self._routing(sample)) is not None]
+        for id, routing in given:
+            if routing.ndim != 3 or routing.is_floating_point() or routing.shape[1:] != given[0][1].shape[1:]:
+                raise ValueError(
+                    f"sample {id!r}: routing must be integers [L, MoE layers, k], alike in all samples; "
+                    f"got {routing.dtype} {list(routing.shape)}"
+                )
 
     def _routing(self, sample: Sample) -> Tensor | None:
         return sample.fields.get("routing") if self._replays else None
@@ -163,16 +164,38 @@ class Backbone:
     def _routings(self, samples: Sequence[Sample]) -> list[Tensor]:
         """One for each sample, in a signed dtype; or none, if no sample has any."""
         routings = [self._routing(sample) for sample in samples]
-        if (like := next((each for each in routings if each is not None), None)) is None:
+        if (like := next((routing for routing in routings if routing is not None), None)) is None:
             return []
         free = torch.full((), -1, dtype=torch.int32, device=like.device)
         return [
-            free.expand(len(sample), *like.shape[1:]) if each is None else each.int()
-            for sample, each in zip(samples, routings, strict=True)
+            free.expand(len(sample), *like.shape[1:]) if routing is None else routing.int()
+            for sample, routing in zip(samples, routings, strict=True)
         ]
 
     def _replaying(self, routing: Tensor | None) -> AbstractContextManager[object]:
         return nullcontext() if routing is None else replay_routing(self._model, routing)
+
+
+def common_prefixes(token_ids: Sequence[np.ndarray], routings: Sequence[Tensor | None]) -> tuple[list[int], list[int]]:
+    """An order, and in that order how many positions each sample takes over from the one before it.
+
+    In sorted order, a sample's longest common prefix with any earlier one is that with its neighbour.
+    A routing is [positions, ...], and None is -1 throughout. Positions are shared only as far as routings agree.
+    """
+    order = sorted(range(len(token_ids)), key=lambda index: token_ids[index].tobytes())
+    shared = [0] * min(1, len(order))
+    for before, index in pairwise(order):
+        count = min(len(token_ids[before]), len(token_ids[index]))
+        count = _first(token_ids[before][:count] != token_ids[index][:count])
+        given = [own[:count].cpu().numpy() for own in (routings[before], routings[index]) if own is not None]
+        if count and given:
+            count = _first((given[0] != (given[1] if len(given) > 1 else -1)).reshape(count, -1).any(1))
+        shared.append(count if count >= _LEAST_SHARED else 0)
+    return order, shared
+
+
+def _first(differs: np.ndarray) -> int:
+    return int(differs.argmax()) if differs.any() else len(differs)
 
 
 def _is_random(module: nn.Module) -> bool:
@@ -185,9 +208,8 @@ def _is_random(module: nn.Module) -> bool:
 
 def _on_host(tensors: list[Tensor], dtype: torch.dtype) -> list[np.ndarray]:
     """With one transfer for all of them."""
-    return np.split(
-        torch.cat(tensors).to("cpu", dtype).numpy(), np.cumsum([len(each) for each in tensors[:-1]], dtype=int)
-    )
+    pieces = torch.cat(tensors).to("cpu", dtype).split([len(tensor) for tensor in tensors])
+    return [piece.numpy() for piece in pieces]
 
 
 def _as_samples(samples: Sequence[Sample] | PackedBatch) -> Sequence[Sample]:
@@ -198,23 +220,13 @@ def _check_tokens(samples: Sequence[Sample], vocab_size: int) -> None:
     """On CUDA, an id past the embedding would end the process. Good samples are checked all at once."""
 
     def problem(chosen: Sequence[Sample]) -> str | None:
-        token_ids = torch.cat([each.token_ids for each in chosen]).long()
+        token_ids = torch.cat([sample.token_ids for sample in chosen]).long()
         if ((token_ids < 0) | (token_ids >= vocab_size)).any():
             return f"it has a token id outside the model's vocabulary of {vocab_size}"
-        if torch.cat([each.loss_mask[:1] for each in chosen]).any():
+        if torch.cat([sample.loss_mask[:1] for sample in chosen]).any():
             return "its first token is marked as trained, but nothing comes before it to predict it"
         return None
 
     if samples and problem(samples):
-        bad = next(each for each in samples if problem([each]))
+        bad = next(sample for sample in samples if problem([sample]))
         raise ValueError(f"sample {bad.id!r}: {problem([bad])}")
-
-
-def _check_routings(samples: Sequence[Sample]) -> None:
-    given = [(sample.id, sample.fields["routing"]) for sample in samples if "routing" in sample.fields]
-    for id, routing in given:
-        if routing.ndim != 3 or routing.is_floating_point() or routing.shape[1:] != given[0][1].shape[1:]:
-            raise ValueError(
-                f"sample {id!r}: routing must be integers [L, MoE layers, k], alike in all samples; "
-                f"got {routing.dtype} {list(routing.shape)}"
-            )

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from posttrain.data import Sample
-from posttrain.data.packing import runs_within
+from posttrain.data.micro_batches import Cutter
+from posttrain.data.packing import check_count, runs_within
 from posttrain.losses import Head, KLOutput, Target, fused_kl
 from posttrain.memory import GIB, free_bytes
 from posttrain.models.description import Description
@@ -24,7 +26,6 @@ from posttrain.teachers.counters import Counters
 from posttrain.teachers.feed import Feed
 from posttrain.teachers.needs import Need, Needs
 from posttrain.teachers.residency import divide_budget
-from posttrain.teachers.schedule import split_by_teacher
 from posttrain.teachers.teacher import Teacher
 from posttrain.teachers.weights import PartStream
 
@@ -111,9 +112,12 @@ class TeacherPool:
 
     def micro_batches(self, samples: Sequence[Sample], max_tokens: int) -> list[list[Sample]]:
         """Scored samples, ordered by teacher and cut into lists for `loss`, which now expects them in this order."""
+        check_count("max_tokens", max_tokens)
         heads = [frozenset(self._residency.head_of[name] for name in self._needs.weights(sample)) for sample in samples]
-        groups = split_by_teacher(heads, [len(sample) for sample in samples], max_tokens)
-        batches = [[samples[index] for index in group] for group in groups]
+        labels = {own: label for label, own in enumerate(sorted(set(heads), key=lambda own: (len(own), sorted(own))))}
+        lengths, sets = np.array([[len(sample) for sample in samples], [labels[own] for own in heads]], np.int64)
+        cutter = Cutter(lengths, max_tokens, sets=sets)
+        batches = [[samples[index] for index in micro_batch] for micro_batch in cutter.micro_batches()]
         self.expect(batches)
         return batches
 
@@ -250,11 +254,11 @@ class TeacherPool:
         work = [(key, self._needs.seen_by(name, sample)) for key, sample in wanted.items() if key not in self._cache]
         groups = self._teachers[name].backbone.split([sample for _, sample in work], self._config.batch_tokens)
         batches = [dict(work[index] for index in group) for group in groups]
-        sizes = (self._teachers[name].backbone.tokens(list(batch.values())) for batch in batches)
+        sizes = [self._teachers[name].backbone.tokens(list(batch.values())) for batch in batches]
         return [[batches[index] for index in wave] for wave in runs_within(sizes, self._config.wave_tokens)]
 
     def _forward(self, name: str, batch: Mapping[Key, Sample]) -> None:
-        hidden = self._teachers[name].backbone(list(batch.values()))
+        hidden = self._teachers[name].backbone.forward(list(batch.values()))
         counts = [sample.trained_tokens for sample in batch.values()]
         finite = hidden.sum(1, dtype=torch.float32).isfinite().cpu().split(counts)
         for (key, sample), states, sound in zip(batch.items(), hidden.cpu().split(counts), finite, strict=True):

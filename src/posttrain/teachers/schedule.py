@@ -4,8 +4,6 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from posttrain.data.packing import runs_within
-
 K = TypeVar("K", bound=Hashable)
 
 
@@ -27,12 +25,6 @@ def choose_resident(sizes: Mapping[K, int], budget: float, window: int) -> set[K
             resident.add(key)
             room -= size
     return resident
-
-
-def split_by_teacher(heads: Sequence[frozenset[str]], lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
-    """Micro-batches of sample numbers, in which samples that need the same heads follow one another."""
-    order = sorted(range(len(heads)), key=lambda index: (len(heads[index]), sorted(heads[index])))
-    return [[order[each] for each in run] for run in runs_within([lengths[each] for each in order], max_tokens)]
 
 
 def plan_rounds(

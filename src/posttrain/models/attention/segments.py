@@ -47,7 +47,7 @@ class Segments:
         copies = sum(map(len, paths)) > self.tokens
         self.runs = [
             Run([queries[index] for index in run], [paths[index] for index in run], copies, device)
-            for run in runs_within(map(len, paths), _MOST_COPIED * self.tokens)
+            for run in runs_within([len(path) for path in paths], _MOST_COPIED * self.tokens)
         ]
         self.was_seen = False  # set once the model has been given these boundaries in place of a mask
 
