@@ -12,7 +12,7 @@ import torch
 
 from benchmarks import harness
 from posttrain.data import Loader, Plan, Sample, Store, pack
-from posttrain.data.batch import position_ids
+from posttrain.data.loader import position_ids
 from posttrain.losses import Head, Target, fused_kl
 from posttrain.prefetch import to_device
 

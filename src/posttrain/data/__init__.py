@@ -1,11 +1,9 @@
 """Carries samples from the sampler to the trainer: a store, a plan made from its metadata, and a loader."""
 
-from posttrain.data.batch import PackedBatch
-from posttrain.data.loader import LoadedBatch, Loader
+from posttrain.data.loader import LoadedBatch, Loader, PackedBatch
 from posttrain.data.packing import pack
 from posttrain.data.plan import MiniBatch, Plan
 from posttrain.data.sample import Sample
-from posttrain.data.store import Store
-from posttrain.data.writer import Writer
+from posttrain.data.store import Store, Writer
 
 __all__ = ["LoadedBatch", "Loader", "MiniBatch", "PackedBatch", "Plan", "Sample", "Store", "Writer", "pack"]

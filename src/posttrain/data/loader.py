@@ -5,7 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -14,10 +15,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from posttrain.data.batch import PackedBatch, position_ids
 from posttrain.data.packing import Integers, check_count, positions, runs_within
 from posttrain.data.plan import MiniBatch, Plan
-from posttrain.data.shard import Kind
+from posttrain.data.sample import Sample
+from posttrain.data.shard import Kind, fields_of, to_samples
 from posttrain.data.store import Store, check_rows
 from posttrain.memory import GIB
 from posttrain.prefetch import Load, Prefetcher, to_device
@@ -27,6 +28,61 @@ _STATE_VERSION = 1
 _LOAD_BYTES = 8 << 20
 _DEEPEST = 16
 _MEMORY = 0.8  # how much of its past a measured time keeps at each load
+
+
+@dataclass(eq=False)
+class PackedBatch:
+    """A micro-batch: T tokens of S samples, end to end. Both may be 0. Nothing here waits for the device."""
+
+    tensors: Mapping[str, Tensor]  # each [T, ...]: the store's heavy columns, and `position_ids` at least where S > 1
+    cu_seqlens: Tensor  # [S + 1], int32: where each sample starts, then T
+    lengths: list[int]  # [S]
+    trained_tokens: int
+    batch_trained_tokens: int  # in the whole mini-batch, on all ranks: what a summed loss is divided by
+    _table: pa.Table
+    _first: int
+
+    @property
+    def token_ids(self) -> Tensor:
+        """[T], int32."""
+        return self.tensors["token_ids"]
+
+    @property
+    def loss_mask(self) -> Tensor:
+        """[T], bool. It is False at the start of every sample, so no token is predicted across a boundary."""
+        return self.tensors["loss_mask"]
+
+    @property
+    def fields(self) -> dict[str, Tensor]:
+        return fields_of(self.tensors)
+
+    @cached_property
+    def position_ids(self) -> Tensor:
+        """[T], int64, from 0 again in each sample."""
+        if "position_ids" in self.tensors:
+            return self.tensors["position_ids"]
+        return torch.arange(len(self.token_ids), device=self.token_ids.device)
+
+    @cached_property
+    def metadata(self) -> pa.Table:
+        """[S], the samples' rows of the store's table."""
+        return self._table.slice(self._first, len(self.lengths))
+
+    @cached_property
+    def trained_indices(self) -> Tensor:
+        """[trained tokens], int64. The hidden states at `trained_indices - 1` predict these tokens."""
+        return self.loss_mask.nonzero_static(size=self.trained_tokens).squeeze(1)
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """Views of the same memory."""
+        pieces = zip(*(tensor.split(self.lengths) for tensor in self.tensors.values()), strict=True)
+        return to_samples(self.metadata, [dict(zip(self.tensors, piece, strict=True)) for piece in pieces])
+
+
+def position_ids(lengths: Sequence[int]) -> Tensor:
+    ramp = np.arange(max(lengths, default=0))
+    return torch.from_numpy(np.concatenate([ramp[:length] for length in lengths or [0]]))
 
 
 class _Loaded(NamedTuple):

@@ -2,11 +2,12 @@
 
 import json
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -60,19 +61,40 @@ class Layout(NamedTuple):
     offsets: Mapping[str, int]
 
 
-def write(
-    file: Any, rows: Sequence[Mapping[str, Any]], kinds: Mapping[str, Kind], data: Mapping[str, bytearray]
-) -> None:
-    batch = pa.RecordBatch.from_pylist(rows, LIGHT_COLUMNS)
-    starts = np.concatenate([[0], batch["length"].to_numpy().cumsum()])
-    for name, kind in kinds.items():
-        description = {"dtype": str(kind.dtype).removeprefix("torch."), "shape": json.dumps(kind.shape)}
-        buffers = [None, pa.py_buffer(starts * kind.width), pa.py_buffer(data[name])]
-        column = pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)
-        batch = batch.append_column(pa.field(name, column.type, metadata=description), column)
-    batch = batch.replace_schema_metadata({_VERSION_KEY: str(VERSION)})
-    with pa.ipc.new_file(file, batch.schema) as writer:
-        writer.write_batch(batch)
+class Pending:
+    """The encoded samples of a shard that is not written yet."""
+
+    def __init__(self, kinds: Mapping[str, Kind]) -> None:
+        self._kinds, self._data = kinds, {name: bytearray() for name in kinds}
+        self._rows: list[Mapping[str, Any]] = []
+
+    def append(self, row: Mapping[str, Any], data: Mapping[str, memoryview]) -> None:
+        self._rows.append(row)
+        for name, piece in data.items():
+            try:
+                self._data[name] += piece
+            except BufferError:  # the traceback of a failed write still views the buffer, which therefore cannot grow
+                self._data[name] = self._data[name] + piece
+
+    def write(self, file: IO[bytes]) -> None:
+        batch = pa.RecordBatch.from_pylist(self._rows, LIGHT_COLUMNS)
+        starts = np.concatenate([[0], batch["length"].to_numpy().cumsum()])
+        for name, kind in self._kinds.items():
+            description = {"dtype": str(kind.dtype).removeprefix("torch."), "shape": json.dumps(kind.shape)}
+            buffers = [None, pa.py_buffer(starts * kind.width), pa.py_buffer(self._data[name])]
+            column = pa.Array.from_buffers(pa.large_binary(), len(batch), buffers)
+            batch = batch.append_column(pa.field(name, column.type, metadata=description), column)
+        batch = batch.replace_schema_metadata({_VERSION_KEY: str(VERSION)})
+        with pa.ipc.new_file(file, batch.schema) as writer:
+            writer.write_batch(batch)
+
+
+def encode(sample: Sample) -> tuple[dict[str, Any], dict[str, Kind], dict[str, memoryview]]:
+    """Its light columns, and the kinds and bytes of its heavy ones."""
+    tensors = _heavy_columns(sample)
+    kinds = {name: Kind(tensor.dtype, tuple(tensor.shape[1:])) for name, tensor in tensors.items()}
+    data = {name: _as_bytes(tensor) for name, tensor in tensors.items()}
+    return _light_columns(sample, tensors["loss_mask"]), kinds, data
 
 
 def read_light(path: Path) -> pa.RecordBatch:
@@ -105,26 +127,15 @@ def read_layout(path: Path) -> Layout:
 def to_samples(rows: pa.Table, tensors: Sequence[Mapping[str, Tensor]]) -> list[Sample]:
     """Joins rows of metadata with their heavy columns."""
     names = ("id", "teachers", "group", "reward", "policy_version", "metadata")
-    return [
-        Sample(
-            id,
-            heavy["token_ids"],
-            heavy["loss_mask"],
-            fields_of(heavy),
-            dict(teachers),
-            group,
-            reward,
-            policy_version,
-            json.loads(metadata) if metadata else {},
-        )
-        for heavy, id, teachers, group, reward, policy_version, metadata in zip(
-            tensors, *(rows[name].to_pylist() for name in names), strict=True
-        )
-    ]
+    columns, samples = [rows[name].to_pylist() for name in names], []
+    for heavy, id, teachers, group, reward, version, metadata in zip(tensors, *columns, strict=True):
+        ids, mask, own = heavy["token_ids"], heavy["loss_mask"], json.loads(metadata) if metadata else {}
+        samples.append(Sample(id, ids, mask, fields_of(heavy), dict(teachers), group, reward, version, own))
+    return samples
 
 
 def fields_of(heavy: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(FIELD_PREFIX): each for name, each in heavy.items() if name.startswith(FIELD_PREFIX)}
+    return {name.removeprefix(FIELD_PREFIX): value for name, value in heavy.items() if name.startswith(FIELD_PREFIX)}
 
 
 @contextmanager
@@ -141,3 +152,53 @@ def _opened(path: Path) -> Iterator[tuple[pa.RecordBatch, pa.Buffer]]:
         yield reader.get_batch(0), file
     except (pa.ArrowException, OSError, KeyError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def _heavy_columns(sample: Sample) -> dict[str, Tensor]:
+    ids, mask = sample.token_ids.cpu(), sample.loss_mask.cpu()
+    if not len(sample):
+        raise ValueError("it has no tokens")
+    if ids.numpy().min() < 0 or int(ids.numpy().max()) >= 1 << 31:
+        raise ValueError("token ids must lie between 0 and 2**31 - 1")
+    if mask.numpy()[0]:
+        raise ValueError("its first token is marked as trained, but nothing comes before it to predict it")
+    fields = {FIELD_PREFIX + _text("a field's name", name): value for name, value in sample.fields.items()}
+    return {"token_ids": ids.to(torch.int32), "loss_mask": mask} | dict(sorted(fields.items()))
+
+
+def _light_columns(sample: Sample, mask: Tensor) -> dict[str, Any]:
+    """Checked here, because a value that Arrow refused would take its whole shard with it."""
+    teachers = sorted((_text("a teacher's name", name), float(weight)) for name, weight in sample.teachers.items())
+    if not all(math.isfinite(weight) for _, weight in teachers):
+        raise ValueError(f"teachers' weights must be finite, got {dict(teachers)}")
+    metadata = {_text("a metadata key", key): value for key, value in sample.metadata.items()}
+    version = sample.policy_version
+    return {
+        "id": _text("id", sample.id),
+        "length": len(sample),
+        "trained_tokens": np.count_nonzero(mask.numpy()),
+        "teachers": teachers,
+        "group": None if sample.group is None else _text("group", sample.group),
+        "reward": None if sample.reward is None else float(sample.reward),
+        "policy_version": None if version is None else np.int64(operator.index(version)),
+        "metadata": json.dumps(metadata, default=_plain) if metadata else None,
+    }
+
+
+def _text(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{what} must be a string, got {value!r}")
+    value.encode()  # refuses lone surrogates
+    return value
+
+
+def _plain(value: object) -> object:
+    if not isinstance(value, np.generic):
+        raise ValueError(f"metadata must be JSON values, got {type(value).__name__}; tensors belong in fields")
+    return value.item()
+
+
+def _as_bytes(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # A single element counts as contiguous whatever its stride, and a view as bytes needs a stride of 1.
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data

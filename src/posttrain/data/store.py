@@ -1,12 +1,16 @@
 """A folder of immutable shards. Its metadata is one small table, and rows of that table say what to read."""
 
+import fcntl
 import json
 import os
+import secrets
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +18,79 @@ import torch
 from torch import Tensor
 
 from posttrain.data import shard
-from posttrain.data.packing import Integers, members
+from posttrain.data.packing import Integers, check_count, members
 from posttrain.data.sample import Sample
 from posttrain.data.shard import Kind, Layout
-from posttrain.data.writer import Writer
+from posttrain.disk import sync_path
 
 _SCHEMA = pa.schema([*shard.LIGHT_COLUMNS, ("shard", pa.string()), ("start", pa.int64())])
+_PARTIAL = ".partial"
+_METADATA_BYTES = 512  # roughly what a sample's metadata takes while it waits
+
+
+class Writer:
+    """Holds up to `shard_bytes` of samples, then publishes them. Use one writer in each thread or process.
+
+    Writers share nothing but the folder, so any number may run at once.
+    With `durable`, a published shard survives a power cut; without, only the death of the process.
+    """
+
+    def __init__(self, folder: Path, shard_bytes: int, durable: bool) -> None:
+        check_count("shard_bytes", shard_bytes)
+        self._folder, self._shard_bytes, self._durable = folder, shard_bytes, durable
+        self._pending: dict[tuple[tuple[str, Kind], ...], shard.Pending] = {}  # a shard's samples have the same fields
+        self._held = 0
+        folder.mkdir(parents=True, exist_ok=True)
+        # Writers share the lock while they write, so whoever holds it alone sees only the leavings of dead ones.
+        with suppress(BlockingIOError), self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
+            for leftover in folder.glob(f".*{_PARTIAL}"):
+                leftover.unlink()
+
+    def append(self, sample: Sample) -> None:
+        """Copies the sample. One that is refused leaves the writer as it was."""
+        try:
+            row, kinds, data = shard.encode(sample)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"sample {sample.id!r}: {error}") from error
+        self._pending.setdefault(tuple(kinds.items()), shard.Pending(kinds)).append(row, data)
+        self._held += sum(map(len, data.values())) + _METADATA_BYTES + len(row["metadata"] or "")
+        if self._held >= self._shard_bytes:
+            self.flush()
+
+    def flush(self) -> None:
+        """Publish what has been appended. If that fails, as on a full disk, the samples stay for another try."""
+        for kinds in list(self._pending):
+            self._publish(self._pending[kinds])
+            del self._pending[kinds]
+        self._held = 0
+        if self._durable:
+            sync_path(self._folder)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.flush()
+
+    def _publish(self, pending: shard.Pending) -> None:
+        name = f"{time.time_ns():016x}{secrets.token_hex(4)}"
+        partial = self._folder / f".{name}{_PARTIAL}"
+        with self._locked(fcntl.LOCK_SH):
+            try:
+                with partial.open("xb") as file:
+                    pending.write(file)
+                    if self._durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+                partial.rename(self._folder / f"{name}{shard.SUFFIX}")
+            finally:
+                partial.unlink(missing_ok=True)
+
+    @contextmanager
+    def _locked(self, mode: int) -> Iterator[None]:
+        with (self._folder / ".lock").open("a+b") as lock:
+            fcntl.flock(lock, mode)
+            yield
 
 
 class Store:
@@ -54,10 +125,10 @@ class Store:
         for name in columns:
             if name in table.column_names:
                 raise ValueError(f"the table already has a column named {name!r}")
-            if own and not any(name in each for each in own):
+            if own and not any(name in values for values in own):
                 raise ValueError(f"no sample has {name!r} in its metadata")
             try:
-                table = table.append_column(name, pa.array([each.get(name) for each in own]))
+                table = table.append_column(name, pa.array([values.get(name) for values in own]))
             except (pa.ArrowException, OverflowError) as error:
                 raise ValueError(f"the values of {name!r} do not make one column: {error}") from error
         return table
@@ -129,7 +200,7 @@ class Store:
 
     def _map(self, rows: pa.Table) -> list[dict[str, Tensor]]:
         files, samples = {}, []
-        for name, start, length in zip(*(rows[each].to_pylist() for each in ("shard", "start", "length")), strict=True):
+        for name, start, length in zip(*(rows[key].to_pylist() for key in ("shard", "start", "length")), strict=True):
             if name not in files:
                 with self._existing(name) as path:
                     layout = shard.read_layout(path)
@@ -137,14 +208,11 @@ class Store:
                         raise ValueError(f"{path} is damaged: its size has changed")
                     files[name] = layout, torch.from_file(str(path), shared=False, size=layout.size, dtype=torch.uint8)
             layout, file = files[name]
-            samples.append(
-                {
-                    column: kind.view(
-                        file.narrow(0, layout.offsets[column] + start * kind.width, length * kind.width), length
-                    )
-                    for column, kind in layout.kinds.items()
-                }
-            )
+            tensors = {}
+            for column, kind in layout.kinds.items():
+                data = file.narrow(0, layout.offsets[column] + start * kind.width, length * kind.width)
+                tensors[column] = kind.view(data, length)
+            samples.append(tensors)
         return samples
 
     def _path(self, name: str) -> Path:
@@ -174,4 +242,4 @@ def _read_into(target: memoryview, file: FileIO, offsets: Integers, places: Inte
     if (short := counts < sizes).any():  # one call reads at most 2 GiB
         if not counts[short].all():
             raise ValueError(f"{file.name} is damaged: it has been cut short")
-        _read_into(target, file, *(each[short] for each in (offsets + counts, places + counts, sizes - counts)))
+        _read_into(target, file, *(array[short] for array in (offsets + counts, places + counts, sizes - counts)))

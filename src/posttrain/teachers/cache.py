@@ -1,27 +1,70 @@
-"""Teachers' last hidden states between scoring and training: in memory up to a budget, and on disk past it."""
+"""The teachers' last hidden states that samples need: in memory up to a budget, and on disk past it."""
 
 import hashlib
+import math
 import os
 import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from posttrain.data import Sample
-from posttrain.teachers.counters import Counters
+from posttrain.teachers.config import Counters
 
 _SEGMENT_BYTES = 1 << 30
 
 Key = tuple[str, bytes]  # a teacher's fingerprint and a sample's digest
 
 
-def sample_digest(sample: Sample) -> bytes:
-    digest = hashlib.sha256(sample.token_ids.to("cpu", torch.int32).contiguous().numpy().data)
-    digest.update(sample.loss_mask.cpu().contiguous().numpy().data)
-    return digest.digest()
+class Need(NamedTuple):
+    tokens: int  # trained ones
+    weights: dict[str, float]  # all above zero; none for a sample that trains nothing
+    keys: dict[str, Key]  # of each of those teachers' hidden states
+
+
+class Needs:
+    """What samples ask of the teachers: how much each one counts, and which hidden states it must give."""
+
+    def __init__(self, fingerprints: Mapping[str, str], view: Callable[[str, Sample], Sample] | None) -> None:
+        self._fingerprints, self._view = fingerprints, view
+        self._known: WeakKeyDictionary[Sample, Need] = WeakKeyDictionary()
+
+    def read(self, sample: Sample) -> Need:
+        """From the sample's tokens as they are now."""
+        tokens = sample.trained_tokens
+        weights = self.weights(sample) if tokens else {}
+        views = {name: self.seen_by(name, sample) for name in weights}
+        digests = {seen: _digest(seen) for seen in set(views.values())}
+        keys = {name: (self._fingerprints[name], digests[seen]) for name, seen in views.items()}
+        self._known[sample] = need = Need(tokens, weights, keys)
+        return need
+
+    def recall(self, sample: Sample) -> Need:
+        """As last read. Good for planning only, since a tensor can be changed in place."""
+        return self._known.get(sample) or self.read(sample)
+
+    def weights(self, sample: Sample) -> dict[str, float]:
+        names = list(self._fingerprints)
+        weights = sample.teachers or dict.fromkeys(names, 1 / len(names))
+        for name, weight in weights.items():
+            if name not in self._fingerprints:
+                raise ValueError(f"sample {sample.id!r} names teacher {name!r}; the pool has {names}")
+            if not 0 <= weight < math.inf:
+                raise ValueError(f"sample {sample.id!r} gives teacher {name!r} the weight {weight}")
+        return {name: float(weight) for name, weight in weights.items() if weight > 0}
+
+    def seen_by(self, name: str, sample: Sample) -> Sample:
+        seen = sample if self._view is None else self._view(name, sample)
+        if seen is sample:
+            return sample
+        if seen.token_ids[seen.loss_mask].tolist() != sample.token_ids[sample.loss_mask].tolist():
+            raise ValueError(f"the view of sample {sample.id!r} for teacher {name!r} trains other tokens")
+        return seen
 
 
 @dataclass
@@ -36,9 +79,9 @@ class _Segment:
 @dataclass
 class _Entry:
     states: Tensor  # on the meta device if the values are in a segment
-    segment: _Segment | None
-    offset: int
-    uses: int
+    segment: _Segment | None = None
+    offset: int = 0
+    uses: int = 0
 
 
 class HiddenCache:
@@ -61,14 +104,13 @@ class HiddenCache:
         """Store a copy. It has no uses until `retain` adds one."""
         counters = self._counters
         if counters.cache_memory_bytes + states.nbytes <= self._budget:
-            self._entries[key] = _Entry(states.to("cpu", copy=True), None, 0, 0)
+            self._entries[key] = _Entry(states.to("cpu", copy=True))
             counters.cache_memory_bytes += states.nbytes
         else:
             self._entries[key] = self._write(states.cpu().contiguous())
             counters.cache_disk_bytes += states.nbytes
-        counters.peak_cache_bytes = max(
-            counters.peak_cache_bytes, counters.cache_memory_bytes + counters.cache_disk_bytes
-        )
+        total = counters.cache_memory_bytes + counters.cache_disk_bytes
+        counters.peak_cache_bytes = max(counters.peak_cache_bytes, total)
 
     def get(self, key: Key) -> Tensor:
         entry = self._entries[key]
@@ -108,7 +150,7 @@ class HiddenCache:
                 self._segment.file.truncate(self._segment.size)
                 self._close_if_empty(self._segment)
             raise OSError(error.errno, f"cannot write hidden states to {self._folder}: {error.strerror}") from error
-        entry = _Entry(states.to("meta"), segment, segment.size, 0)
+        entry = _Entry(states.to("meta"), segment, segment.size)
         segment.size, segment.entries = offset, segment.entries + 1
         return entry
 
@@ -130,3 +172,9 @@ class HiddenCache:
 
 def _bytes(tensor: Tensor) -> memoryview:
     return tensor.view(torch.uint8).flatten().numpy().data
+
+
+def _digest(sample: Sample) -> bytes:
+    digest = hashlib.sha256(sample.token_ids.to("cpu", torch.int32).contiguous().numpy().data)
+    digest.update(sample.loss_mask.cpu().contiguous().numpy().data)
+    return digest.digest()

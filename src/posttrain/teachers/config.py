@@ -1,4 +1,4 @@
-"""The teacher pool's budgets."""
+"""A teacher pool's budgets, and the counters of what it has used."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class TeacherConfig:
     batch_tokens: int = 4096
     """Tokens in one forward pass of a teacher. A longer sample has a pass of its own."""
     wave_tokens: int = 262_144
-    """Tokens that go through a streamed layer while it is loaded. Their activations wait on the device."""
+    """Tokens that go through an offloaded layer while it is loaded. Their activations wait on the device."""
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """For fsspec, such as an endpoint and keys."""
     offload: bool = False
@@ -31,3 +31,18 @@ class TeacherConfig:
         for name, limit in least.items():
             if (value := getattr(self, name)) is not None and not limit <= value < math.inf:
                 raise ValueError(f"{name} must be finite and at least {limit}, got {value}")
+
+
+@dataclass
+class Counters:
+    """Since the pool became ready, on this rank."""
+
+    part_loads: int = 0  # layers, embeddings and adapters read for forward passes
+    head_loads: int = 0
+    bytes_read: int = 0  # from the teachers' storage
+    most_heads_held: int = 0  # on the device at once
+    tokens_scored: int = 0  # once for each teacher
+    cache_memory_bytes: int = 0  # now
+    cache_disk_bytes: int = 0  # now
+    peak_cache_bytes: int = 0
+    waited_seconds: float = 0.0  # for something that had not arrived yet

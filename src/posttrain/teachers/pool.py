@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -20,14 +20,11 @@ from posttrain.memory import GIB, free_bytes
 from posttrain.models.description import Description
 from posttrain.models.skeleton import Part
 from posttrain.models.vocabulary import share_vocabulary
-from posttrain.teachers.cache import HiddenCache, Key
-from posttrain.teachers.config import TeacherConfig
-from posttrain.teachers.counters import Counters
+from posttrain.teachers.cache import HiddenCache, Key, Need, Needs
+from posttrain.teachers.config import Counters, TeacherConfig
 from posttrain.teachers.feed import Feed
-from posttrain.teachers.needs import Need, Needs
-from posttrain.teachers.residency import divide_budget
-from posttrain.teachers.teacher import Teacher
-from posttrain.teachers.weights import PartStream
+from posttrain.teachers.schedule import divide_budget
+from posttrain.teachers.teacher import Teacher, WeightLoader
 
 PARTS_AHEAD = 4
 
@@ -75,7 +72,7 @@ class TeacherPool:
             for name, source in sorted(sources.items())
         }
         self.vocab_size = vocab_size if tokenizer is None else share_vocabulary(tokenizer, descriptions).size
-        self._teachers = {name: Teacher(each, dtype, device) for name, each in descriptions.items()}
+        self._teachers = {name: Teacher(source, dtype, device) for name, source in descriptions.items()}
         self._needs = Needs({name: teacher.fingerprint for name, teacher in self._teachers.items()}, view)
         self._check_vocabularies()
         budget = free_bytes(device) / 2 if config.memory_gb is None else config.memory_gb * GIB
@@ -97,14 +94,14 @@ class TeacherPool:
         self._end_feed()
         needs = [(sample, self._needs.read(sample)) for sample in samples]
         waves = {name: self._waves(name, needs) for name in self._teachers}
-        counts = self._agree([len(each) for each in waves.values()], dist.ReduceOp.MAX)
+        counts = self._agree([len(own) for own in waves.values()], dist.ReduceOp.MAX)
         order = [(name, wave) for name, count in zip(waves, counts, strict=True) for wave in range(count)]
-        parts = [(name, part) for name, _ in order for part in self._teachers[name].pass_parts()]
-        with self._stream(parts, self.counters) as stream:
+        parts = [(name, part) for name, _ in order for part in self._teachers[name].offloaded_parts()]
+        with self._loader(parts, self.counters) as loader:
             for name, wave in order:
                 teacher = self._teachers[name]
                 batches = waves[name][wave] if wave < len(waves[name]) else []
-                teacher.run([partial(self._forward, name, batch) for batch in batches], stream)
+                teacher.run([partial(self._forward, name, batch) for batch in batches], loader)
         self.counters.part_loads += len(parts)
         for _, need in needs:
             for key in need.keys.values():
@@ -123,7 +120,8 @@ class TeacherPool:
 
     def expect(self, micro_batches: Iterable[Sequence[Sample]]) -> None:
         """Announce the next `loss` calls, so that heads are kept between them and load ahead of them."""
-        self._start_feed([[self._scored(each, self._needs.recall(each)) for each in batch] for batch in micro_batches])
+        recall = self._needs.recall
+        self._start_feed([[self._scored(sample, recall(sample)) for sample in batch] for batch in micro_batches])
 
     def kl(
         self,
@@ -148,7 +146,7 @@ class TeacherPool:
         """
         needs = [self._scored(sample, self._needs.read(sample)) for sample in samples]
         if len(hidden) != (tokens := sum(need.tokens for need in needs)):
-            raise ValueError(f"hidden has {len(hidden)} rows, but the samples train {tokens} tokens")
+            raise ValueError(f"hidden has {len(hidden)} states, but the samples train {tokens} tokens")
         feed = self._feed if self._feed is not None and self._feed.next_is(needs) else self._start_feed([needs])
 
         def rounds() -> Iterator[list[Target]]:
@@ -174,24 +172,22 @@ class TeacherPool:
 
     def head(self, teacher: str) -> Head:
         """A teacher's head on the device, read without its body. It counts against no budget."""
-        parts = [(teacher, part) for part in self._teachers[teacher].missing(self._teachers[teacher].head_parts)]
-        with PartStream(parts, self._device, math.inf, self.counters, depth=1) as stream:
-            return self._teachers[teacher].head(stream)
+        with self._unbudgeted_loader(teacher, self._teachers[teacher].offloaded_head) as loader:
+            return self._teachers[teacher].head(loader)
 
     def is_resident(self, teacher: str) -> bool:
-        return not self._teachers[teacher].pass_parts(with_head=True)
+        return not self._offloaded(teacher)
 
     def fits(self, teacher: str) -> bool:
         """Whether all of a teacher can be loaded within the budget."""
-        return sum(part.nbytes for part in self._teachers[teacher].pass_parts(with_head=True)) <= self._residency.window
+        return sum(part.nbytes for part in self._offloaded(teacher)) <= self._residency.window
 
     @contextmanager
-    def whole(self, teacher: str) -> Iterator[Any]:
+    def full_model(self, teacher: str) -> Iterator[Any]:
         """A teacher as a transformers model with all of its weights, whatever the budget; for example to sample."""
-        parts = [(teacher, part) for part in self._teachers[teacher].pass_parts(with_head=True)]
         with (
-            PartStream(parts, self._device, math.inf, self.counters, depth=1) as stream,
-            self._teachers[teacher].whole(stream) as model,
+            self._unbudgeted_loader(teacher, self._offloaded(teacher)) as loader,
+            self._teachers[teacher].full_model(loader) as model,
         ):
             yield model
 
@@ -216,29 +212,30 @@ class TeacherPool:
             raise ValueError(f"the teachers' heads differ in size ({sizes}); pass tokenizer or vocab_size")
 
     def _load_and_probe(self) -> None:
-        with self._stream(self._residency.resident, Counters(), budget=math.inf, depth=1) as stream:
-            resident: dict[object, list[Tensor]] = {part.key: stream.take() for _, part in self._residency.resident}
+        parts = self._residency.resident
+        with closing(WeightLoader(parts, self._device, math.inf, Counters(), depth=1, group=self._group)) as loader:
+            resident: dict[object, list[Tensor]] = {part.key: loader.take() for _, part in parts}
         for teacher in self._teachers.values():
             teacher.keep(resident)
-        parts = [
-            (name, part) for name, teacher in self._teachers.items() for part in teacher.pass_parts(with_head=True)
-        ]
-        with self._stream(parts, Counters()) as stream:
+        parts = [(name, part) for name in self._teachers for part in self._offloaded(name)]
+        with self._loader(parts, Counters()) as loader:
             for name, teacher in self._teachers.items():
                 try:
-                    teacher.probe(stream)
+                    teacher.probe(loader)
                 except ValueError as error:
                     raise ValueError(f"teacher {name!r}: {error}") from error
 
-    def _stream(
-        self,
-        parts: Sequence[tuple[str, Part]],
-        counters: Counters,
-        budget: float | None = None,
-        depth: int = PARTS_AHEAD,
-    ) -> PartStream:
-        return PartStream(
-            parts, self._device, budget or self._residency.window, counters, depth=depth, group=self._group
+    def _offloaded(self, teacher: str) -> list[Part]:
+        return self._teachers[teacher].offloaded_parts(with_head=True)
+
+    def _loader(self, parts: Sequence[tuple[str, Part]], counters: Counters) -> closing[WeightLoader]:
+        budget = self._residency.window
+        return closing(WeightLoader(parts, self._device, budget, counters, depth=PARTS_AHEAD, group=self._group))
+
+    def _unbudgeted_loader(self, teacher: str, parts: Sequence[Part]) -> closing[WeightLoader]:
+        """For this rank alone."""
+        return closing(
+            WeightLoader([(teacher, part) for part in parts], self._device, math.inf, self.counters, depth=1)
         )
 
     def _agree(self, values: list[int], operation: Any) -> list[int]:

@@ -1,10 +1,20 @@
-"""Decides what is held, in which order, and when. It sees names and sizes, never a tensor."""
+"""Decides which weights stay on the device, and when the other heads come and go. It sees sizes, never a tensor."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from posttrain.models.skeleton import Part
+from posttrain.teachers.teacher import Teacher, loading_bytes
+
 K = TypeVar("K", bound=Hashable)
+
+
+class Residency(NamedTuple):
+    resident: list[tuple[str, Part]]  # each part once, with a teacher that uses it
+    window: float  # bytes left for the rest
+    head_of: dict[str, str]  # by teacher: the first teacher with the same head
+    head_slots: int  # heads that may be held beside the resident ones
 
 
 class Round(NamedTuple):
@@ -13,6 +23,37 @@ class Round(NamedTuple):
     load: list[str]  # heads to bring in before it
     pairs: list[tuple[int, str]]  # (sample within the micro-batch, head) to score
     drop: list[str]  # heads to let go after it
+
+
+def divide_budget(
+    teachers: Mapping[str, Teacher], budget: float, resident_heads: int | None, offload: bool
+) -> Residency:
+    """Heads come first, since every micro-batch needs them; then parts that the most teachers share."""
+    owners: dict[object, str] = {}
+    head_of = {
+        name: owners.setdefault((teacher.description.weights.source, *(part.key for part in teacher.head_parts)), name)
+        for name, teacher in teachers.items()
+    }
+    heads = {part.key: (name, part) for name in owners.values() for part in teachers[name].head_parts}
+    users = Counter(part.key for teacher in teachers.values() for part in teacher.body_parts)
+    bodies = {part.key: (name, part) for name, teacher in teachers.items() for part in teacher.body_parts}
+    everything = heads | dict(sorted(bodies.items(), key=lambda item: -users[item[0]]))
+
+    largest_head = max(sum(map(loading_bytes, teacher.head_parts)) for teacher in teachers.values())
+    window = 2 * max(largest_head, *(loading_bytes(part) for _, part in everything.values()))
+    candidates = {key: part.nbytes for key, (_, part) in everything.items()}
+    if offload:
+        keys = set()
+    elif resident_heads is not None and resident_heads < len(owners):
+        window = max(window, (resident_heads + 1) * largest_head)
+        candidates = {key: size for key, size in candidates.items() if key not in heads}
+        keys = choose_resident(candidates, budget - window, 0)
+    else:
+        keys = choose_resident(candidates, budget, window)
+
+    room = budget - sum(candidates[key] for key in keys)
+    slots = resident_heads or max(1, int(room // largest_head))
+    return Residency([entry for key, entry in everything.items() if key in keys], room, head_of, slots)
 
 
 def choose_resident(sizes: Mapping[K, int], budget: float, window: int) -> set[K]:

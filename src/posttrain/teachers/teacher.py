@@ -1,10 +1,12 @@
-"""One teacher: its weightless model, and the forward passes that put the weights in place."""
+"""One teacher: its meta model, the loading of its offloaded weights, and the passes that put them in place."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from posttrain.losses import Head
@@ -13,8 +15,78 @@ from posttrain.models.backbone import Backbone
 from posttrain.models.description import Description
 from posttrain.models.head import linear_part, output_layer, probe_head
 from posttrain.models.skeleton import Part, Skeleton
+from posttrain.prefetch import Load, Prefetcher
+from posttrain.teachers.config import Counters
 from posttrain.teachers.lockstep import run_in_lockstep
-from posttrain.teachers.weights import PartStream
+
+
+class TeacherError(OSError):
+    """A teacher's weights could not be read."""
+
+
+def loading_bytes(part: Part) -> int:
+    """The most that a part takes while it loads: its stored bytes, and what is built from them."""
+    return part.checkpoint.span(part.sources) + part.nbytes
+
+
+class WeightLoader:
+    """Loads `(teacher, part)` pairs from storage to the device, in order and ahead of their use.
+
+    With a process group, each rank reads one share of a part and `take` gathers them, so all ranks must take the same
+    parts. With `staged`, parts wait on the host until they are taken.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[tuple[str, Part]],
+        device: torch.device,
+        budget: float,
+        counters: Counters,
+        *,
+        depth: int,
+        group: dist.ProcessGroup | None = None,
+        staged: bool = False,
+    ) -> None:
+        self._device, self._counters, self._group, self._staged = device, counters, group, staged
+        self._rank, self._ranks = (0, 1) if group is None else (group.rank(), group.size())
+        self._upcoming = iter(parts)
+        loads = [Load(loading_bytes(part), partial(self._load, name, part)) for name, part in parts]
+        self._prefetcher = Prefetcher(loads, device, budget, depth)
+
+    def take(self) -> list[Tensor]:
+        """The next part's tensors. They count against the budget until `release`."""
+        _, part = next(self._upcoming)
+        waited = self._prefetcher.waited_seconds
+        tensors, bytes_read = self._prefetcher.take()
+        self._counters.waited_seconds += self._prefetcher.waited_seconds - waited
+        self._counters.bytes_read += bytes_read
+        if isinstance(tensors, Tensor):
+            tensors = part.build(self._gather(tensors.to(self._device, non_blocking=True)))
+        self._prefetcher.release(loading_bytes(part) - part.nbytes)
+        return tensors
+
+    def release(self, part: Part) -> None:
+        self._prefetcher.release(part.nbytes)
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+    def _load(self, teacher: str, part: Part) -> tuple[Tensor | list[Tensor], int]:
+        try:
+            data, bytes_read = part.checkpoint.read(part.sources, self._rank, self._ranks, self._device.type == "cuda")
+            if not self._staged:
+                data = data.to(self._device, non_blocking=True)
+            # Collectives stay on the caller's thread, where their order is the same on every rank.
+            return data if self._staged or self._ranks > 1 else part.build(data), bytes_read
+        except Exception as error:
+            raise TeacherError(f"cannot read teacher {teacher!r}: {error}") from error
+
+    def _gather(self, share: Tensor) -> Tensor:
+        if self._ranks == 1 or not len(share):
+            return share
+        full = share.new_empty(self._ranks * len(share))
+        dist.all_gather(list(full.chunk(self._ranks)), share, group=self._group)
+        return full
 
 
 class Teacher:
@@ -26,9 +98,8 @@ class Teacher:
         self.description, self._device = description, device
         self.fingerprint = "+".join(checkpoint.fingerprint for checkpoint in description.checkpoints)
         self.skeleton = skeleton = Skeleton(description.weights, description.config, dtype, device)
-        self._adapter = adapter = (
-            None if description.adapter is None else Adapter(description.adapter, skeleton, device)
-        )
+        adapter = None if description.adapter is None else Adapter(description.adapter, skeleton, device)
+        self._adapter = adapter
         skeleton.finish()
         # Held for the whole of a pass.
         self._constant = [skeleton.frame] if adapter is None else [adapter.part, skeleton.frame]
@@ -48,27 +119,29 @@ class Teacher:
                 self._attach(part, resident.get(part.key, []))
                 self._resident.add(part)
 
-    def missing(self, parts: Sequence[Part]) -> list[Part]:
-        return [part for part in parts if part not in self._resident]
+    @property
+    def offloaded_head(self) -> list[Part]:
+        """What `head` takes from its loader."""
+        return self._offloaded(self.head_parts)
 
-    def pass_parts(self, with_head: bool = False) -> list[Part]:
-        """What `run` takes from its stream, in order."""
-        return self.missing([*self.body_parts, self.skeleton.head] if with_head else self.body_parts)
+    def offloaded_parts(self, with_head: bool = False) -> list[Part]:
+        """What `run` takes from its loader, in order."""
+        return self._offloaded([*self.body_parts, self.skeleton.head] if with_head else self.body_parts)
 
-    def run(self, passes: Sequence[Callable[[], None]], stream: PartStream, with_head: bool = False) -> None:
+    def run(self, passes: Sequence[Callable[[], None]], loader: WeightLoader, with_head: bool = False) -> None:
         """Call functions that each make one forward pass."""
         skeleton = self.skeleton
         gated: list[tuple[nn.Module | None, Part]] = list(zip(skeleton.layer_modules, skeleton.layers, strict=True))
         if with_head:
             gated.append((output_layer(skeleton.model), skeleton.head))
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False), ExitStack() as held:
-            for part in self.missing(self._constant):
-                held.enter_context(self._loaded(part, stream))
-            start = self._loaded(skeleton.embedding, stream) if self.missing([skeleton.embedding]) else nullcontext()
-            stages = [(module, self._loaded(part, stream)) for module, part in gated if part not in self._resident]
+            for part in self._offloaded(self._constant):
+                held.enter_context(self._loaded(part, loader))
+            start = nullcontext() if skeleton.embedding in self._resident else self._loaded(skeleton.embedding, loader)
+            stages = [(module, self._loaded(part, loader)) for module, part in gated if part not in self._resident]
             run_in_lockstep(passes, [(None, start), *stages])
 
-    def probe(self, stream: PartStream) -> None:
+    def probe(self, loader: WeightLoader) -> None:
         """Check the head against the model's own logits, and learn how the model takes batches."""
 
         def head() -> None:
@@ -78,14 +151,14 @@ class Teacher:
         def backbone() -> None:
             self.backbone = Backbone(self.skeleton.model, self._device, replays_routing=False)
 
-        self.run([head, backbone], stream, with_head=True)
+        self.run([head, backbone], loader, with_head=True)
 
-    def head(self, stream: PartStream) -> Head:
-        """Takes `missing(head_parts)` from the stream, and leaves it to the caller to release them."""
-        parts = self.missing(self.head_parts)
+    def head(self, loader: WeightLoader) -> Head:
+        """It is left to the caller to release `offloaded_head`."""
+        parts = self.offloaded_head
         try:
             for part in parts:
-                self._attach(part, stream.take())
+                self._attach(part, loader.take())
             with torch.no_grad():
                 return replace(linear_part(output_layer(self.skeleton.model)), scale=self._scale, softcap=self._softcap)
         finally:
@@ -93,20 +166,23 @@ class Teacher:
                 self._detach(part)
 
     @contextmanager
-    def whole(self, stream: PartStream) -> Iterator[nn.Module]:
+    def full_model(self, loader: WeightLoader) -> Iterator[nn.Module]:
         with ExitStack() as held:
-            for part in self.pass_parts(with_head=True):
-                held.enter_context(self._loaded(part, stream))
+            for part in self.offloaded_parts(with_head=True):
+                held.enter_context(self._loaded(part, loader))
             yield self.skeleton.model
 
+    def _offloaded(self, parts: Sequence[Part]) -> list[Part]:
+        return [part for part in parts if part not in self._resident]
+
     @contextmanager
-    def _loaded(self, part: Part, stream: PartStream) -> Iterator[None]:
-        self._attach(part, stream.take())
+    def _loaded(self, part: Part, loader: WeightLoader) -> Iterator[None]:
+        self._attach(part, loader.take())
         try:
             yield
         finally:
             self._detach(part)
-            stream.release(part)
+            loader.release(part)
 
     def _attach(self, part: Part, tensors: Sequence[Tensor]) -> None:
         if self._adapter is not None and part is self._adapter.part:

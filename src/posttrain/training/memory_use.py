@@ -20,8 +20,7 @@ from posttrain.models.skeleton import Skeleton
 from posttrain.quant.qat import qat_setting
 from posttrain.rollout.local.engine import _CPU_DEFAULTS, _GPU_DEFAULTS
 from posttrain.teachers.pool import PARTS_AHEAD
-from posttrain.teachers.teacher import Teacher
-from posttrain.teachers.weights import loading_bytes
+from posttrain.teachers.teacher import Teacher, loading_bytes
 from posttrain.training.checkpoints import FILE_BYTES
 from posttrain.training.config import REFERENCE, TrainingConfig
 from posttrain.training.dataset import Dataset

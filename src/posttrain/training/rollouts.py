@@ -128,7 +128,7 @@ class Rollouts:
         if not jobs:
             return []
         run, log = self._run, f"teacher{sorted(self._prompts.teachers).index(teacher)}"
-        with run.timed("rollout", self._config.steps_per_rollout), run.teachers.whole(teacher) as model:
+        with run.timed("rollout", self._config.steps_per_rollout), run.teachers.full_model(teacher) as model:
             engine = self._teacher_engines.get(teacher) or self._local_engine(model, is_teacher=True)
             if run.teachers.is_resident(teacher):
                 self._teacher_engines[teacher] = engine

@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
@@ -14,7 +15,7 @@ from posttrain.rollout.engine import Tokens
 from posttrain.rollout.request import Request, Rollout
 from posttrain.rollout.wal.contents import Contents
 from posttrain.rollout.wal.file import LOG_NAME, LogFile, lock_folder
-from posttrain.rollout.wal.framing import FILE_HEADER, Record, WalDamaged, format_version, replay
+from posttrain.rollout.wal.framing import FILE_HEADER, FORMAT_VERSION, Record, WalDamaged, format_version, replay
 
 Folder = str | os.PathLike[str]
 
@@ -62,8 +63,6 @@ class WriteAheadLog:
 
     def rollout(self, request_id: str) -> Rollout:
         """What is logged of a request so far."""
-        if request_id not in self:
-            raise ValueError(f"request {request_id!r} is not in the log")
         return self._load().rollout(request_id)
 
     def begin(self, requests: Iterable[Request]) -> None:
@@ -136,7 +135,7 @@ class WriteAheadLog:
         self._loaded = contents
 
 
-def log_path(folder: Folder) -> Path:
+def _log_path(folder: Folder) -> Path:
     path = Path(folder) / LOG_NAME
     if not path.is_file():
         raise ValueError(f"{folder} holds no rollout log: it has no {LOG_NAME}")
@@ -145,14 +144,51 @@ def log_path(folder: Folder) -> Path:
 
 def read_wal(folder: Folder) -> dict[str, Rollout]:
     """Every live request by its id. It changes nothing, and works while a writer has the log open."""
-    path, contents = log_path(folder), Contents()
+    path, contents = _log_path(folder), Contents()
     replay(path.read_bytes(), path, contents.apply)
     return {request_id: contents.rollout(request_id) for request_id in contents.handles}
 
 
+def describe_wal(folder: Folder, limit: int | None = 50) -> str:
+    """Totals, and a table of up to `limit` requests with the unfinished ones first.
+
+    It changes nothing, and works while a writer has the log open. Of a damaged log it shows the part before the damage.
+    """
+    path, contents = _log_path(folder), Contents()
+    data = path.read_bytes()
+    lines = [f"{path}: {len(data):,} bytes"]
+    try:
+        lines = [f"{path}: format version {format_version(data, path) or FORMAT_VERSION}, {len(data):,} bytes"]
+        if torn := len(data) - replay(data, path, contents.apply):
+            lines.append(f"The last {torn:,} bytes are an incomplete write, which the next writer drops.")
+    except WalDamaged as damage:
+        lines.append(str(damage))
+
+    states = {request_id: contents.finish_reason(request_id) or "unfinished" for request_id in contents.handles}
+    counts = Counter(states.values())
+    tokens = sum(len(contents.columns(request_id)[0]) for request_id in states)
+    lines.append(
+        f"{len(states):,} requests ({counts['unfinished']:,} unfinished, {counts['stop']:,} stop, "
+        f"{counts['length']:,} length), {tokens:,} tokens"
+    )
+    shown = sorted(states, key=lambda request_id: states[request_id] != "unfinished")[:limit]
+    if shown:
+        lines += ["", f"{'state':<10}  {'prompt':>7}  {'tokens':>7}  {'budget':>7}  {'versions':>11}  id"]
+    for request_id in shown:
+        request, versions = contents.request(request_id), contents.columns(request_id)[2]
+        ends = sorted({versions.min(), versions.max()}) if len(versions) else []
+        lines.append(
+            f"{states[request_id]:<10}  {len(request.prompt_ids):>7}  {len(versions):>7}  {request.max_new_tokens:>7}  "
+            f"{'-'.join(map(str, ends)):>11}  {request_id!r}"  # repr keeps control characters off the terminal
+        )
+    if len(shown) < len(states):
+        lines.append(f"... and {len(states) - len(shown):,} more")
+    return "\n".join(lines)
+
+
 def salvage_wal(folder: Folder) -> Path | None:
     """Cut a damaged log at the damage, and return the path of a copy of all of it. A sound log gives None."""
-    path = log_path(folder)
+    path = _log_path(folder)
     with lock_folder(path.parent):
         try:
             replay(path.read_bytes(), path, lambda *_: None)
