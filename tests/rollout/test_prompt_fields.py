@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from posttrain.rollout import Request, Tokens, WriteAheadLog, describe_wal, read_wal
+from posttrain.rollout import Request, Tokens, WriteAheadLog, read_wal
 from posttrain.rollout.wal.file import LOG_NAME
 
 
@@ -36,7 +36,12 @@ def test_the_stored_log_of_format_2_still_opens(tmp_path):
     """The file stands for logs that users have. Never write it again."""
     shutil.copy(Path(__file__).with_name("format_2.wal"), tmp_path / LOG_NAME)
     assert routings(tmp_path) == WRITTEN
-    assert read_wal(tmp_path)["last"].token_ids == [9, 10]
+    with WriteAheadLog(tmp_path) as log:
+        last = log.rollout("last")
+        log.append(Tokens(["first"], [8], [-1.0], 5, rows(13)))
+    assert (last.request, last.token_ids, last.logprobs) == (Request("last", [4, 5], 2), [9, 10], [-2, -3])
+    assert (last.policy_versions, last.finish_reason) == ([3, 4], "length")
+    assert read_wal(tmp_path)["first"].token_ids == [7, 8]
 
 
 def test_a_cut_at_any_byte_leaves_tokens_with_their_fields_and_no_others(tmp_path):
@@ -57,19 +62,6 @@ def test_compaction_keeps_live_prompt_fields_and_reclaims_the_rest(tmp_path):
         log.release(["large"])
     assert (tmp_path / LOG_NAME).stat().st_size < 2000
     assert routings(tmp_path) == WRITTEN
-
-
-def test_a_log_of_format_1_moves_on_whole_when_it_needs_to(tmp_path):
-    shutil.copy(Path(__file__).with_name("format_1.wal"), tmp_path / LOG_NAME)
-    before = read_wal(tmp_path)
-    WriteAheadLog(tmp_path).close()
-    assert "format version 1" in describe_wal(tmp_path)
-    write(tmp_path)
-    assert "format version 2" in describe_wal(tmp_path)
-    after = read_wal(tmp_path)
-    assert {id: after[id] for id in before} == before
-    assert after["full"].fields["experts"].tolist() == [[1, 5]]
-    assert after["first"].prompt_fields["routing"].tolist() == [[10], [11]]
 
 
 def test_too_few_rows_are_refused_and_nothing_is_logged(tmp_path):

@@ -1,7 +1,6 @@
 import errno
 import os
 import random
-import shutil
 import subprocess
 import sys
 import threading
@@ -345,22 +344,11 @@ def test_describing_changes_nothing_and_needs_no_lock(tmp_path):
         assert part in text
 
 
-def test_a_newer_format_is_refused_and_left_alone(tmp_path):
-    (tmp_path / LOG).write_bytes(framing.file_header(3) + b"later")
-    with pytest.raises(ValueError, match="format version 3"):
-        WriteAheadLog(tmp_path)
-    assert (tmp_path / LOG).read_bytes().endswith(b"later")
-
-
-def test_the_stored_log_of_format_1_still_opens(tmp_path):
-    """The file stands for logs that users have. Never write it again."""
-    shutil.copy(Path(__file__).with_name("format_1.wal"), tmp_path / LOG)
-    with WriteAheadLog(tmp_path) as log:
-        assert log.request_ids() == ["stopped", "unfinished ü", "full"]
-        stopped, unfinished, full = map(log.rollout, log.request_ids())
-        log.append(Tokens(["unfinished ü"], [13], [-1.0], 5))
-    assert stopped.request == Request("stopped", [1, 2, 3], 8, 0.5, 7, [9], 0.75, 40, ["\n\n"])
-    assert (stopped.token_ids, stopped.logprobs, stopped.finish_reason) == ([10, 9], [-0.5, -2.0], "stop")
-    assert (unfinished.policy_versions, unfinished.finish_reason) == ([3, 4], None)
-    assert (full.fields["experts"].tolist(), full.finish_reason) == ([[1, 5]], "length")
-    assert read_wal(tmp_path)["unfinished ü"].token_ids == [11, 12, 13]
+@pytest.mark.parametrize("version", [1, 3])
+@pytest.mark.parametrize("opener", [WriteAheadLog, read_wal, describe_wal, salvage_wal])
+def test_another_format_is_refused_and_left_alone(tmp_path, version, opener):
+    data = framing.file_header(version) + b"records"
+    (tmp_path / LOG).write_bytes(data)
+    with pytest.raises(ValueError, match=f"format version {version}"):
+        opener(tmp_path)
+    assert (tmp_path / LOG).read_bytes() == data

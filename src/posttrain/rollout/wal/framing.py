@@ -8,7 +8,6 @@ from zlib import crc32
 
 FORMAT_VERSION = 2
 
-_READABLE = range(1, FORMAT_VERSION + 1)
 _FILE_MAGIC = b"PTWAL\0\r\n"
 _RECORD_MAGIC = b"\xf7REC"
 _U32 = struct.Struct("<I")
@@ -24,7 +23,7 @@ class Kind(IntEnum):
     TOKENS = 2
     RELEASE = 3
     SYNCED = 4
-    PROMPT_FIELDS = 5  # since version 2
+    PROMPT_FIELDS = 5
 
 
 Record = tuple[Kind, bytes]
@@ -58,22 +57,15 @@ def frame(kind: Kind, payload: bytes, offset: int) -> bytes:
     return b"".join((fields, _U32.pack(crc32(fields, offset & 0xFFFFFFFF)), payload))
 
 
-def format_version(data: bytes, path: Path) -> int:
-    """Of a file that starts with `data`. One whose header was never completed is of no version yet, which is 0."""
-    if len(data) < len(FILE_HEADER) and any(file_header(each).startswith(data) for each in _READABLE):
+def replay(data: bytes, path: Path, apply: Callable[[int, memoryview], None]) -> int:
+    """Pass each record's kind and payload to `apply`, and return where the intact part ends."""
+    if len(data) < len(FILE_HEADER) and FILE_HEADER.startswith(data):  # the header was never completed
         return 0
     version = int.from_bytes(data[len(_FILE_MAGIC) :][: _U32.size], "little")
     if not data.startswith(file_header(version)):
         raise WalDamaged(path, 0)
-    if version not in _READABLE:
-        raise ValueError(f"{path} has format version {version}, and this posttrain reads 1 to {FORMAT_VERSION}")
-    return version
-
-
-def replay(data: bytes, path: Path, apply: Callable[[int, memoryview], None]) -> int:
-    """Pass each record's kind and payload to `apply`, and return where the intact part ends."""
-    if not format_version(data, path):
-        return 0
+    if version != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}, and this posttrain reads {FORMAT_VERSION}")
     view, offset = memoryview(data), len(FILE_HEADER)
     while True:
         kind, payload, end = _read(view, offset)

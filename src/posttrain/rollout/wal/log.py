@@ -15,7 +15,7 @@ from posttrain.rollout.engine import Tokens
 from posttrain.rollout.request import Request, Rollout
 from posttrain.rollout.wal.contents import Contents
 from posttrain.rollout.wal.file import LOG_NAME, LogFile, lock_folder
-from posttrain.rollout.wal.framing import FILE_HEADER, FORMAT_VERSION, Record, WalDamaged, format_version, replay
+from posttrain.rollout.wal.framing import FILE_HEADER, FORMAT_VERSION, Record, WalDamaged, replay
 
 Folder = str | os.PathLike[str]
 
@@ -35,7 +35,6 @@ class WriteAheadLog:
             raise ValueError(f"sync_interval must be a positive number of seconds, got {sync_interval}")
         self._file = LogFile(Path(folder).absolute(), sync_interval)
         self._loaded: Contents | None = None
-        self._is_format_1 = False
         try:
             self._load()
         except BaseException:
@@ -84,11 +83,7 @@ class WriteAheadLog:
         """Add one step's tokens, and say which requests they stop. Both are logged, or neither."""
         contents = self._load()
         # Prompts come first: without its tokens such a record does no harm, and the next attempt replaces it.
-        records = [*contents.prompt_records(tokens.prompt_fields), contents.tokens_record(tokens, stopped)]
-        if tokens.prompt_fields and self._is_format_1:
-            self._file.replace(contents.compacted())
-            self._is_format_1 = False
-        self._commit(records)
+        self._commit([*contents.prompt_records(tokens.prompt_fields), contents.tokens_record(tokens, stopped)])
 
     def release(self, request_ids: Iterable[str]) -> None:
         """Forget requests and reclaim their space. Unknown ids are ignored, so that a release can be repeated."""
@@ -122,7 +117,6 @@ class WriteAheadLog:
             self._file.sync()  # so that the syncing thread has no mark to add meanwhile
             contents, data = Contents(), self._file.path.read_bytes()
             self._file.keep(replay(data, self._file.path, contents.apply))
-            self._is_format_1 = format_version(data, self._file.path) == 1
             self._loaded = contents
         return self._loaded
 
@@ -156,9 +150,9 @@ def describe_wal(folder: Folder, limit: int | None = 50) -> str:
     """
     path, contents = _log_path(folder), Contents()
     data = path.read_bytes()
-    lines = [f"{path}: {len(data):,} bytes"]
+    version = f"format version {FORMAT_VERSION}, " if data.startswith(FILE_HEADER) else ""
+    lines = [f"{path}: {version}{len(data):,} bytes"]
     try:
-        lines = [f"{path}: format version {format_version(data, path) or FORMAT_VERSION}, {len(data):,} bytes"]
         if torn := len(data) - replay(data, path, contents.apply):
             lines.append(f"The last {torn:,} bytes are an incomplete write, which the next writer drops.")
     except WalDamaged as damage:
