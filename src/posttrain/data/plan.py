@@ -181,7 +181,7 @@ def _checked_lengths(metadata: pa.Table, capacity: int | None) -> Integers:
 
 def _prompt_lengths(metadata: pa.Table, lengths: Integers, trained: Integers) -> Integers:
     if "prompt_length" not in metadata.column_names:
-        return lengths - trained
+        return (lengths - trained).clip(0)
     if not pa.types.is_integer(metadata["prompt_length"].type):
         raise ValueError(f"the column 'prompt_length' must hold integers, got {metadata['prompt_length'].type}")
     return metadata["prompt_length"].fill_null(0).to_numpy().astype(np.int64).clip(0, lengths)

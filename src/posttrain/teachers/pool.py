@@ -185,11 +185,9 @@ class TeacherPool:
     @contextmanager
     def full_model(self, teacher: str) -> Iterator[Any]:
         """A teacher as a transformers model with all of its weights, whatever the budget; for example to sample."""
-        with (
-            self._unbudgeted_loader(teacher, self._offloaded(teacher)) as loader,
-            self._teachers[teacher].full_model(loader) as model,
-        ):
-            yield model
+        parts = self._offloaded(teacher)
+        with self._unbudgeted_loader(teacher, parts) as loader, self._teachers[teacher].loaded(parts, loader):
+            yield self._teachers[teacher].skeleton.model
 
     def clear(self) -> None:
         """Drop the hidden states that have not been used."""

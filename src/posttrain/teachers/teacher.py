@@ -1,7 +1,7 @@
 """One teacher: its meta model, the loading of its offloaded weights, and the passes that put them in place."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -134,12 +134,9 @@ class Teacher:
         gated: list[tuple[nn.Module | None, Part]] = list(zip(skeleton.layer_modules, skeleton.layers, strict=True))
         if with_head:
             gated.append((output_layer(skeleton.model), skeleton.head))
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False), ExitStack() as held:
-            for part in self._offloaded(self._constant):
-                held.enter_context(self._loaded(part, loader))
-            start = nullcontext() if skeleton.embedding in self._resident else self._loaded(skeleton.embedding, loader)
-            stages = [(module, self._loaded(part, loader)) for module, part in gated if part not in self._resident]
-            run_in_lockstep(passes, [(None, start), *stages])
+        stages = [(module, self.loaded([part], loader)) for module, part in gated if part not in self._resident]
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False), self.loaded(self._constant, loader):
+            run_in_lockstep(passes, [(None, self.loaded([skeleton.embedding], loader)), *stages])
 
     def probe(self, loader: WeightLoader) -> None:
         """Check the head against the model's own logits, and learn how the model takes batches."""
@@ -166,23 +163,17 @@ class Teacher:
                 self._detach(part)
 
     @contextmanager
-    def full_model(self, loader: WeightLoader) -> Iterator[nn.Module]:
+    def loaded(self, parts: Sequence[Part], loader: WeightLoader) -> Iterator[None]:
+        """Those of the parts that are offloaded are in place meanwhile."""
         with ExitStack() as held:
-            for part in self.offloaded_parts(with_head=True):
-                held.enter_context(self._loaded(part, loader))
-            yield self.skeleton.model
+            for part in self._offloaded(parts):
+                self._attach(part, loader.take())
+                held.callback(loader.release, part)
+                held.callback(self._detach, part)
+            yield
 
     def _offloaded(self, parts: Sequence[Part]) -> list[Part]:
         return [part for part in parts if part not in self._resident]
-
-    @contextmanager
-    def _loaded(self, part: Part, loader: WeightLoader) -> Iterator[None]:
-        self._attach(part, loader.take())
-        try:
-            yield
-        finally:
-            self._detach(part)
-            loader.release(part)
 
     def _attach(self, part: Part, tensors: Sequence[Tensor]) -> None:
         if self._adapter is not None and part is self._adapter.part:
