@@ -62,6 +62,10 @@ def turn(speaker, value):
             [user("q"), assistant("a", loss=False), user("Q"), assistant("A", loss=True)],
             [user("q"), assistant("a", weight=0), user("Q"), assistant("A")],
         ),
+        (
+            [user("q"), assistant("a", train=False), user("Q"), assistant("A", training=True)],
+            [user("q"), assistant("a", weight=0), user("Q"), assistant("A")],
+        ),
     ],
 )
 def test_an_equivalent_gives_the_same_tokens(tokenizer, given, meant):

@@ -33,7 +33,8 @@ _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "vide
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _INLINE_REASONING = re.compile(rf"\s*{THINK}(.*?){END_THINK}(.*)", re.DOTALL)
 _PART_TYPE = re.compile(r"^(input_|output_)?(text|image|audio|video)(_url)?$")
-_LABELS = {"role", "content", "name", "id", "tool_call_id", "weight", "loss", "task"}
+_TRAINED_FLAGS = ("loss", "train", "training")
+_LABELS = {"role", "content", "name", "id", "tool_call_id", "weight", "task", *_TRAINED_FLAGS}
 
 
 def objects(name: str, values: Any) -> Sequence[Mapping[str, Any]]:
@@ -91,9 +92,10 @@ def reasoning_of(message: Message) -> str:
 def is_trained(message: Message) -> bool:
     if (weight := message.get("weight")) not in (None, 0, 1):
         raise ValueError(f"weight must be 0 or 1, got {weight!r}")
-    if (loss := message.get("loss")) not in (None, False, True):
-        raise ValueError(f"loss must be true or false, got {loss!r}")
-    return message.get("role") == "assistant" and 0 not in (weight, loss)
+    for key in _TRAINED_FLAGS:
+        if message.get(key) not in (None, False, True):
+            raise ValueError(f"{key} must be true or false, got {message[key]!r}")
+    return message.get("role") == "assistant" and 0 not in (weight, *map(message.get, _TRAINED_FLAGS))
 
 
 def function_of(item: Mapping[str, Any]) -> Mapping[str, Any]:
