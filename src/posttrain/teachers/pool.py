@@ -178,10 +178,6 @@ class TeacherPool:
     def is_resident(self, teacher: str) -> bool:
         return not self._offloaded(teacher)
 
-    def fits(self, teacher: str) -> bool:
-        """Whether all of a teacher can be loaded within the budget."""
-        return sum(part.nbytes for part in self._offloaded(teacher)) <= self._residency.window
-
     @contextmanager
     def full_model(self, teacher: str) -> Iterator[Any]:
         """A teacher as a transformers model with all of its weights, whatever the budget; for example to sample."""
