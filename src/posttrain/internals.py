@@ -95,6 +95,13 @@ def saved_tensor_hooks() -> list[tuple[Any, Any]]:
     return found
 
 
+def active_checkpoints() -> tuple[int, bool]:
+    """How many non-reentrant checkpoints the caller is inside, and whether it may be inside a reentrant one."""
+    count = sum(getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.") for pack, _ in saved_tensor_hooks())
+    # A reentrant one first runs as an autograd function, whose forward method has forward-mode gradients off.
+    return count, not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 

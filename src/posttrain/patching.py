@@ -23,8 +23,8 @@ class Kind(IntEnum):
     """From the outermost to the innermost."""
 
     TRACE = auto()
-    CHECKPOINT = auto()  # a recomputation repeats all that follows
     ROUTING = auto()
+    CHECKPOINT = auto()  # a recomputation repeats all that follows
     INDEXER = auto()
     QAT = auto()  # rounds the masters, so it comes before their cast
     AUTOCAST = auto()

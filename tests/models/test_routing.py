@@ -1,15 +1,20 @@
 from copy import deepcopy
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from posttrain.models.routing import Recorder, has_routing, probe_routing, replay_routing
+from posttrain.models.routing import Recorder, checkpoint_contexts, has_routing, probe_routing, replay_routing
+from posttrain.models.training import checkpoint_layer
 from posttrain.quant import enable_qat, packed_copy
 from tests.ranks import on_ranks
 from tests.tiny_models import MOE_ARCHITECTURES, VOCAB_SIZE, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
 
 TOKENS = (torch.arange(14).view(2, 7) * 37 + 11) % VOCAB_SIZE
 
@@ -98,39 +103,100 @@ def test_an_expert_outside_the_best_groups_keeps_its_weight():
         torch.testing.assert_close(logits(model), logits(oracle))
 
 
-def checkpoint_by_hand(model, reentrant):
-    def forward(layer, *arguments, **options):
-        return checkpoint(partial(type(layer).forward, layer, **options), *arguments, use_reentrant=reentrant)
+def checkpoint_by_hand(module, **options):
+    forward = module.forward
+    module.forward = lambda *arguments, **named: checkpoint(partial(forward, **named), *arguments, **options)
 
+
+def checkpoint_layers(model, reentrant=None):
     for layer in model.model.layers:
-        layer.forward = partial(forward, layer)
+        checkpoint_layer(layer)
 
 
 def checkpoint_by_transformers(model, reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
 
+def checkpoint_by_wrapper(model, reentrant):
+    mode = CheckpointImpl.REENTRANT if reentrant else CheckpointImpl.NO_REENTRANT
+    for layer in model.model.layers:
+        layer.mlp = checkpoint_wrapper(layer.mlp, mode)
+
+
 def checkpoint_at_two_levels(model, reentrant):
-    checkpoint_by_hand(model, reentrant)
-    model.model.forward = partial(checkpoint, model.model.forward, use_reentrant=False)
+    checkpoint_by_transformers(model, reentrant)
+    checkpoint_by_hand(model.model, use_reentrant=False, context_fn=checkpoint_contexts)
 
 
-@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("enable", [checkpoint_by_hand, checkpoint_by_transformers, checkpoint_at_two_levels])
+def checkpoint_inside_transformers(model, reentrant):
+    checkpoint_by_transformers(model, reentrant)
+    for layer in model.model.layers:
+        layer.mlp = checkpoint_wrapper(layer.mlp)
+
+
+FOR_BOTH_MODES = (
+    checkpoint_by_transformers,
+    checkpoint_by_wrapper,
+    checkpoint_at_two_levels,
+    checkpoint_inside_transformers,
+)
+CHECKPOINTINGS = [(checkpoint_layers, False), *product(FOR_BOTH_MODES, [False, True])]
+
+
+def all_gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize(("enable", "reentrant"), CHECKPOINTINGS)
 @pytest.mark.parametrize("architecture", ["mixtral", "deepseek_v4"])
 def test_each_recomputation_has_the_routing_of_its_own_pass(architecture, enable, reentrant):
-    model = tiny_model(architecture).train()
-    routings = [shifted(recorded(model), by) for by in (1, 2)]
-    expected = gradients(model, routings)
-    enable(model, reentrant)
-    torch.testing.assert_close(gradients(model, routings), expected)
-    model.zero_grad()
-    with replay_routing(model, routings[0]):
-        first = logits(model).square().mean()
-    with replay_routing(model, routings[1]):
-        (first + logits(model).square().mean()).backward()
-    torch.testing.assert_close({name: model.get_parameter(name).grad for name in expected}, expected)
+    plain = tiny_model(architecture).train()
+    routings = [shifted(recorded(plain), by) for by in (1, 2)]
+    enable(model := deepcopy(plain), reentrant)
+    for candidate in (plain, model):
+        loss = logits(candidate).square().mean()  # a pass that chooses for itself
+        with replay_routing(candidate, routings[0]):
+            loss = loss + logits(candidate).square().mean()
+        with replay_routing(candidate, routings[1]):
+            loss = loss + logits(candidate).square().mean()
+            loss.backward(retain_graph=True)
+        loss.backward()
+    torch.testing.assert_close(all_gradients(model), all_gradients(plain))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("known", [None, checkpoint_layers, checkpoint_by_transformers])
+@pytest.mark.parametrize("place", ["model", "model.layers.1", "model.layers.1.mlp", "model.layers.1.mlp.gate"])
+def test_a_checkpoint_that_would_lose_the_routing_is_refused(place, known, reentrant):
+    model = tiny_model("mixtral").train()
+    routing = shifted(recorded(model))
+    if known:
+        known(model, reentrant)
+    checkpoint_by_hand(model.get_submodule(place), use_reentrant=reentrant)
+    with pytest.raises(ValueError, match="would recompute it without its routing"):
+        gradients(model, [routing])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_any_checkpoint_may_hold_the_whole_replay(reentrant):
+    model = tiny_model("mixtral")
+    routing = shifted(recorded(model))
+    expected = gradients(deepcopy(model), [routing])
+
+    def loss(scale):
+        with replay_routing(model, routing):
+            return scale * logits(model).square().mean()
+
+    checkpoint(loss, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+    torch.testing.assert_close(all_gradients(model), list(expected.values()))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.autograd.graph.save_on_cpu])
+def test_other_modes_are_not_taken_for_checkpoints(mode):
+    checkpoint_layers(model := tiny_model("mixtral"))
+    routing = shifted(recorded(model))
+    with replay_routing(model, routing), mode():
+        assert torch.equal(recorded(model), routing)
 
 
 def sharded_gradients(rank):
@@ -141,7 +207,7 @@ def sharded_gradients(rank):
     model = tiny_model("qwen3_moe").train()
     routings = [shifted(recorded(model), by) for by in (1, 2)]
     expected, mesh = gradients(deepcopy(model), routings), init_device_mesh("cpu", (2,))
-    checkpoint_by_hand(model, reentrant=False)
+    checkpoint_layers(model)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     actual = {name: each.full_tensor() for name, each in gradients(model, routings[rank : rank + 1]).items()}

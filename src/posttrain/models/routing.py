@@ -6,16 +6,18 @@ own `topk` with the given choice, so the model computes and normalises the gate 
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.module_tracker import ModuleTracker
 
-from posttrain.internals import own_buffers, own_modules
-from posttrain.models.recomputation import around_recomputation
+from posttrain.internals import CHECKPOINT_FUNCTIONS, active_checkpoints, own_buffers, own_modules
 from posttrain.patching import Forward, Kind, patched
 from posttrain.prefetch import to_device
 
@@ -24,6 +26,7 @@ class _Layer(NamedTuple):
     name: str
     experts: nn.Module
     chooser: nn.Module  # the choice is made during its forward
+    parents: tuple[nn.Module, ...]  # from the model down to the MoE layer; any of them may checkpoint it
     size: int  # the number of experts; 0 where they do not say
     hashed: bool  # the token id alone decides
 
@@ -58,7 +61,7 @@ class Recorder:
             for layer in self._layers:
                 stack.enter_context(layer.experts.register_forward_pre_hook(partial(note, layer), with_kwargs=True))
             result = forward()
-        if len(seen) != len(self._layers) or len({each.shape for each in seen}) > 1:
+        if len(seen) != len(self._layers) or len({chosen.shape for chosen in seen}) > 1:
             raise ValueError(
                 "routing is recorded only where each MoE layer runs once, on all tokens, with as many experts for each"
             )
@@ -78,41 +81,97 @@ def replay_routing(model: nn.Module, routing: Tensor) -> Iterator[None]:
     """In one forward pass, send the tokens to the experts in `routing` [tokens, MoE layers, experts per token].
 
     The tokens are the pass's, flattened, padding included. Where a token's entry for a layer holds -1, the router
-    chooses. A checkpointed layer keeps this routing for its recomputation, whenever that happens. A layer that turns
-    out not to follow raises ValueError.
+    chooses. A layer that turns out not to follow raises ValueError. A checkpointed layer keeps this routing for its
+    recomputation, whenever that happens; a call of `checkpoint` that is your own needs `checkpoint_contexts`.
     """
     layers = _required_layers(model)
     _check(routing, layers)
     routing = to_device(routing, next(model.parameters()).device)
-    with ExitStack() as stack:
-        for layer, wanted in zip(layers, routing.unbind(1), strict=True):
-            stack.enter_context(_forced(layer, wanted))
+    with _Region(dict(zip(layers, routing.unbind(1), strict=True))):
         yield
 
 
-@contextmanager
-def _forced(layer: _Layer, wanted: Tensor) -> Iterator[None]:
-    force = _Force(layer, wanted)
-    with (
-        patched(layer.chooser, Kind.ROUTING, force.run),
-        layer.experts.register_forward_pre_hook(force.confirm, with_kwargs=True),
-    ):
-        yield
+def checkpoint_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """The `context_fn` for `torch.utils.checkpoint`, with which a recomputation gets the routing of its own pass."""
+    region = _Region({})
+    return region, region
+
+
+class _Region:
+    """A block of `replay_routing`, or what one checkpoint covers. Entering it forces the layers in `routing`.
+
+    A checkpoint's is empty at first. The layers that are forced while it runs add themselves, for its recomputation.
+    """
+
+    def __init__(self, routing: dict[_Layer, Tensor]) -> None:
+        self._routing, self._outer, self._checkpoints_outside = routing, _REGION.get(), active_checkpoints()
+        self._exits: list[ExitStack] = []
+
+    def __enter__(self) -> None:
+        self._checkpoints_inside = active_checkpoints()
+        with ExitStack() as stack:
+            stack.callback(_REGION.reset, _REGION.set(self))
+            for layer, wanted in self._routing.items():
+                force = _Force(layer, wanted, self)
+                stack.enter_context(patched(layer.chooser, Kind.ROUTING, force.run))
+                stack.enter_context(layer.experts.register_forward_pre_hook(force.confirm, with_kwargs=True))
+                _adopt_checkpoints(layer, stack)
+            self._exits.append(stack.pop_all())
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.pop().close()
+
+    def hand_down(self, layer: _Layer) -> None:
+        """Give the layer's routing to each checkpoint between this region and the caller."""
+        region, checkpoints = _REGION.get() or self, active_checkpoints()
+        while checkpoints == region._checkpoints_inside:
+            if region is self:
+                return
+            region._routing[layer] = self._routing[layer]
+            region, checkpoints = region._outer or self, region._checkpoints_outside
+        raise ValueError(
+            f"{layer.name} runs in a checkpoint that would recompute it without its routing; call it with "
+            "use_reentrant=False and context_fn=posttrain.models.routing.checkpoint_contexts"
+        )
+
+
+_REGION: ContextVar[_Region | None] = ContextVar("routing_region", default=None)
+
+
+def _adopt_checkpoints(layer: _Layer, undo: ExitStack) -> None:
+    """transformers and torch's `checkpoint_wrapper` call `checkpoint` themselves, perhaps in the reentrant mode."""
+    for attributes, name in product(map(vars, layer.parents), CHECKPOINT_FUNCTIONS):
+        if (own := attributes.get(name)) and getattr(own, "func", None) is not _checkpoint_as_region:
+            undo.callback(attributes.update, {name: own})
+            attributes[name] = partial(_checkpoint_as_region, own)
+
+
+def _checkpoint_as_region(checkpoint: Forward, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    region = _Region({})
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with region:
+            return function(*args, **kwargs)
+
+    return checkpoint(run, *args, **kwargs)
 
 
 class _Force(TorchFunctionMode):
     """Active from the start of a layer's chooser until its experts are called."""
 
-    def __init__(self, layer: _Layer, wanted: Tensor) -> None:
+    def __init__(self, layer: _Layer, wanted: Tensor, region: _Region) -> None:
         super().__init__()
-        self._layer, self._wanted, self._scope, self._choosing = layer, wanted, ExitStack(), False
+        self._layer, self._wanted, self._region = layer, wanted, region
+        self._scope, self._choosing, self._is_for_backward = ExitStack(), False, ModuleTracker().is_bw
         self._given: Tensor | None = None
 
     def run(self, _: nn.Module, forward: Forward, /, *arguments: Any, **options: Any) -> Any:
-        around_recomputation(partial(_forced, self._layer, self._wanted))
+        if ModuleTracker().is_bw and not self._is_for_backward:  # recomputes an earlier pass, which was not forced
+            return forward(*arguments, **options)
+        self._region.hand_down(self._layer)
         with self._scope:
             self._scope.enter_context(self)
-            self._choosing = True
+            self._choosing, self._checkpoints = True, active_checkpoints()
             return forward(*arguments, **options)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -128,6 +187,11 @@ class _Force(TorchFunctionMode):
             return result
         if result.indices.shape != (*scores.shape[:-1], self._wanted.shape[1]):
             return result
+        if active_checkpoints() != self._checkpoints:
+            raise ValueError(
+                f"a checkpoint inside {self._layer.name} would recompute it without its routing; "
+                "checkpoint the call of that module, or its decoder layer"
+            )
         wanted, known = self._on(scores.device)
         self._given = wanted.where(known, result.indices.reshape_as(wanted)).view_as(result.indices)
         return torch.return_types.topk((scores.gather(-1, self._given), self._given))
@@ -167,9 +231,11 @@ def _layers(model: nn.Module) -> list[_Layer]:
         router = own_modules(block).get("router") or own_modules(block).get("gate") or block
         # Some decoder layers hold their experts themselves, and their checkpoint would not include a wrapper.
         chooser = router if hasattr(block, "gradient_checkpointing") else block
-        counts = (vars(each).get(key) for each in experts.modules() for key in ("total_experts", "num_experts"))
-        hashed = any("tid2eid" in own_buffers(each) for each in router.modules())
-        layers.append(_Layer(name, experts, chooser, next(filter(None, counts), 0), hashed))
+        counts = (vars(part).get(key) for part in experts.modules() for key in ("total_experts", "num_experts"))
+        hashed = any("tid2eid" in own_buffers(part) for part in router.modules())
+        path = name.split(".")
+        parents = tuple(model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1))
+        layers.append(_Layer(name, experts, chooser, parents, next(filter(None, counts), 0), hashed))
     return layers
 
 

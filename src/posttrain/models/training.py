@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from posttrain.models.routing import checkpoint_contexts
 from posttrain.patching import Forward, Kind, patch, using_parameters
 
 
@@ -23,7 +24,7 @@ def autocast_experts(experts: nn.Module) -> None:
 def _checkpointed(_: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=checkpoint_contexts)
 
 
 def _with_cast_weights(experts: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
