@@ -36,7 +36,7 @@ def patch(module: nn.Module, kind: Kind, function: Patch) -> None:
     attributes = vars(module)
     chain = attributes.get("_patches")
     patches = {} if chain is None else chain.patches
-    if not _is_outermost(module):
+    if chain is None or not chain.is_outermost():
         # All patches move outside someone else's wrapper, which then calls an empty chain.
         if chain is not None:
             chain.link({})
@@ -51,7 +51,7 @@ def unpatch(module: nn.Module, *kinds: Kind) -> None:
     if (chain := attributes.get("_patches")) is None:
         return
     chain.link({kind: function for kind, function in chain.patches.items() if kind not in kinds})
-    if not chain.patches and _is_outermost(module):
+    if not chain.patches and chain.is_outermost():
         del attributes["forward"], attributes["_patches"]
         if chain.wrapper is not None:
             attributes["forward"] = chain.wrapper
@@ -68,7 +68,7 @@ def computes_as_its_class(module: nn.Module) -> bool:
     if "forward" not in vars(module):
         return True
     chain = vars(module).get("_patches")
-    return _is_outermost(module) and chain.wrapper is None and chain.patches.keys() == {Kind.FASTER}
+    return chain is not None and chain.is_outermost() and chain.wrapper is None and [*chain.patches] == [Kind.FASTER]
 
 
 @contextmanager
@@ -149,12 +149,9 @@ class _Chain:
                 forward = partial(patches[kind], self.module, forward)
         self.patches, self.forward = patches, forward
 
-
-def _is_outermost(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    return (
-        isinstance(forward, partial) and forward.func is _call_chain and forward.args[0] is vars(module).get("_patches")
-    )
+    def is_outermost(self) -> bool:
+        forward = vars(self.module).get("forward")
+        return isinstance(forward, partial) and forward.func is _call_chain and forward.args[0] is self
 
 
 def _call_chain(chain: _Chain, /, *args: Any, **kwargs: Any) -> Any:

@@ -50,6 +50,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, varia
         return scaled_dot_product_attention(
             query, key, value, bias, variant.dropout, is_causal=bias is None, scale=variant.scale, enable_gqa=groups > 1
         )
+    assert bias is not None
     # The heads that share a key head go in as further queries, so that no key is repeated.
     stacked = *key.shape[:2], groups * query.shape[2], -1
     scores = variant.scores(query.reshape(stacked) @ key.mT).view(*query.shape[:3], -1) + bias
