@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from posttrain.models.attention import packed as attention
-from posttrain.models.attention.packed import packed_attention
-from posttrain.models.attention.segments import Segments, take_rows
+from posttrain.models.attention.packed import Segments, packed_attention, take_rows
 from posttrain.models.attention.variant import Variant
 
 LENGTHS = [40, 1, 16, 17, 5]

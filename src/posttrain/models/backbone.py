@@ -15,7 +15,7 @@ from posttrain.data import PackedBatch, Sample
 from posttrain.data.micro_batches import UNRELATED, Cutter, bundle_prefixes
 from posttrain.data.packing import Integers, check_count, members
 from posttrain.models.attention.interface import packed_hidden_states, probe_packing
-from posttrain.models.attention.segments import Segments, take_rows
+from posttrain.models.attention.packed import Segments, take_rows
 from posttrain.models.head import last_hidden_states
 from posttrain.models.routing import has_routing, replay_routing
 from posttrain.prefetch import to_device

@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from posttrain import internals
-from posttrain.models.attention.packed import packed_attention
-from posttrain.models.attention.segments import Segments
+from posttrain.models.attention.packed import Segments, packed_attention
 from posttrain.models.attention.variant import VARIANT_KEYWORDS, Variant, exact_implementation, has_only_variants
 from posttrain.models.head import last_hidden_states, own_hook
 from posttrain.patching import without_training

@@ -1,10 +1,8 @@
 """The sparse-attention indexer in MXFP4: rotation, packed keys, bf16 scores, top-k, and the loss that trains it."""
 
 from posttrain.quant.indexer.deepseek_v4 import attach_indexer, detach_indexer, indexer_loss
-from posttrain.quant.indexer.keys import KeyCache, pack_keys
-from posttrain.quant.indexer.loss import attention_kl
-from posttrain.quant.indexer.rotation import hadamard
-from posttrain.quant.indexer.scores import index_scores, select_keys
+from posttrain.quant.indexer.keys import KeyCache, hadamard, pack_keys
+from posttrain.quant.indexer.scores import attention_kl, index_scores, select_keys
 from posttrain.quant.indexer.topk import top_k
 
 __all__ = [

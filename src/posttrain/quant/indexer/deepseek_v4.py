@@ -13,8 +13,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from posttrain.patching import Forward, Kind, find_patch, patch, unpatch
 from posttrain.quant.indexer.keys import as_records, from_records, pack_keys
-from posttrain.quant.indexer.loss import attention_kl
-from posttrain.quant.indexer.scores import check_heads, index_scores, select_keys
+from posttrain.quant.indexer.scores import attention_kl, check_heads, index_scores, select_keys
 
 Loss = Literal["sparse", "dense"] | None
 

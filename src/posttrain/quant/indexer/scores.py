@@ -9,8 +9,7 @@ from posttrain import matmul
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
 from posttrain.quant.indexer import score_blocks
-from posttrain.quant.indexer.keys import check_head_dim, pack_keys
-from posttrain.quant.indexer.rotation import hadamard
+from posttrain.quant.indexer.keys import check_head_dim, hadamard, pack_keys
 from posttrain.quant.indexer.topk import check_k, top_k
 from posttrain.quant.mxfp4 import MXFP4Tensor, check_float, fake_quantize, quantize
 
@@ -51,6 +50,28 @@ def index_scores(
         keys = quantize(rotated)
     rounded = fake_quantize(hadamard(queries))
     return _scores_op(rounded, rotated, weights.float(), keys.codes, keys.scales, visible, among, dtype)
+
+
+def attention_kl(scores: Tensor, attention: Tensor) -> Tensor:
+    """KL(attention || softmax(scores)) along the last axis, in fp32 nats. Only `scores` gets a gradient.
+
+    `attention` has the same shape: the weight that each key got, summed over heads. It is normalised here, over the
+    keys whose score is not -inf. A query without such keys, or without weight on them, gives 0.
+    """
+    check_float("scores", scores)
+    check_float("attention", attention)
+    if not scores.ndim or scores.shape != attention.shape or scores.device != attention.device:
+        raise ValueError(
+            f"scores and attention must have one shape [..., keys] and one device, got {list(scores.shape)} on "
+            f"{scores.device} and {list(attention.shape)} on {attention.device}"
+        )
+    hidden = scores == -torch.inf
+    mass = attention.detach().float().masked_fill(hidden, 0)
+    total = mass.sum(-1, keepdim=True)
+    target = mass / total.masked_fill(total == 0, 1)
+    # A finite stand-in keeps NaN out of the rows that are hidden altogether.
+    log_probs = scores.float().masked_fill(hidden, torch.finfo(torch.float32).min).log_softmax(-1)
+    return (torch.xlogy(target, target) - target * log_probs).sum(-1)
 
 
 def select_keys(
