@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from posttrain.models.description import Description, describe_student
-from posttrain.models.loading import load_model
+from posttrain.models.loading.model import load_model
+from posttrain.models.loading.spec import ModelSpec, student_spec
 from posttrain.quant import enable_qat, export_mxfp4
 from posttrain.recipes import SFTConfig, sft
 from posttrain.teachers import TeacherConfig, TeacherPool
@@ -49,7 +49,7 @@ def quantize_fp8(folder, block, ending=".weight_scale_inv", shaped=lambda scales
 
 
 def assert_loads_as(folder, expected):
-    student = describe_student(folder)
+    student = student_spec(folder)
     loaded = load_model(student, torch.float32, CPU)
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert "quant" not in json.dumps(student.config_json()) + loaded.config.to_json_string().replace(str(folder), "")
@@ -114,7 +114,7 @@ def test_experts_that_a_quantizer_stored_one_by_one(architecture, tmp_path):
             stored |= {f"{stem}{index}.{name}.weight": matrix.T.contiguous() for index, matrix in enumerate(stack)}
     save_file(stored, path)
     (sample,) = make_samples([{}])
-    loaded = load_model(describe_student(tmp_path), torch.float32, CPU)
+    loaded = load_model(student_spec(tmp_path), torch.float32, CPU)
     torch.testing.assert_close(plain_logits(loaded, sample), plain_logits(expected, sample))
     data = [{"prompt": "Low tide", "completion": " at six"}]
     saved = sft(SFTConfig(student=tmp_path, data=data, out=tmp_path / "run", steps=1, lr=0))
@@ -146,4 +146,4 @@ def test_what_is_not_explained_is_refused(declared, tensors, message, tmp_path):
     save_file(load_file(path) | tensors, path)
     edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config=declared))
     with pytest.raises(ValueError, match=message):
-        load_model(Description(tmp_path), torch.float32, CPU)
+        load_model(ModelSpec(tmp_path), torch.float32, CPU)

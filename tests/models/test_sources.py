@@ -6,7 +6,7 @@ import fsspec
 import huggingface_hub
 import pytest
 
-from posttrain.models.description import Description
+from posttrain.models.loading.spec import ModelSpec
 from tests import hub
 from tests.saved_models import TOKENS, save_tiny, tiny_tokenizer
 
@@ -37,27 +37,27 @@ def test_a_revision_and_a_subfolder(cached_hub, tmp_path):
         ("org/model@refs/pr/3/runs/last/", 48, 3),
         ("org/model@team%2Fnext", 64, 2),
     ]:
-        model = Description(source)
+        model = ModelSpec(source)
         assert (model.config.hidden_size, model.config.num_hidden_layers) == (width, layers)
         assert model.weights.tensors[f"model.layers.{layers - 1}.input_layernorm.weight"].shape == (width,)
         assert model.load_tokenizer().eos_token == ("<s>" if layers == 3 else "<end>")
         assert "tokenizer.json" in model.weights.file_names()
     for source in ("org/model@v3", "org/model/runs/first", "org/model/runs@v2"):
         with pytest.raises(ValueError, match=f"cannot load a model from {source}"):
-            Description(source)
+            ModelSpec(source)
 
     adapter = save_tiny(tmp_path / "adapter")
     (adapter / "model.safetensors").rename(adapter / "adapter_model.safetensors")
     (adapter / "adapter_config.json").write_text(
         json.dumps({"base_model_name_or_path": "org/model", "revision": "team/next"})
     )
-    assert Description(adapter).config.hidden_size == 64
+    assert ModelSpec(adapter).config.hidden_size == 64
 
 
 @pytest.mark.download
 def test_the_files_of_a_model_on_the_hub():
     hub.download(hub.INSTRUCT)
-    checkpoint = Description(f"{hub.INSTRUCT}@main").weights
+    checkpoint = ModelSpec(f"{hub.INSTRUCT}@main").weights
     assert {"merges.txt", "model.safetensors"} <= set(checkpoint.file_names())
     assert checkpoint.read_text("merges.txt").startswith("#version")
     assert checkpoint.read_text("encoding/none.py") is None
@@ -68,7 +68,7 @@ def test_the_files_of_a_model_at_a_url(tmp_path):
     folder = save_tiny(tmp_path, tokenizer=tiny_tokenizer(TOKENS, templates))
     url = f"memory://{tmp_path.name}"
     fsspec.filesystem("memory").put(f"{folder}/", url, recursive=True)
-    model = Description(url)
+    model = ModelSpec(url)
     assert model.load_tokenizer().chat_template == templates
-    assert model.weights.file_names() == Description(folder).weights.file_names()
+    assert model.weights.file_names() == ModelSpec(folder).weights.file_names()
     assert "additional_chat_templates/tool_use.jinja" in model.weights.file_names()

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from posttrain.models.description import describe_student
-from posttrain.models.loading import load_model, read_untrained
+from posttrain.models.loading.model import load_model, read_untrained
+from posttrain.models.loading.spec import student_spec
 from posttrain.recipes import SFTConfig, sft
 from posttrain.teachers import TeacherConfig, TeacherPool
 from tests.saved_models import load_as_published, save_tiny
@@ -54,7 +54,7 @@ def assert_teaches_and_studies_as(folder, expected):
     pool = TeacherPool({"t": folder}, TeacherConfig(**STREAMED), device="cpu")
     pool.score(samples)
     assert_same_logits(pool, "t", expected, samples)
-    student = load_model(describe_student(folder), torch.float32, torch.device("cpu"))
+    student = load_model(student_spec(folder), torch.float32, torch.device("cpu"))
     assert not any("lora_" in name for name in student.state_dict())
     torch.testing.assert_close(plain_logits(student, samples[0]), plain_logits(expected, samples[0]), atol=1e-4, rtol=0)
 
@@ -79,7 +79,7 @@ def test_lora_on_top_of_an_adapter_gives_one_adapter_for_their_base(kind, tmp_pa
     data = [{"prompt": "Low tide", "completion": " at six"}]
     saved = sft(SFTConfig(student=tmp_path / "first", data=data, out=tmp_path / "run", steps=1, lora_rank=3, lr=1e-2))
     adapter, (sample,) = tmp_path / "run" / "adapter", make_samples([{}])
-    assert describe_student(adapter).weights.source == str(tmp_path / "base")
+    assert student_spec(adapter).weights.source == str(tmp_path / "base")
     stacked = peft.PeftModel.from_pretrained(base, adapter)
     expected = plain_logits(load_as_published(saved), sample)
     torch.testing.assert_close(plain_logits(stacked, sample), expected, atol=1e-4, rtol=0)
@@ -107,8 +107,8 @@ def test_what_an_adapter_did_to_a_tower_is_kept(tmp_path):
     base = load_as_published(save_tiny(tmp_path / "base", "mistral3"))
     merged = save_adapter(tmp_path / "adapter", base, target_modules="all-linear").merge_and_unload()
     merged.save_pretrained(tmp_path / "merged")
-    expected = describe_student(tmp_path / "merged").weights
+    expected = student_spec(tmp_path / "merged").weights
     keys = [key for key in expected.tensors if "language_model" not in key]
-    found = read_untrained(describe_student(tmp_path / "adapter"), keys)
+    found = read_untrained(student_spec(tmp_path / "adapter"), keys)
     assert any("vision_tower" in key for key in keys)
     torch.testing.assert_close(found, expected.load(keys))

@@ -15,8 +15,9 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from posttrain import prefetch
 from posttrain.losses import Head, divergence, workspace
-from posttrain.models import backbone, checkpoint
-from posttrain.models.skeleton import Skeleton
+from posttrain.models import backbone
+from posttrain.models.loading import checkpoint
+from posttrain.models.loading.meta_model import MetaModel
 from posttrain.teachers import TeacherPool, teacher
 from posttrain.training import policy
 from posttrain.training.distributed import World
@@ -116,9 +117,9 @@ def one_gpu_of(ranks, patch):
         with _Metering(meter):
             run(prefetcher, load)
 
-    def describe(skeleton, *arguments, init=Skeleton.__init__):
+    def describe(meta_model, *arguments, init=MetaModel.__init__):
         meter.is_paused = True  # these would be meta tensors on a GPU too
-        init(skeleton, *arguments)
+        init(meta_model, *arguments)
         meter.is_paused = False
 
     def read(source, names, share=0, shares=1, pinned=False):
@@ -134,7 +135,7 @@ def one_gpu_of(ranks, patch):
 
     patch.setattr(torch.UntypedStorage, "resize_", resized)
     patch.setattr(prefetch.Prefetcher, "_run", run_metered)
-    patch.setattr(Skeleton, "__init__", describe)
+    patch.setattr(MetaModel, "__init__", describe)
     # On a GPU it is fused. On meta tensors it would write out its scores.
     patch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda query, *_, **__: torch.empty_like(query))
     patch.setattr(TeacherPool, "_agree", lambda pool, values, operation: values)

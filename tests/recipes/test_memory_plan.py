@@ -9,9 +9,9 @@ import torch
 from benchmarks.random_models import QWEN3_8B, QWEN3_30B_A3B
 from posttrain.data import Sample
 from posttrain.memory import GIB
-from posttrain.models.checkpoint import Checkpoint
 from posttrain.models.decoding.decoder import SamplingPatch, Span
 from posttrain.models.decoding.paged import PagedDecoder
+from posttrain.models.loading.checkpoint import Checkpoint
 from posttrain.recipes import DistillConfig, SFTConfig, distill, distillation, dry_run
 from posttrain.teachers import TeacherPool
 from posttrain.training.distributed import World

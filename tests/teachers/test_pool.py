@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from posttrain.data import Sample
 from posttrain.memory import GIB
-from posttrain.models.skeleton import Part
+from posttrain.models.loading.meta_model import WeightGroup
 from posttrain.teachers import TeacherConfig, TeacherError, TeacherPool
 from tests.losses.oracle import relative_error
 from tests.saved_models import TOKENS, save_tiny, tiny_tokenizer
@@ -99,7 +99,7 @@ def live_parts(monkeypatch):
         def __init__(self):
             self.live, self.peak, self.most_heads = [], 0, 0
 
-    tracker, build = Tracker(), Part.build
+    tracker, build = Tracker(), WeightGroup.build
 
     def tracked(part, data):
         tensors = build(part, data)
@@ -110,7 +110,7 @@ def live_parts(monkeypatch):
         tracker.most_heads = max(tracker.most_heads, sum(head for _, head in alive))
         return tensors
 
-    monkeypatch.setattr(Part, "build", tracked)
+    monkeypatch.setattr(WeightGroup, "build", tracked)
     gc.disable()  # freeing must not wait for the collector
     yield tracker
     gc.enable()

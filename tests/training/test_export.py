@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from posttrain.export import check_export
 from posttrain.models.architecture import text_model
-from posttrain.models.description import describe_student
+from posttrain.models.loading.spec import student_spec
 from posttrain.models.packed_loading import load_mxfp4
 from posttrain.quant import export_mxfp4
 from posttrain.recipes import SFTConfig, add_tokens
@@ -30,13 +30,13 @@ FULL = os.getenv("POSTTRAIN_FULL_SWEEPS") == "1"
 def changed_student(source, world=ALONE, **settings):
     """A student whose trained weights have all moved, with what `export` needs beside it."""
     config = SFTConfig(student=source, data=[], out="unused", **settings)
-    description = describe_student(source)
-    student = Policy(description, config, world)
+    spec = student_spec(source)
+    student = Policy(spec, config, world)
     with torch.no_grad():
         for parameter in student.trained_parameters().values():
             local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
             local.add_(torch.randn_like(local), alpha=0.05)
-    inputs = SimpleNamespace(student=description, tokenizer=description.load_tokenizer(), end_ids=[2])
+    inputs = SimpleNamespace(student=spec, tokenizer=spec.load_tokenizer(), end_ids=[2])
     return student, inputs, config
 
 
@@ -248,7 +248,7 @@ def test_an_mxfp4_source_keeps_its_keys_when_it_is_packed_again(kind, tmp_path):
 
 
 def test_qat_on_part_of_what_engines_join_is_refused_on_the_meta_device(tmp_path):
-    source = describe_student(save_tiny(tmp_path / "source"))
+    source = student_spec(save_tiny(tmp_path / "source"))
 
     def check(*linears):
         config = SFTConfig(student=tmp_path / "source", data=[], out="unused", qat=True, qat_linears=linears)

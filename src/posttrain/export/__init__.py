@@ -9,7 +9,7 @@ import torch
 from posttrain.export import files
 from posttrain.export.adapter import save_adapter
 from posttrain.export.weights import SourceWeights, is_untied
-from posttrain.models.description import Description
+from posttrain.models.loading.spec import ModelSpec
 from posttrain.quant import layouts
 from posttrain.quant.shards import write_shards
 
@@ -19,7 +19,7 @@ __all__ = ["SHARD_BYTES", "check_export", "is_untied", "save_adapter", "save_mod
 SHARD_BYTES = 2 << 30
 
 
-def check_export(model: Any, source: Description, qat: bool) -> None:
+def check_export(model: Any, source: ModelSpec, qat: bool) -> None:
     """Refuse a student whose export would not load. `model` is on the meta device, with its adapters or quantizers."""
     layout = layouts.native_layout(source.config) if qat else "dense"
     weights = SourceWeights(model, source, torch.bfloat16, layout)
@@ -38,7 +38,7 @@ def check_export(model: Any, source: Description, qat: bool) -> None:
 def save_model(
     folder: Path,
     model: Any,
-    source: Description,
+    source: ModelSpec,
     tokenizer: Any,
     end_ids: int | Sequence[int],
     dtype: torch.dtype,

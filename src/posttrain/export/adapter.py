@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from posttrain.export.weights import SourceClass
-from posttrain.models.adapter_stacking import stack_onto_source
 from posttrain.models.architecture import plain_name
-from posttrain.models.description import Description
+from posttrain.models.loading.adapter_stacking import stack_onto_source
+from posttrain.models.loading.spec import ModelSpec
 from posttrain.quant.shards import write_tensors
 from posttrain.quant.weights import Dense
 
@@ -19,7 +19,7 @@ _MODULE = re.compile(r"(?<=^base_model\.model\.).+?(?=(\.base_layer)*\.lora_)")
 
 
 def save_adapter(
-    folder: Path, peft_model: Any, source: Description, tokenizer: Any, dtype: torch.dtype, is_main: bool
+    folder: Path, peft_model: Any, source: ModelSpec, tokenizer: Any, dtype: torch.dtype, is_main: bool
 ) -> None:
     """All ranks call it together, and the main one writes."""
     from peft import get_peft_model_state_dict
@@ -41,7 +41,7 @@ def save_adapter(
         stack_onto_source(folder, source)
 
 
-def _config(peft_model: Any, source: Description, base: SourceClass) -> Any:
+def _config(peft_model: Any, source: ModelSpec, base: SourceClass) -> Any:
     config, checkpoint = copy(peft_model.active_peft_config), source.checkpoints[0]
     config.inference_mode = True
     if checkpoint.hub_options.keys() == {"revision"}:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from posttrain.models.description import Description
-from posttrain.models.quantization import QUANTIZATION_FILES, config_sections
+from posttrain.models.loading.quantization import QUANTIZATION_FILES, config_sections
+from posttrain.models.loading.spec import ModelSpec
 
 # Copies of the weights in other formats would still hold the untrained model.
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".h5", ".msgpack", ".npz", ".ot"}
@@ -21,7 +21,7 @@ _RUN_FILES = {"posttrain.json", "run.json", "metrics.jsonl"}
 _OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "tekken.json")
 
 
-def copy_side_files(source: Description, folder: Path) -> None:
+def copy_side_files(source: ModelSpec, folder: Path) -> None:
     """All but weights, data sets, hidden files, and subfolders that hold another model or a run."""
     paths = [PurePosixPath(name) for name in source.weights.file_names()]
     foreign = {path.parent for path in paths if _is_weights(path) or path.name in _RUN_FILES} - {PurePosixPath()}
@@ -32,7 +32,7 @@ def copy_side_files(source: Description, folder: Path) -> None:
             (folder / path).write_bytes(source.weights.read_bytes(str(path)) or b"")
 
 
-def save_tokenizer_if_changed(tokenizer: Any, source: Description, folder: Path) -> None:
+def save_tokenizer_if_changed(tokenizer: Any, source: ModelSpec, folder: Path) -> None:
     """Otherwise the source's files stay: saving rewrites them in a form that older libraries may not read."""
     if source.adapter is None and _traits(tokenizer) == _traits(source.load_tokenizer()):
         return
@@ -43,7 +43,7 @@ def save_tokenizer_if_changed(tokenizer: Any, source: Description, folder: Path)
 
 
 def write_config(
-    source: Description, folder: Path, trained: Any, dtype: torch.dtype, untied: bool, entries: Mapping[str, Any]
+    source: ModelSpec, folder: Path, trained: Any, dtype: torch.dtype, untied: bool, entries: Mapping[str, Any]
 ) -> None:
     """`trained` is the model's config, and `entries` declare a quantization."""
     config, name = source.config_json(), str(dtype).removeprefix("torch.")
@@ -61,7 +61,7 @@ def write_config(
     _write_json(folder / "config.json", config | {"dtype": name, **entries})
 
 
-def write_generation_config(source: Description, folder: Path, end_ids: int | Sequence[int]) -> None:
+def write_generation_config(source: ModelSpec, folder: Path, end_ids: int | Sequence[int]) -> None:
     """As JSON, since transformers loads contradictory sampling settings but will not save them."""
     found = (checkpoint.read_json("generation_config.json") for checkpoint in source.checkpoints)
     settings = next(filter(None, found), None) or GenerationConfig.from_model_config(source.config).to_diff_dict()

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.stateless import _reparametrize_module
 
+from posttrain.internals import reparametrize_module
 from posttrain.models.architecture import plain_name, source_model, text_model
-from posttrain.models.description import Description
-from posttrain.models.loading import read_untrained
-from posttrain.models.weight_rules import Rule, dense_rules
+from posttrain.models.loading.model import read_untrained
+from posttrain.models.loading.rules import Rule, dense_rules
+from posttrain.models.loading.spec import ModelSpec
 from posttrain.quant import layouts, quantize
-from posttrain.quant.export import WeightGroup, WeightWriter, matrix_names
+from posttrain.quant.export import StoredGroup, WeightWriter, matrix_names
 from posttrain.quant.qat import qat_setting
 from posttrain.quant.selection import join, named_modules
 from posttrain.quant.weights import Dense, Quantized, list_weights
@@ -26,8 +26,8 @@ from posttrain.quant.weights import Dense, Quantized, list_weights
 class SourceClass:
     """The class that the source is for, on the meta device. The model in training may be only its text side."""
 
-    def __init__(self, description: Description, dtype: torch.dtype) -> None:
-        self.model = source_model(description.config, dtype)
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype) -> None:
+        self.model = source_model(spec.config, dtype)
         names = (*dict(self.model.named_modules(remove_duplicate=False)), *self.model.state_dict())
         self._names = {plain_name(name): name for name in names}
 
@@ -39,11 +39,11 @@ class SourceClass:
 class SourceWeights:
     """Making one reads no weight, so `model` may be on the meta device. Adapters are merged as they are read."""
 
-    def __init__(self, model: Any, description: Description, dtype: torch.dtype, layout: layouts.Layout) -> None:
-        self._description, self._dtype, self._layout = description, dtype, layout
-        self._bare = text_model(description.config, dtype)
+    def __init__(self, model: Any, spec: ModelSpec, dtype: torch.dtype, layout: layouts.Layout) -> None:
+        self._spec, self._dtype, self._layout = spec, dtype, layout
+        self._bare = text_model(spec.config, dtype)
         self._shapes = self._bare.state_dict()
-        self._stored = description.weights.meta_tensors()
+        self._stored = spec.weights.meta_tensors()
         tensors, adapters = _plain_tensors(model), _adapters(model)
         rules = list(dense_rules(self._bare, self._stored))
         self._untrained = sorted(self._stored.keys() - {key for rule in rules for key in rule.sources})
@@ -51,7 +51,7 @@ class SourceWeights:
         tied, self.untied = self._bare.all_tied_weights_keys, is_untied(model)
         unstored = tensors.keys() - {name for rule in rules for name in rule.targets}
         if lost := unstored - {*tied, *tied.values()}:
-            raise ValueError(f"cannot save the student: {description.source} has no place for {min(lost)}")
+            raise ValueError(f"cannot save the student: {spec.source} has no place for {min(lost)}")
         if self.untied:
             rules += [Rule((self._source.name(name),), (name,), list) for name in sorted(unstored)]
         self._groups = [self._group(rule) for rule in rules]
@@ -86,18 +86,18 @@ class SourceWeights:
         }
         return self.writer.config_entries(dense)
 
-    def _group(self, rule: Rule) -> WeightGroup:
+    def _group(self, rule: Rule) -> StoredGroup:
         template = self._shapes[rule.targets[0]]
         dtype = torch.float32 if self._is_kept_wide(rule.sources[0]) else template.dtype
         if rule.build is not list:
             inverted = rule.invert([self._shapes[name] for name in rule.targets])
             if [tensor.shape for tensor in inverted] != [self._stored[key].shape for key in rule.sources]:
                 raise ValueError(f"cannot save the student: transformers has no way back to {rule.sources[0]}")
-        return WeightGroup(rule.targets, rule.sources, rule.invert, dtype)
+        return StoredGroup(rule.targets, rule.sources, rule.invert, dtype)
 
     @cached_property
     def _source(self) -> SourceClass:
-        return SourceClass(self._description, self._dtype)
+        return SourceClass(self._spec, self._dtype)
 
     def _is_kept_wide(self, key: str) -> bool:
         """Whether the source singles it out for float32, as many do with routers' biases and decay rates."""
@@ -112,7 +112,7 @@ class SourceWeights:
 
     def _untrained_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for key in self._untrained:
-            tensor = read_untrained(self._description, [key])[key]
+            tensor = read_untrained(self._spec, [key])[key]
             if layouts.must_pack(self._layout, key):
                 yield from layouts.packed_tensors(self._layout, key, key, quantize(tensor))
             else:
@@ -142,7 +142,7 @@ class _Merged(Dense):
                 for name, factor in layer.named_parameters()
                 if name.startswith("lora_")
             }
-            with _reparametrize_module(layer, factors):
+            with reparametrize_module(layer, factors):
                 total = layer.get_delta_weight(layer.active_adapters[0]).float().add_(total)
         return total
 

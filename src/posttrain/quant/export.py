@@ -30,7 +30,7 @@ _OF_THE_SOURCE = ("quantization_config", "expert_dtype", "mxfp4_layout", "transf
 _NOT_FOR_TRANSFORMERS = {"transformers_weights": "transformers cannot read these experts; use load_mxfp4 or vLLM"}
 
 
-class WeightGroup(NamedTuple):
+class StoredGroup(NamedTuple):
     """`convert` turns the tensors that a model calls `names` into those that a dense checkpoint calls `keys`."""
 
     names: tuple[str, ...]
@@ -43,7 +43,7 @@ class WeightWriter:
     """Gives a model's weights as a layout stores them, a group at a time. `bare` is the model without its weights."""
 
     def __init__(
-        self, bare: Any, weights: Mapping[str, Dense | Quantized], groups: Sequence[WeightGroup], layout: Layout
+        self, bare: Any, weights: Mapping[str, Dense | Quantized], groups: Sequence[StoredGroup], layout: Layout
     ) -> None:
         self._bare, self._weights, self._groups, self._layout = bare, weights, groups, layout
         alone = {group.names[0]: group.keys for group in groups if len(group.names) == 1}
@@ -93,7 +93,7 @@ class WeightWriter:
                 yield layouts.stored_key(self._layout, key), tensor
             del tensor  # before the next group arrives
 
-    def _converted(self, group: WeightGroup, values: list[Any]) -> Iterable[tuple[str, Tensor]]:
+    def _converted(self, group: StoredGroup, values: list[Any]) -> Iterable[tuple[str, Tensor]]:
         if group.names[0] in self.packed:
             return layouts.packed_tensors(self._layout, group.names[0], group.keys[0], values[0])
         return zip(group.keys, group.convert(values), strict=True)
@@ -188,7 +188,7 @@ def _check_plain(twin: Any, weights: Mapping[str, Dense | Quantized]) -> None:
         raise ValueError(f"cannot export: the model and the one that its config describes differ in {min(odd)}")
 
 
-def _default_groups(twin: Any, weights: Mapping[str, Dense | Quantized], dtype: torch.dtype) -> Iterator[WeightGroup]:
+def _default_groups(twin: Any, weights: Mapping[str, Dense | Quantized], dtype: torch.dtype) -> Iterator[StoredGroup]:
     """As `save_pretrained` stores a fresh model. A loaded one would undo its loading, and quantize itself again."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
@@ -211,7 +211,7 @@ def _default_groups(twin: Any, weights: Mapping[str, Dense | Quantized], dtype: 
     shapes = twin.state_dict()
     for names in joined.values():
         first, keys = weights[names[0]], tuple(revert(names, [shapes[name] for name in names]))
-        yield WeightGroup(
+        yield StoredGroup(
             tuple(names), keys, partial(convert, names), first.dtype if isinstance(first, Dense) else dtype
         )
 

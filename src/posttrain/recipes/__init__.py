@@ -74,12 +74,12 @@ def add_tokens(model: str | Path, out: str | Path) -> Path:
 
     from posttrain.chat import add_special_tokens
     from posttrain.export import save_model
-    from posttrain.models.description import describe_student
-    from posttrain.models.loading import load_model
+    from posttrain.models.loading.model import load_model
+    from posttrain.models.loading.spec import student_spec
     from posttrain.training.distributed import World
     from posttrain.training.run_folder import publishing
 
-    out, source, world = Path(out).expanduser(), describe_student(model), World(0, 1, torch.device("cpu"))
+    out, source, world = Path(out).expanduser(), student_spec(model), World(0, 1, torch.device("cpu"))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"{out} is not empty; choose a new or empty folder")
     tokenizer, dtype = source.load_tokenizer(), source.config.dtype or torch.float32

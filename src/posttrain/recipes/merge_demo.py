@@ -19,8 +19,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from transformers.utils import logging
 
 from posttrain.disk import write_atomically
-from posttrain.models.description import Description
-from posttrain.models.loading import load_model
+from posttrain.models.loading.model import load_model
+from posttrain.models.loading.spec import ModelSpec
 from posttrain.recipes.configs import DistillConfig
 from posttrain.recipes.distillation import distill
 from posttrain.training import say
@@ -135,7 +135,7 @@ def _trained(folder: Path, start: Any, task: str, inputs: list[str], steps: int,
 
 
 def _load(folder: Path) -> Any:
-    return load_model(Description(folder), torch.float32, _CPU)
+    return load_model(ModelSpec(folder), torch.float32, _CPU)
 
 
 def _average(models: list[Any]) -> Any:

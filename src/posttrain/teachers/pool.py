@@ -17,9 +17,8 @@ from posttrain.data.micro_batches import Cutter
 from posttrain.data.packing import check_count, runs_within
 from posttrain.losses import Head, KLOutput, Target, fused_kl
 from posttrain.memory import GIB, free_bytes
-from posttrain.models.description import Description
-from posttrain.models.skeleton import Part
-from posttrain.models.vocabulary import share_vocabulary
+from posttrain.models.loading.meta_model import WeightGroup
+from posttrain.models.loading.spec import ModelSpec, share_vocabulary
 from posttrain.teachers.cache import HiddenCache, Key, Need, Needs
 from posttrain.teachers.config import Counters, TeacherConfig
 from posttrain.teachers.feed import Feed
@@ -45,7 +44,7 @@ class TeacherPool:
 
     def __init__(
         self,
-        sources: Mapping[str, str | Path | Description],
+        sources: Mapping[str, str | Path | ModelSpec],
         config: TeacherConfig | None = None,
         *,
         device: torch.device | str | None = None,
@@ -67,12 +66,12 @@ class TeacherPool:
         cache_budget = free_bytes(torch.device("cpu")) / 4 if config.cache_gb is None else config.cache_gb * GIB
         self._cache = HiddenCache(cache_budget, config.cache_dir, self.counters)
 
-        descriptions = {
-            name: source if isinstance(source, Description) else Description(source, config.storage_options)
+        specs = {
+            name: source if isinstance(source, ModelSpec) else ModelSpec(source, config.storage_options)
             for name, source in sorted(sources.items())
         }
-        self.vocab_size = vocab_size if tokenizer is None else share_vocabulary(tokenizer, descriptions).size
-        self._teachers = {name: Teacher(source, dtype, device) for name, source in descriptions.items()}
+        self.vocab_size = vocab_size if tokenizer is None else share_vocabulary(tokenizer, specs).size
+        self._teachers = {name: Teacher(source, dtype, device) for name, source in specs.items()}
         self._needs = Needs({name: teacher.fingerprint for name, teacher in self._teachers.items()}, view)
         self._check_vocabularies()
         budget = free_bytes(device) / 2 if config.memory_gb is None else config.memory_gb * GIB
@@ -183,7 +182,7 @@ class TeacherPool:
         """A teacher as a transformers model with all of its weights, whatever the budget; for example to sample."""
         parts = self._offloaded(teacher)
         with self._unbudgeted_loader(teacher, parts) as loader, self._teachers[teacher].loaded(parts, loader):
-            yield self._teachers[teacher].skeleton.model
+            yield self._teachers[teacher].meta_model.model
 
     def clear(self) -> None:
         """Drop the hidden states that have not been used."""
@@ -219,14 +218,14 @@ class TeacherPool:
                 except ValueError as error:
                     raise ValueError(f"teacher {name!r}: {error}") from error
 
-    def _offloaded(self, teacher: str) -> list[Part]:
+    def _offloaded(self, teacher: str) -> list[WeightGroup]:
         return self._teachers[teacher].offloaded_parts(with_head=True)
 
-    def _loader(self, parts: Sequence[tuple[str, Part]], counters: Counters) -> closing[WeightLoader]:
+    def _loader(self, parts: Sequence[tuple[str, WeightGroup]], counters: Counters) -> closing[WeightLoader]:
         budget = self._residency.window
         return closing(WeightLoader(parts, self._device, budget, counters, depth=PARTS_AHEAD, group=self._group))
 
-    def _unbudgeted_loader(self, teacher: str, parts: Sequence[Part]) -> closing[WeightLoader]:
+    def _unbudgeted_loader(self, teacher: str, parts: Sequence[WeightGroup]) -> closing[WeightLoader]:
         """For this rank alone."""
         return closing(
             WeightLoader([(teacher, part) for part in parts], self._device, math.inf, self.counters, depth=1)

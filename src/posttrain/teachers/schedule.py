@@ -4,14 +4,14 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from posttrain.models.skeleton import Part
+from posttrain.models.loading.meta_model import WeightGroup
 from posttrain.teachers.teacher import Teacher, loading_bytes
 
 K = TypeVar("K", bound=Hashable)
 
 
 class Residency(NamedTuple):
-    resident: list[tuple[str, Part]]  # each part once, with a teacher that uses it
+    resident: list[tuple[str, WeightGroup]]  # each part once, with a teacher that uses it
     window: float  # bytes left for the rest
     head_of: dict[str, str]  # by teacher: the first teacher with the same head
     head_slots: int  # heads that may be held beside the resident ones
@@ -31,7 +31,7 @@ def divide_budget(
     """Heads come first, since every micro-batch needs them; then parts that the most teachers share."""
     owners: dict[object, str] = {}
     head_of = {
-        name: owners.setdefault((teacher.description.weights.source, *(part.key for part in teacher.head_parts)), name)
+        name: owners.setdefault((teacher.spec.weights.source, *(part.key for part in teacher.head_parts)), name)
         for name, teacher in teachers.items()
     }
     heads = {part.key: (name, part) for name in owners.values() for part in teachers[name].head_parts}

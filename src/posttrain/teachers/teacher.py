@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from posttrain.losses import Head
-from posttrain.models.adapter import Adapter
 from posttrain.models.backbone import Backbone
-from posttrain.models.description import Description
 from posttrain.models.head import linear_part, output_layer, probe_head
-from posttrain.models.skeleton import Part, Skeleton
+from posttrain.models.loading.adapter import Adapter
+from posttrain.models.loading.meta_model import MetaModel, WeightGroup
+from posttrain.models.loading.spec import ModelSpec
 from posttrain.prefetch import Load, Prefetcher
 from posttrain.teachers.config import Counters
 from posttrain.teachers.lockstep import run_in_lockstep
@@ -24,7 +24,7 @@ class TeacherError(OSError):
     """A teacher's weights could not be read."""
 
 
-def loading_bytes(part: Part) -> int:
+def loading_bytes(part: WeightGroup) -> int:
     """The most that a part takes while it loads: its stored bytes, and what is built from them."""
     return part.checkpoint.span(part.sources) + part.nbytes
 
@@ -38,7 +38,7 @@ class WeightLoader:
 
     def __init__(
         self,
-        parts: Sequence[tuple[str, Part]],
+        parts: Sequence[tuple[str, WeightGroup]],
         device: torch.device,
         budget: float,
         counters: Counters,
@@ -65,13 +65,13 @@ class WeightLoader:
         self._prefetcher.release(loading_bytes(part) - part.nbytes)
         return tensors
 
-    def release(self, part: Part) -> None:
+    def release(self, part: WeightGroup) -> None:
         self._prefetcher.release(part.nbytes)
 
     def close(self) -> None:
         self._prefetcher.close()
 
-    def _load(self, teacher: str, part: Part) -> tuple[Tensor | list[Tensor], int]:
+    def _load(self, teacher: str, part: WeightGroup) -> tuple[Tensor | list[Tensor], int]:
         try:
             data, bytes_read = part.checkpoint.read(part.sources, self._rank, self._ranks, self._device.type == "cuda")
             if not self._staged:
@@ -94,19 +94,19 @@ class Teacher:
 
     backbone: Backbone
 
-    def __init__(self, description: Description, dtype: torch.dtype, device: torch.device) -> None:
-        self.description, self._device = description, device
-        self.fingerprint = "+".join(checkpoint.fingerprint for checkpoint in description.checkpoints)
-        self.skeleton = skeleton = Skeleton(description.weights, description.config, dtype, device)
-        adapter = None if description.adapter is None else Adapter(description.adapter, skeleton, device)
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+        self.spec, self._device = spec, device
+        self.fingerprint = "+".join(checkpoint.fingerprint for checkpoint in spec.checkpoints)
+        self.meta_model = meta_model = MetaModel(spec.weights, spec.config, dtype, device)
+        adapter = None if spec.adapter is None else Adapter(spec.adapter, meta_model, device)
         self._adapter = adapter
-        skeleton.finish()
+        meta_model.finish()
         # Held for the whole of a pass.
-        self._constant = [skeleton.frame] if adapter is None else [adapter.part, skeleton.frame]
-        self.body_parts = [*self._constant, skeleton.embedding, *skeleton.layers]
-        self.head_parts = [adapter.part, skeleton.head] if adapter and adapter.changes_head else [skeleton.head]
-        self.vocab_size = len(output_layer(skeleton.model).weight)
-        self._resident: set[Part] = set()
+        self._constant = [meta_model.frame] if adapter is None else [adapter.group, meta_model.frame]
+        self.body_parts = [*self._constant, meta_model.embedding, *meta_model.layers]
+        self.head_parts = [adapter.group, meta_model.head] if adapter and adapter.changes_head else [meta_model.head]
+        self.vocab_size = len(output_layer(meta_model.model).weight)
+        self._resident: set[WeightGroup] = set()
         self._scale = 1.0
         self._softcap: float | None = None
         if adapter is not None:
@@ -120,33 +120,35 @@ class Teacher:
                 self._resident.add(part)
 
     @property
-    def offloaded_head(self) -> list[Part]:
+    def offloaded_head(self) -> list[WeightGroup]:
         """What `head` takes from its loader."""
         return self._offloaded(self.head_parts)
 
-    def offloaded_parts(self, with_head: bool = False) -> list[Part]:
+    def offloaded_parts(self, with_head: bool = False) -> list[WeightGroup]:
         """What `run` takes from its loader, in order."""
-        return self._offloaded([*self.body_parts, self.skeleton.head] if with_head else self.body_parts)
+        return self._offloaded([*self.body_parts, self.meta_model.head] if with_head else self.body_parts)
 
     def run(self, passes: Sequence[Callable[[], None]], loader: WeightLoader, with_head: bool = False) -> None:
         """Call functions that each make one forward pass."""
-        skeleton = self.skeleton
-        gated: list[tuple[nn.Module | None, Part]] = list(zip(skeleton.layer_modules, skeleton.layers, strict=True))
+        meta_model = self.meta_model
+        gated: list[tuple[nn.Module | None, WeightGroup]] = list(
+            zip(meta_model.layer_modules, meta_model.layers, strict=True)
+        )
         if with_head:
-            gated.append((output_layer(skeleton.model), skeleton.head))
+            gated.append((output_layer(meta_model.model), meta_model.head))
         stages = [(module, self.loaded([part], loader)) for module, part in gated if part not in self._resident]
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False), self.loaded(self._constant, loader):
-            run_in_lockstep(passes, [(None, self.loaded([skeleton.embedding], loader)), *stages])
+            run_in_lockstep(passes, [(None, self.loaded([meta_model.embedding], loader)), *stages])
 
     def probe(self, loader: WeightLoader) -> None:
         """Check the head against the model's own logits, and learn how the model takes batches."""
 
         def head() -> None:
-            found = probe_head(self.skeleton.model, self._device)
+            found = probe_head(self.meta_model.model, self._device)
             self._scale, self._softcap = found.scale, found.softcap
 
         def backbone() -> None:
-            self.backbone = Backbone(self.skeleton.model, self._device, replays_routing=False)
+            self.backbone = Backbone(self.meta_model.model, self._device, replays_routing=False)
 
         self.run([head, backbone], loader, with_head=True)
 
@@ -157,13 +159,15 @@ class Teacher:
             for part in parts:
                 self._attach(part, loader.take())
             with torch.no_grad():
-                return replace(linear_part(output_layer(self.skeleton.model)), scale=self._scale, softcap=self._softcap)
+                return replace(
+                    linear_part(output_layer(self.meta_model.model)), scale=self._scale, softcap=self._softcap
+                )
         finally:
             for part in parts:
                 self._detach(part)
 
     @contextmanager
-    def loaded(self, parts: Sequence[Part], loader: WeightLoader) -> Iterator[None]:
+    def loaded(self, parts: Sequence[WeightGroup], loader: WeightLoader) -> Iterator[None]:
         """Those of the parts that are offloaded are in place meanwhile."""
         with ExitStack() as held:
             for part in self._offloaded(parts):
@@ -172,17 +176,17 @@ class Teacher:
                 held.callback(self._detach, part)
             yield
 
-    def _offloaded(self, parts: Sequence[Part]) -> list[Part]:
+    def _offloaded(self, parts: Sequence[WeightGroup]) -> list[WeightGroup]:
         return [part for part in parts if part not in self._resident]
 
-    def _attach(self, part: Part, tensors: Sequence[Tensor]) -> None:
-        if self._adapter is not None and part is self._adapter.part:
+    def _attach(self, part: WeightGroup, tensors: Sequence[Tensor]) -> None:
+        if self._adapter is not None and part is self._adapter.group:
             self._adapter.attach(tensors)
         else:
-            self.skeleton.attach(part, tensors)
+            self.meta_model.attach(part, tensors)
 
-    def _detach(self, part: Part) -> None:
-        if self._adapter is not None and part is self._adapter.part:
+    def _detach(self, part: WeightGroup) -> None:
+        if self._adapter is not None and part is self._adapter.group:
             self._adapter.detach()
         else:
-            self.skeleton.detach(part)
+            self.meta_model.detach(part)

@@ -212,7 +212,7 @@ def save_models(
 
 def export(name: str, folder: Path, policy: Policy, dataset: Dataset[Any], dtype: torch.dtype, world: World) -> None:
     """Write one of `export_names` into an empty folder. All ranks call it together."""
-    source, tokenizer = policy.description, dataset.tokenizer
+    source, tokenizer = policy.spec, dataset.tokenizer
     with world.barrier_after():
         if name == "adapter":
             save_adapter(folder, policy.peft_model, source, tokenizer, dtype, world.is_main)

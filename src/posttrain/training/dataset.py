@@ -19,8 +19,7 @@ from torch.utils import data
 from posttrain.chat import DeepSeekFormat, Prose, add_special_tokens, chat_format, check_answers, writes_date
 from posttrain.chat.interface import check_text_prompt
 from posttrain.data import Sample
-from posttrain.models.description import Description, describe_student
-from posttrain.models.vocabulary import share_vocabulary
+from posttrain.models.loading.spec import ModelSpec, share_vocabulary, student_spec
 from posttrain.rows.cells import (
     as_messages,
     at_place,
@@ -65,8 +64,8 @@ class Dataset(Generic[T]):
 
     def __init__(self, config: TrainingConfig, teachers: Mapping[str, str | Path]) -> None:
         check_tracker(config.report_to)
-        self.config, self.student = config, describe_student(config.student)
-        self.teachers = {name: Description(source) for name, source in teachers.items()}
+        self.config, self.student = config, student_spec(config.student)
+        self.teachers = {name: ModelSpec(source) for name, source in teachers.items()}
         self.tokenizer = self.student.load_tokenizer()
         self.vocabulary = share_vocabulary(self.tokenizer, self.teachers or {"student": self.student})
         if (head_rows := self.student.config.get_text_config().vocab_size) < self.vocabulary.size:

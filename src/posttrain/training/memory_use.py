@@ -16,9 +16,9 @@ from posttrain.memory import GIB
 from posttrain.models.activations import Activations, measure_activations
 from posttrain.models.decoding.pages import PAGE
 from posttrain.models.head import output_layer
-from posttrain.models.skeleton import Skeleton
+from posttrain.models.loading.meta_model import MetaModel
 from posttrain.quant.qat import qat_setting
-from posttrain.rollout.local.engine import _CPU_DEFAULTS, _GPU_DEFAULTS
+from posttrain.rollout.local.engine import CPU_DEFAULTS, GPU_DEFAULTS
 from posttrain.teachers.pool import PARTS_AHEAD
 from posttrain.teachers.teacher import Teacher, loading_bytes
 from posttrain.training.checkpoints import FILE_BYTES
@@ -107,8 +107,8 @@ def measure_footprint(
 def _student(
     config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, device: torch.device
 ) -> StudentFootprint:
-    skeleton = Skeleton(dataset.student.weights, dataset.student.config, dtype, _META)
-    model, layers = skeleton.model, skeleton.layer_modules
+    meta_model = MetaModel(dataset.student.weights, dataset.student.config, dtype, _META)
+    model, layers = meta_model.model, meta_model.layer_modules
     # Quantizers read their weights' values, and what they add is counted apart.
     if not config.qat:
         adapt(model, config)
@@ -124,7 +124,7 @@ def _student(
         root=Parameters.of(set(model.modules()) - in_layers),
         head=Parameters.of(output_layer(model).modules()),
         largest_tensor=max(weight.numel() for weight in model.parameters()),
-        largest_part=max(part.checkpoint.span(part.sources) for part in skeleton.parts),
+        largest_part=max(part.checkpoint.span(part.sources) for part in meta_model.groups),
         width=_width(model),
         vocab_size=output_layer(model).weight.shape[0],
         activations=activations,
@@ -133,16 +133,16 @@ def _student(
 
 
 def _teachers(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype) -> TeachersFootprint:
-    teachers = [Teacher(description, dtype, _META) for description in dataset.teachers.values()]
+    teachers = [Teacher(spec, dtype, _META) for spec in dataset.teachers.values()]
     parts = [teacher.body_parts + teacher.head_parts for teacher in teachers]
     heads = {tuple(part.key for part in teacher.head_parts): teacher.head_parts for teacher in teachers}.values()
-    widest = max((teacher.skeleton for teacher in teachers), key=lambda skeleton: _width(skeleton.model))
+    widest = max((teacher.meta_model for teacher in teachers), key=lambda meta_model: _width(meta_model.model))
     warms_up = bool(getattr(config, "teacher_warmup_steps", 0))
     return TeachersFootprint(
         resident=sum({part.key: part.nbytes for own in parts for part in own}.values()),
         largest=max(sum(part.nbytes for part in set(own)) for own in parts),
         largest_part=max(loading_bytes(part) for own in parts for part in own),
-        layer=max(part.nbytes for teacher in teachers for part in teacher.skeleton.layers),
+        layer=max(part.nbytes for teacher in teachers for part in teacher.meta_model.layers),
         head=max(sum(part.nbytes for part in head) for head in heads),
         loading_head=max(sum(map(loading_bytes, head)) for head in heads),
         heads=len(heads),
@@ -299,7 +299,7 @@ class Job:
 
     def _decoded_together(self) -> int:
         samples = math.ceil(self.config.batch_size * getattr(self.config, "steps_per_rollout", 1) / self.ranks)
-        return min(samples, (_GPU_DEFAULTS if self.on_gpu else _CPU_DEFAULTS)[0])
+        return min(samples, (GPU_DEFAULTS if self.on_gpu else CPU_DEFAULTS)[0])
 
     def _sampler_weights(self) -> float:
         whole = self.footprint.student.whole
@@ -321,7 +321,7 @@ class Job:
     def _rollout(self, weights: float, cache: float) -> Uses:
         student, longest = self.footprint.student, self.footprint.longest
         rows = self._decoded_together()
-        prefill = min((_GPU_DEFAULTS if self.on_gpu else _CPU_DEFAULTS)[1], rows * longest)
+        prefill = min((GPU_DEFAULTS if self.on_gpu else CPU_DEFAULTS)[1], rows * longest)
         graphs = 8 * rows * (student.vocab_size * self.dtype.itemsize + self._forward_pass(1)) if self.on_gpu else 0
         # A chunk of a long prompt attends through a mask, to keys and values that are gathered for it.
         attention = longest * (11 * min(prefill, longest) + 3 * student.width * self.dtype.itemsize)

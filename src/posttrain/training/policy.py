@@ -15,11 +15,11 @@ from posttrain.internals import tree_leaves
 from posttrain.losses import Head
 from posttrain.memory import allocate, return_cached_memory
 from posttrain.models.backbone import Backbone
-from posttrain.models.description import Description
 from posttrain.models.head import linear_part, output_layer, probe_head
-from posttrain.models.loading import load_model
+from posttrain.models.loading.meta_model import placeholder, put
+from posttrain.models.loading.model import load_model
+from posttrain.models.loading.spec import ModelSpec
 from posttrain.models.lora import add_lora
-from posttrain.models.skeleton import placeholder, put
 from posttrain.models.training import autocast_experts, checkpoint_layer
 from posttrain.prefetch import to_device
 from posttrain.quant import enable_qat, packed_copy, refresh_packed
@@ -82,8 +82,8 @@ def _matches(name: str, pattern: str) -> bool:
 class Policy:
     """Dropout is off, so that the model that trains is the model that sampled. All ranks call each method together."""
 
-    def __init__(self, description: Description, config: TrainingConfig, world: World) -> None:
-        self.description, self._config, self._world = description, config, world
+    def __init__(self, spec: ModelSpec, config: TrainingConfig, world: World) -> None:
+        self.spec, self._config, self._world = spec, config, world
         self.dtype = compute_dtype(config, world.device)
         # Sharded weights arrive in the compute dtype; whole ones are cast as they are used.
         self._casts = not world.distributed and self.dtype != torch.float32
@@ -200,9 +200,7 @@ class Policy:
             models.append(bare)
             wrappers.append(adapt(bare, self._config))
 
-        model = load_model(
-            self.description, dtype, device, prepare=prepare, on_layer=lambda layer: on_layer(models[0], layer)
-        )
+        model = load_model(self.spec, dtype, device, prepare=prepare, on_layer=lambda layer: on_layer(models[0], layer))
         return model, wrappers[0]
 
 

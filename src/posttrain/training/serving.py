@@ -45,7 +45,7 @@ def update_servers(run: Run, config: SamplingConfig, engine: Any, kept: dict[str
 
 
 def _why_source_cannot_serve(run: Run, config: SamplingConfig) -> str | None:
-    source = run.policy.description.weights
+    source = run.policy.spec.weights
     if source.encoded and not (config.qat and _is_packed_like_export(run)):
         return "its source is quantized"
     if source.resized_from is not None:
@@ -55,12 +55,12 @@ def _why_source_cannot_serve(run: Run, config: SamplingConfig) -> str | None:
 
 def _is_packed_like_export(run: Run) -> bool:
     """gpt-oss's layout packs all experts and nothing else, so every checkpoint in it has the same form."""
-    source = run.policy.description
+    source = run.policy.spec
     return native_layout(source.config) == "gpt-oss" and any(key.endswith("_blocks") for key in source.weights.stored)
 
 
 def _connect(run: Run, config: SamplingConfig, kept: dict[str, Any], start: Path | None, reason: str | None) -> Any:
-    source = run.policy.description
+    source = run.policy.spec
     kind = rollout.VLLMEngine if config.engine == "vllm" else rollout.SGLangEngine
     padding_ids = range(run.dataset.vocabulary.size, source.config.get_text_config().vocab_size)
     key = os.environ.get("POSTTRAIN_API_KEY")

@@ -26,8 +26,8 @@ from posttrain.rollout.local.weights import WeightChangeCheck, fingerprint
 from posttrain.rollout.request import Request
 
 # Rows in a pass, and prompt tokens in a pass.
-_CPU_DEFAULTS = 64, 512
-_GPU_DEFAULTS = 256, 4096
+CPU_DEFAULTS = 64, 512
+GPU_DEFAULTS = 256, 4096
 
 # An engine that has lost its caches this often since its last token will never finish a prefill.
 _MOST_RESTARTS = 32
@@ -239,7 +239,7 @@ class LocalEngine:
         if self._setting() != self._probed:
             self._probe()
         decoder, self._budget = self._decoder, self._measure_budget()
-        rows, tokens = _CPU_DEFAULTS if self.model.device.type == "cpu" else _GPU_DEFAULTS
+        rows, tokens = CPU_DEFAULTS if self.model.device.type == "cpu" else GPU_DEFAULTS
         rows, tokens = self._max_batch_size or rows, self._prefill_tokens or tokens
         limits = Limits(rows, tokens, self._budget, decoder.bytes_for, decoder.crops, decoder.chunks)
         setting = decoder.name, *self._probed[1:], *["routing"] * self._keep_routing

@@ -9,15 +9,15 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from posttrain.internals import own_modules
-from posttrain.models.adapter import KEY_PREFIX, Merger, wrap
 from posttrain.models.architecture import source_model
-from posttrain.models.checkpoint import Checkpoint
-from posttrain.models.description import Description
+from posttrain.models.loading.adapter import KEY_PREFIX, Merger, wrap
+from posttrain.models.loading.checkpoint import Checkpoint
+from posttrain.models.loading.meta_model import put, slot_of
+from posttrain.models.loading.spec import ModelSpec
 from posttrain.models.lora import import_peft
-from posttrain.models.skeleton import put, slot_of
 
 
-def stack_onto_source(folder: Path, source: Description) -> None:
+def stack_onto_source(folder: Path, source: ModelSpec) -> None:
     """Rewrites the adapter in `folder`, if `source` is an adapter too. Their ranks add up.
 
     It stays as it is where the sum is no LoRA update: after DoRA, or on a tensor that the first stores itself.

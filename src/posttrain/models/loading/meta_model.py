@@ -1,4 +1,4 @@
-"""A model without its weights, divided into parts that are loaded, attached and detached one by one."""
+"""A model without its weights, divided into weight groups that are loaded, attached and detached one by one."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,15 +13,15 @@ from posttrain import cpu
 from posttrain.internals import own_buffers, own_parameters
 from posttrain.memory import allocate
 from posttrain.models.architecture import text_model
-from posttrain.models.checkpoint import Checkpoint, aligned, explained
 from posttrain.models.head import output_layer
-from posttrain.models.quantization import DENSE_DTYPES, check_no_scale_is_left
-from posttrain.models.weight_rules import Rule, dense_rules, mxfp4_rules
+from posttrain.models.loading.checkpoint import Checkpoint, aligned, explained
+from posttrain.models.loading.quantization import DENSE_DTYPES, check_no_scale_is_left
+from posttrain.models.loading.rules import Rule, dense_rules, mxfp4_rules
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """Tensors that are needed together. Parts with equal keys hold equal tensors, in the same order."""
+class WeightGroup:
+    """Tensors that are needed together. Groups with equal keys hold equal tensors, in the same order."""
 
     checkpoint: Checkpoint
     rules: Sequence[Rule]
@@ -72,16 +72,16 @@ class Part:
         )
 
 
-class Skeleton:
+class MetaModel:
     """`embedding`, each of `layers` and `head` are needed only while their module runs; `frame` is all the rest.
 
     A detached tensor is a NaN that takes no memory, so a model that reads one cannot give a wrong answer quietly.
-    `checkpoint` and `config` are a `Description`'s.
+    `checkpoint` and `config` are a `ModelSpec`'s.
     """
 
     def __init__(self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device: torch.device) -> None:
         self.config, self._device = config, device
-        self._detached: dict[Part, list[Tensor]] = {}
+        self._detached: dict[WeightGroup, list[Tensor]] = {}
         self.overridden: set[tuple[nn.Module, str]] = set()  # tensors that an adapter supplies instead
         with explained("a model", checkpoint.source):
             stored = checkpoint.meta_tensors()
@@ -97,37 +97,36 @@ class Skeleton:
         names = {module: name for name, module in self.model.named_modules()}
         self.layer_modules = _layer_modules(self.model)
         modules = [self.model.get_input_embeddings(), output_layer(self.model), *self.layer_modules]
-        groups: dict[str, list[Rule]] = {f"{names[module]}.": [] for module in modules} | {"": []}
+        by_prefix: dict[str, list[Rule]] = {f"{names[module]}.": [] for module in modules} | {"": []}
         for rule in rules:
-            groups[next(prefix for prefix in groups if all(name.startswith(prefix) for name in rule.targets))].append(
-                rule
-            )
+            prefix = next(prefix for prefix in by_prefix if all(name.startswith(prefix) for name in rule.targets))
+            by_prefix[prefix].append(rule)
         self.embedding, self.head, *self.layers, self.frame = (
-            Part(checkpoint, group, {name: templates[name] for rule in group for name in rule.targets})
-            for group in groups.values()
+            WeightGroup(checkpoint, own, {name: templates[name] for rule in own for name in rule.targets})
+            for own in by_prefix.values()
         )
 
     @property
-    def parts(self) -> list[Part]:
+    def groups(self) -> list[WeightGroup]:
         return [self.frame, self.embedding, *self.layers, self.head]
 
-    def attach(self, part: Part, tensors: Iterable[Tensor]) -> None:
-        for name, tensor in zip(part.templates, tensors, strict=True):
+    def attach(self, group: WeightGroup, tensors: Iterable[Tensor]) -> None:
+        for name, tensor in zip(group.templates, tensors, strict=True):
             if self._slots[name] not in self.overridden:
                 put(*self._slots[name], tensor)
 
-    def detach(self, part: Part) -> None:
-        self.attach(part, self._detached[part])
+    def detach(self, group: WeightGroup) -> None:
+        self.attach(group, self._detached[group])
 
     def finish(self) -> None:
         """Move from the meta device to the real one. Call it once, after any change to the model's structure."""
         for name, buffer in list(self.model.named_non_persistent_buffers(remove_duplicate=False)):
             put(*slot_of(self.model, name), torch.empty_like(buffer, device=self._device))
         self.model.initialize_weights()  # fills those buffers; on meta tensors it does nothing
-        for part in self.parts:
-            self.attach(part, (placeholder(template, self._device) for template in part.templates.values()))
+        for group in self.groups:
+            self.attach(group, (placeholder(template, self._device) for template in group.templates.values()))
             # Made once: small objects that outlive the activations around them would keep the heap from shrinking.
-            self._detached[part] = [getattr(*self._slots[name]) for name in part.templates]
+            self._detached[group] = [getattr(*self._slots[name]) for name in group.templates]
         for slot in self.overridden:
             put(*slot, placeholder(getattr(*slot), self._device))
         cpu.speed_up(self.model)

@@ -1,4 +1,4 @@
-"""A stored LoRA adapter: as one more part of a skeleton, or merged into its base's weights as they are read."""
+"""A stored LoRA adapter: as one more weight group of a meta model, or merged into its base's weights as they load."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -12,11 +12,11 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from posttrain.internals import own_buffers, own_modules, own_parameters
 from posttrain.models.architecture import is_multimodal, plain_name, source_model, text_model
-from posttrain.models.checkpoint import Checkpoint, explained
 from posttrain.models.head import output_layer
+from posttrain.models.loading.checkpoint import Checkpoint, explained
+from posttrain.models.loading.meta_model import MetaModel, WeightGroup, placeholder, put, slot_of
+from posttrain.models.loading.rules import Rule
 from posttrain.models.lora import import_peft, keep_experts_low_rank
-from posttrain.models.skeleton import Part, Skeleton, placeholder, put, slot_of
-from posttrain.models.weight_rules import Rule
 
 KEY_PREFIX = "base_model.model."
 # What peft's wrappers add to the names of the tensors inside them.
@@ -25,26 +25,26 @@ _Slot = tuple[nn.Module, str]
 
 
 class Adapter:
-    """Wraps the skeleton's model in place, so it has to come before `Skeleton.finish`."""
+    """Wraps the meta model in place, so it has to come before `MetaModel.finish`."""
 
-    def __init__(self, checkpoint: Checkpoint, skeleton: Skeleton, device: torch.device) -> None:
-        self._device, model = device, skeleton.model
+    def __init__(self, checkpoint: Checkpoint, meta_model: MetaModel, device: torch.device) -> None:
+        self._device, model = device, meta_model.model
         dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
-        self._wrapped = _Wrapped(checkpoint, skeleton.frame.checkpoint.resized_from, model, skeleton.config)
+        self._wrapped = _Wrapped(checkpoint, meta_model.frame.checkpoint.resized_from, model, meta_model.config)
         # A tensor that replaces one of the base's takes its dtype. LoRA's own stay in float32, as peft keeps them.
         templates = {
             key: torch.empty(checkpoint.tensors[key].shape, dtype=dtypes.get(_bare(name), torch.float32), device="meta")
             for key, name in self._wrapped.names.items()
         }
-        self.part = Part(checkpoint, [Rule((key,), (key,), list) for key in templates], templates)
-        skeleton.overridden = self._wrapped.supplied
+        self.group = WeightGroup(checkpoint, [Rule((key,), (key,), list) for key in templates], templates)
+        meta_model.overridden = self._wrapped.supplied
         head = set(output_layer(model).modules())
         self.changes_head = any(module in head for module, _ in self._wrapped.supplied)
         self.attach(templates.values())
         keep_experts_low_rank(model)
 
     def attach(self, tensors: Iterable[Tensor]) -> None:
-        self._wrapped.fill(dict(zip(self.part.templates, tensors, strict=True)))
+        self._wrapped.fill(dict(zip(self.group.templates, tensors, strict=True)))
 
     def detach(self) -> None:
         for slot in self._wrapped.supplied:

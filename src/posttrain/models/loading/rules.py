@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from posttrain.models.architecture import plain_name
-from posttrain.models.quantization import check_bytes, mxfp4_stems
+from posttrain.models.loading.quantization import check_bytes, mxfp4_stems
 from posttrain.quant.layouts import PROJECTIONS, SUFFIXES
 from posttrain.quant.mxfp4 import MXFP4Tensor
 from posttrain.quant.packed import BUFFER_SUFFIXES, for_inference, make_packed

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from posttrain.models.checkpoint import Checkpoint, Encoded, StoredTensor
+from posttrain.models.loading.checkpoint import Checkpoint, Encoded, StoredTensor
 from posttrain.quant.layouts import PACKED_FORMAT, SUFFIXES
 from posttrain.quant.mxfp4 import MXFP4Tensor
 from posttrain_kernels.mxfp4_format import FP8_BLOCK, TILE
