@@ -16,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from posttrain import prefetch
 from posttrain.losses import Head, divergence, workspace
 from posttrain.models import backbone
+from posttrain.models.attention import variant
 from posttrain.models.loading import checkpoint
 from posttrain.models.loading.meta_model import MetaModel
 from posttrain.teachers import TeacherPool, teacher
@@ -137,7 +138,7 @@ def one_gpu_of(ranks, patch):
     patch.setattr(prefetch.Prefetcher, "_run", run_metered)
     patch.setattr(MetaModel, "__init__", describe)
     # On a GPU it is fused. On meta tensors it would write out its scores.
-    patch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda query, *_, **__: torch.empty_like(query))
+    patch.setattr(variant, "scaled_dot_product_attention", lambda query, *_, **__: torch.empty_like(query))
     patch.setattr(TeacherPool, "_agree", lambda pool, values, operation: values)
     patch.setattr(checkpoint.Checkpoint, "read", read)
     patch.setattr(backbone, "probe_packing", probe_packing)
