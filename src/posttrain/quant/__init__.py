@@ -1,9 +1,9 @@
 """MXFP4 from training to deployment."""
 
+from posttrain.quant.e4m3 import FP8Tensor
 from posttrain.quant.export import export_mxfp4
 from posttrain.quant.fp8.linear import fp8_linear
 from posttrain.quant.fp8.report import Headroom, HeadroomReport, fp8_headroom
-from posttrain.quant.fp8.tensor import FP8Tensor
 from posttrain.quant.inference import pack_model, packed_copy, refresh_packed
 from posttrain.quant.matmul import packed_grouped_linear, packed_linear
 from posttrain.quant.mxfp4 import MXFP4Tensor, ScaleRule, fake_quantize, quantize

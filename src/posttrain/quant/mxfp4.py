@@ -11,7 +11,7 @@ from torch import Tensor
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
 from posttrain.quant import mxfp4_blocks
-from posttrain.quant.fp8.tensor import FP8Tensor, to_fp8
+from posttrain.quant.e4m3 import FP8Tensor, to_fp8
 from posttrain_kernels.mxfp4_format import CARRY, LIMIT, TILE
 
 # With a tile's largest magnitude m * 2^e and 1 <= m < 2, the scale is 2^(e - 2). "rceil" doubles it for m > 1.5, so

@@ -1,1 +1,1 @@
-"""MXFP4 values in FP8: the format, the linear layer that multiplies in it, and a report on its headroom."""
+"""Computing in FP8 with MXFP4 weights: the linear layer, and a report on its headroom."""

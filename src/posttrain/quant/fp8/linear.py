@@ -10,7 +10,7 @@ from torch import Tensor
 from posttrain import matmul
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
-from posttrain.quant.fp8.tensor import FP8Tensor, block_counts, scale_rows
+from posttrain.quant.e4m3 import FP8Tensor, block_counts, scale_rows
 from posttrain.quant.matmul import checked_inputs
 from posttrain.quant.mxfp4 import MXFP4Tensor, ScaleRule, check_quantizable, quantize
 from posttrain_kernels.mxfp4_format import E4M3_CARRY, FP8_BLOCK

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from posttrain.quant.fp8.tensor import MAX_SPREAD, BlockRanges
+from posttrain.quant.e4m3 import MAX_SPREAD, BlockRanges
 from posttrain.quant.mxfp4 import MXFP4Tensor, ScaleRule, check_quantizable, quantize
 
 
