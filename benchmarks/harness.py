@@ -55,7 +55,8 @@ def race(contenders, device, score=None, seconds=6.0, rounds=7):
     """Time contenders in turn, so that drift hits them alike. Each is a function that returns the function to time.
 
     A first, untimed call warms each one up. `score` sees its result. The second gives the peak memory as well as a
-    time. A contender stops after `rounds` calls or `seconds` in all; if one call takes longer, that call counts.
+    time. A contender stops after `rounds` calls or `seconds` in all; if one call takes longer, that call counts,
+    unless it may have compiled something, as every first call on a GPU does.
     """
     if os.environ.get("TRITON_INTERPRET") == "1":  # a rehearsal, whose times mean nothing
         seconds = 0
@@ -67,7 +68,7 @@ def race(contenders, device, score=None, seconds=6.0, rounds=7):
             output, elapsed, results[name].peak_mib = measure(run, device)
             results[name].score = score(output) if score and output is not None else None
             del output
-            if elapsed > seconds and not getattr(run, "compiles", False):
+            if elapsed > seconds and device.type != "cuda" and not getattr(run, "compiles", False):
                 results[name].times.append(elapsed)
             else:
                 release_workspace()

@@ -68,7 +68,6 @@ def ours(model, requests):
         with tempfile.TemporaryDirectory() as folder, RolloutClient(engine, folder) as client:
             return sum(len(rollout.token_ids) for rollout in client.generate(requests))
 
-    run.compiles = model.device.type == "cuda"
     return run
 
 

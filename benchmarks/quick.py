@@ -34,7 +34,6 @@ def on_engine(model, tokenizer, messages, new_tokens, together):
             for answer in quick_instructions(engine, chat, messages, tasks, urls=URLS, max_new_tokens=new_tokens)
         ]
 
-    run.compiles = model.device.type == "cuda"
     return run
 
 
