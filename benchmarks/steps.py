@@ -30,7 +30,8 @@ from posttrain.memory import GIB
 from posttrain.recipes import dry_run
 from posttrain.training import read_metrics
 from posttrain.training.checkpoints import Checkpoints
-from posttrain.training.memory_plan import Limits
+from posttrain.training.distributed import join_world
+from posttrain.training.memory_plan import Limits, MemoryPlan
 
 STEPS = 2
 _TEMPLATE_TOKENS = 32
@@ -57,6 +58,9 @@ CASES = {
     "distill-moe-qat": Case("distill", QWEN3_30B_A3B | {"num_hidden_layers": 2}, 16384, 2048, {"qat": True}),
     "resume": Case(
         "distill", QWEN3_8B | _NARROW, 2048, 128, {"offload_optimizer": True, "teacher_memory_gb": 0}, resumes=True
+    ),
+    "distill-jsd-muon": Case(
+        "distill", QWEN3_30B_A3B | {"num_hidden_layers": 1}, 2048, 128, {"kl_direction": "jsd", "optimizer": "muon"}
     ),
     "grpo-moe-lora": Case("grpo", QWEN3_30B_A3B | _NARROW, 4096, 128, {"lora_rank": 8, "group_size": 2}),
     "sft": Case("sft", QWEN3_8B | _NARROW, 16384, 8192, {}),
@@ -99,11 +103,24 @@ def tightened(config):
     return replace(config, device_memory_gb=needed / GIB)
 
 
-def join_group_of_one(device):
+@contextmanager
+def group_of_one(device):
+    """To be entered before CUDA's first use, since `join_world` also chooses the allocator's settings."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    with join_world(str(device)):
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        yield
+    dist.destroy_process_group()
+
+
+@contextmanager
+def without_checkpoints():
+    """None is written, and so a disk that has no room for one is no reason to refuse the run."""
+    disk = property(lambda plan: plan.job.disk(plan.choices, checkpoints=0))
+    with patch.object(Checkpoints, "save"), patch.object(MemoryPlan, "disk", disk):
+        yield
 
 
 @contextmanager
@@ -167,14 +184,14 @@ def main():
     parser = harness.parser(__doc__, toy=True)
     parser.add_argument("case", choices=CASES)
     options = parser.parse_args()
-    device, report, case, batch_size = options.device, harness.Report(options), CASES[options.case], 8
+    device, case, batch_size = options.device, CASES[options.case], 8
     if options.toy:
         case, batch_size = case._replace(shape=toy(case.shape), sample_tokens=48, new_tokens=4), 2
     title = "{} with {model_type}, {num_hidden_layers} layers of width {hidden_size}".format(case.recipe, **case.shape)
     title += f", {batch_size} samples of up to {case.sample_tokens} tokens, {case.new_tokens} of them in the reply"
-    join_group_of_one(device)
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
+    saving = nullcontext() if case.resumes else without_checkpoints()
+    with group_of_one(device), saving, tempfile.TemporaryDirectory() as folder:
+        report, start = harness.Report(options), time.perf_counter()
         config, train = configure(case, Path(folder), device, batch_size), getattr(recipes, case.recipe)
         config = tightened(config) if case.tight else config
         report.row("Memory plan", {"plan": dry_run(config).summary()})
@@ -183,8 +200,7 @@ def main():
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
         prepared = time.perf_counter()
-        saving = nullcontext() if case.resumes else patch.object(Checkpoints, "save")
-        with reporting_steps(report, title, config.out) as steps, watching_the_path() as (kernels, sharded), saving:
+        with reporting_steps(report, title, config.out) as steps, watching_the_path() as (kernels, sharded):
             if case.resumes:
                 train(replace(config, steps=1))
             train(config)
@@ -196,7 +212,6 @@ def main():
             "failure": "; ".join(faults(steps, kernels, sharded, device)) or None,
         }
         report.row("The whole run", summary)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

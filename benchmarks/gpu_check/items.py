@@ -23,8 +23,10 @@ ITEMS = [
     Item("decoding", 90, "benchmarks.decoding", "engine", "engine --toy"),
     Item("kl", 40, "benchmarks.fused_kl", "--quick --only floor", f"{_TOY_KL} --only floor"),
     Item("decode-attention", 25, "benchmarks.decoding", "attention", "attention --toy"),
+    Item("divergences", 70, "benchmarks.divergences", "", "--toy"),
     Item("kl-peers", 40, "benchmarks.fused_kl", f"{_KL} --only TRL 'Liger, Triton'", f"{_TOY_KL} --only TRL", True),
     Item("resume", 45, "benchmarks.steps", "resume", "resume --toy"),
+    Item("distill-jsd-muon", 60, "benchmarks.steps", "distill-jsd-muon", "distill-jsd-muon --toy"),
     Item("grpo-moe-lora", 45, "benchmarks.steps", "grpo-moe-lora", "grpo-moe-lora --toy"),
     Item("sft", 30, "benchmarks.steps", "sft", "sft --toy"),
     Item("mxfp4-experts", 30, "benchmarks.mxfp4", "--quick --only experts", "--toy --only experts"),
@@ -40,7 +42,6 @@ ITEMS = [
         True,
     ),
     Item("mxfp4", 60, "benchmarks.mxfp4", "--quick --only rounding fp8", "--toy --only rounding fp8", True),
-    Item("generate", 90, "benchmarks.local_engine", "--quick", "--layers 1 --case equal 1 2 2", interpreted=False),
     Item(
         "quick-instruction",
         30,
@@ -49,4 +50,5 @@ ITEMS = [
         "--quick --layers 1 --prompt-tokens 32",
         interpreted=False,
     ),
+    Item("generate", 180, "benchmarks.local_engine", "--quick", "--layers 1 --case equal 1 2 2", interpreted=False),
 ]

@@ -15,6 +15,7 @@ from benchmarks.gpu_check.item_process import hide_packages
 from benchmarks.measurements import append_row
 
 _FIRST = ["recipes", "teachers", "engine", "qat", "data", "losses"]
+_LAST = "test_divergences.py"  # on a GPU its functions go through torch.compile, for seconds each
 _WORKERS = 12  # most of their time goes to compiling kernels
 _HANG_SECONDS = 60
 _MEASUREMENTS = "POSTTRAIN_TEST_MEASUREMENTS"
@@ -26,7 +27,7 @@ def files_with_gpu_tests():
     pattern = re.compile(r"mark\.gpu|def \w+\([^)]*\b(device|hardware)\b")
     paths = [path for path in ROOT.glob("tests/**/test_*.py") if pattern.search(path.read_text(encoding="utf-8"))]
     ranks = {folder: rank for rank, folder in enumerate(_FIRST)}
-    return sorted(paths, key=lambda path: (ranks.get(path.parent.name, len(ranks)), path))
+    return sorted(paths, key=lambda path: (path.name == _LAST, ranks.get(path.parent.name, len(ranks)), path))
 
 
 def pytest_configure(config):
@@ -96,6 +97,7 @@ def main():
     command += [f"--numprocesses={workers}", "--maxschedchunk=1", "--continue-on-collection-errors", "--durations=10"]
     command += ["-o", f"faulthandler_timeout={_HANG_SECONDS}", *selection, *files_with_gpu_tests()]
     environment = os.environ | {_MEASUREMENTS: str(options.jsonl), "OMP_NUM_THREADS": "1"}
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each worker starts a process for every core
     environment.pop("POSTTRAIN_BACKEND", None)  # each test chooses
     if code := subprocess.run(command, stdin=subprocess.DEVNULL, cwd=ROOT, env=environment).returncode:
         sys.exit(code)
