@@ -215,6 +215,34 @@ def test_a_quantized_source_comes_back_dense(tmp_path):
     assert_close(logits(AutoModelForCausalLM.from_pretrained(folder)), expected)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_vl_moe", "granitemoe", *["gemma4"] * FULL])
+def test_experts_that_only_a_quantizer_stores_one_by_one_come_back_fused(kind, tmp_path):
+    source = save_tiny(tmp_path / "source", kind)
+    saved(source, tmp_path / "first", qat=True)
+    expected = saved(tmp_path / "first" / "model-mxfp4", tmp_path)
+    assert shapes(tmp_path / "model") == shapes(source)
+    assert_close(logits(load_as_published(tmp_path / "model")), expected)
+
+
+def test_an_untrained_tensor_in_undeclared_fp8_is_refused(tmp_path):
+    source = save_tiny(tmp_path / "source")
+    rewrite(source, lambda stored: stored | {"mtp.fc.weight": torch.ones(8, 8).to(torch.float8_e4m3fn)})
+    with pytest.raises(ValueError, match=r"mtp\.fc\.weight is stored as torch\.float8"):
+        saved(source, tmp_path)
+
+
+def test_an_adapter_leaves_its_bases_processor_template(tmp_path):
+    source = save_tiny(tmp_path / "source")
+    (source / "chat_template.json").write_text('{"chat_template": "with images"}')
+    saved(source, tmp_path / "first", lora_rank=1)
+    saved(tmp_path / "first" / "adapter", tmp_path / "same")
+    assert read_json(tmp_path / "same" / "model" / "chat_template.json") == {"chat_template": "with images"}
+    tiny_tokenizer(template="another").save_pretrained(tmp_path / "first" / "adapter")
+    saved(tmp_path / "first" / "adapter", tmp_path)
+    assert not (tmp_path / "model" / "chat_template.json").exists()
+    assert AutoTokenizer.from_pretrained(tmp_path / "model").chat_template == "another"
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_packed_export_is_the_source_too(fused, tmp_path):
     source = save_tiny(tmp_path / "source", "qwen3_5_moe")

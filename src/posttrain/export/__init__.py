@@ -21,6 +21,7 @@ SHARD_BYTES = 2 << 30
 
 def check_export(model: Any, source: ModelSpec, qat: bool) -> None:
     """Refuse a student whose export would not load. `model` is on the meta device, with its adapters or quantizers."""
+    files.fetch_side_files(source)  # the hub may be out of reach by the time that the run ends
     layout = layouts.native_layout(source.config) if qat else "dense"
     weights = SourceWeights(model, source, torch.bfloat16, layout)
     if layout != "compressed-tensors":

@@ -3,6 +3,8 @@
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import copy
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,28 +19,38 @@ _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".h5", ".
 _WEIGHTS |= {".gguf", ".onnx", ".onnx_data", ".tflite", ".mlmodel", ".nemo"}
 _DATA = {".jsonl", ".parquet", ".arrow", ".csv", ".zip", ".tar", ".gz"}  # no part of a model, and perhaps private
 _RUN_FILES = {"posttrain.json", "run.json", "metrics.jsonl"}
-# `save_pretrained` does not replace these, and loaders would prefer them to what it writes.
-_OLDER_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "tekken.json")
 
 
-def copy_side_files(source: ModelSpec, folder: Path) -> None:
+def fetch_side_files(source: ModelSpec) -> list[PurePosixPath]:
     """All but weights, data sets, hidden files, and subfolders that hold another model or a run."""
     paths = [PurePosixPath(name) for name in source.weights.file_names()]
     foreign = {path.parent for path in paths if _is_weights(path) or path.name in _RUN_FILES} - {PurePosixPath()}
-    for path in paths:
-        is_left_out = _is_weights(path) or path.suffix in _DATA or path.name in (*_RUN_FILES, *QUANTIZATION_FILES)
-        if not is_left_out and path.parent not in foreign and not any(part.startswith(".") for part in path.parts):
-            (folder / path).parent.mkdir(exist_ok=True)
-            (folder / path).write_bytes(source.weights.read_bytes(str(path)) or b"")
+    wanted = [path for path in paths if path.parent not in foreign and not _is_left_out(path)]
+    return [path for path in wanted if source.weights.has(str(path))]  # asking downloads it from the hub
+
+
+def copy_side_files(source: ModelSpec, folder: Path) -> None:
+    for path in fetch_side_files(source):
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).write_bytes(source.weights.read_bytes(str(path)) or b"")
 
 
 def save_tokenizer_if_changed(tokenizer: Any, source: ModelSpec, folder: Path) -> None:
     """Otherwise the source's files stay: saving rewrites them in a form that older libraries may not read."""
-    if source.adapter is None and _traits(tokenizer) == _traits(source.load_tokenizer()):
+    base = _base_tokenizer(source)
+    same_template = base is not None and tokenizer.chat_template == base.chat_template
+    same_tokens = base is not None and (tokenizer.eos_token, len(tokenizer)) == (base.eos_token, len(base))
+    if same_template and same_tokens and source.adapter is None:
         return
-    for name in _OLDER_TOKENIZER_FILES:
+    # `save_pretrained` does not replace these files, and loaders would prefer them to what it writes.
+    stale = ["special_tokens_map.json", "added_tokens.json"]
+    if not same_tokens:
+        stale.append("tekken.json")
+    if not same_template:
+        stale.append("chat_template.json")
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    for name in stale:
         (folder / name).unlink(missing_ok=True)
-    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
     tokenizer.save_pretrained(folder)
 
 
@@ -74,9 +86,17 @@ def _is_weights(path: PurePosixPath) -> bool:
     return PurePosixPath(path.name.removesuffix(".index.json")).suffix in _WEIGHTS
 
 
-def _traits(tokenizer: Any) -> tuple[Any, ...]:
-    """All that a run or `add-tokens` may change."""
-    return tokenizer.chat_template, tokenizer.eos_token, len(tokenizer)
+def _is_left_out(path: PurePosixPath) -> bool:
+    is_hidden = any(part.startswith(".") for part in path.parts)
+    return is_hidden or _is_weights(path) or path.suffix in _DATA or path.name in (*_RUN_FILES, *QUANTIZATION_FILES)
+
+
+def _base_tokenizer(source: ModelSpec) -> Any:
+    """The one that the side files hold. An adapter's base may have none."""
+    base = copy(source)
+    base.adapter = None
+    with suppress(ValueError):
+        return base.load_tokenizer()
 
 
 def _as_set(ids: int | Sequence[int] | None) -> set[int]:

@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
 
 from posttrain.internals import reparametrize_module
-from posttrain.models.architecture import plain_name, source_model, text_model
+from posttrain.models.architecture import is_multimodal, plain_name, source_model, text_model
 from posttrain.models.loading.model import read_untrained
+from posttrain.models.loading.quantization import DENSE_DTYPES
 from posttrain.models.loading.rules import Rule, dense_rules
 from posttrain.models.loading.spec import ModelSpec
 from posttrain.quant import layouts, quantize
@@ -47,6 +50,13 @@ class SourceWeights:
         tensors, adapters = _plain_tensors(model), _adapters(model)
         rules = list(dense_rules(self._bare, self._stored))
         self._untrained = sorted(self._stored.keys() - {key for rule in rules for key in rule.sources})
+        for key in self._untrained:
+            if self._stored[key].is_floating_point() and self._stored[key].dtype not in DENSE_DTYPES:
+                raise ValueError(f"{key} is stored as {self._stored[key].dtype}, which no quantization explains")
+        if spec.weights.encoded and layout == "dense":
+            for rule in rules:
+                self._fuse_experts(rule)
+            rules = list(dense_rules(self._bare, self._stored))
 
         tied, self.untied = self._bare.all_tied_weights_keys, is_untied(model)
         unstored = tensors.keys() - {name for rule in rules for name in rule.targets}
@@ -66,25 +76,38 @@ class SourceWeights:
         if any(map(qat_setting, model.modules())):
             weights |= {name: weight for name, weight in list_weights(model).items() if isinstance(weight, Quantized)}
         self.quantized = {name for name, weight in weights.items() if isinstance(weight, Quantized)}
-        self.writer = WeightWriter(self._bare, weights, self._groups, layout)
+        self._writer = WeightWriter(self._bare, weights, self._groups, layout)
 
     @contextmanager
     def tensors(self) -> Iterator[Iterator[tuple[str, Tensor]]]:
         """As `WeightWriter.tensors`, followed by the parts of the source that the model does not have."""
-        with self.writer.tensors() as trained:
+        with self._writer.tensors() as trained:
             yield chain(trained, self._untrained_tensors())
 
     def config_entries(self) -> dict[str, Any]:
         """What declares the layout."""
         if self._layout == "dense":
             return {}
-        dense = matrix_names(self._source.model) - set(map(self._source.name, self.writer.packed))
+        dense = matrix_names(self._source.model) - set(map(self._source.name, self._writer.packed))
         dense |= {
             layouts.stored_key(self._layout, key)
             for key in self._untrained
             if layouts.is_matrix(key, self._stored[key]) and not layouts.must_pack(self._layout, key)
         }
-        return self.writer.config_entries(dense)
+        return self._writer.config_entries(dense)
+
+    def _fuse_experts(self, rule: Rule) -> None:
+        """Quantizers store experts one by one. Where transformers reads dense ones only fused, they are saved so."""
+        name = rule.targets[0]
+        if len(rule.sources) == 1 or self._shapes[name].ndim != 3:
+            return
+        saved = revert_weight_conversion(self._source.model, {self._source.name(name): self._shapes[name]})
+        if len(saved) == 1:
+            dtype = self._stored[rule.sources[0]].dtype
+            for key in rule.sources:
+                del self._stored[key]
+            ((key, tensor),) = saved.items()
+            self._stored[key] = (tensor.mT if _is_published_transposed(self._bare) else tensor).to(dtype)
 
     def _group(self, rule: Rule) -> StoredGroup:
         template = self._shapes[rule.targets[0]]
@@ -111,13 +134,15 @@ class SourceWeights:
         return sizes.most_common(1)[0][0]
 
     def _untrained_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for key in self._untrained:
-            tensor = read_untrained(self._spec, [key])[key]
-            if layouts.must_pack(self._layout, key):
-                yield from layouts.packed_tensors(self._layout, key, key, quantize(tensor))
-            else:
-                keeps_dtype = self._is_kept_wide(key) or not tensor.is_floating_point()
-                yield layouts.stored_key(self._layout, key), tensor if keeps_dtype else tensor.to(self._dtype)
+        # Merging an adapter into towers builds the whole model, which is too slow to repeat for every tensor.
+        at_once = self._spec.adapter is not None and is_multimodal(self._spec.config)
+        for keys in [self._untrained] if at_once else [[key] for key in self._untrained]:
+            for key, tensor in read_untrained(self._spec, keys).items():
+                if layouts.must_pack(self._layout, key):
+                    yield from layouts.packed_tensors(self._layout, key, key, quantize(tensor))
+                else:
+                    keeps_dtype = self._is_kept_wide(key) or not tensor.is_floating_point()
+                    yield layouts.stored_key(self._layout, key), tensor if keeps_dtype else tensor.to(self._dtype)
 
 
 def is_untied(model: Any) -> bool:
@@ -145,6 +170,13 @@ class _Merged(Dense):
             with reparametrize_module(layer, factors):
                 total = layer.get_delta_weight(layer.active_adapters[0]).float().add_(total)
         return total
+
+
+def _is_published_transposed(model: Any) -> bool:
+    """Whether transformers transposes its experts on loading if they do not fit. It does not undo that on saving."""
+    steps = get_model_conversion_mapping(model)
+    operations = [operation for step in steps for operation in getattr(step, "operations", ())]
+    return any(getattr(operation, "check_dims", False) for operation in operations)
 
 
 def _plain_tensors(model: Any) -> dict[str, Tensor]:
