@@ -71,6 +71,13 @@ def test_targets_name_experts_too(architecture, targets, reached):
     assert {name.rpartition(".")[2] for name in names} == reached
 
 
+def test_targets_that_name_no_layer_are_reported_and_all_linear_is_the_default():
+    with pytest.warns(UserWarning, match="name no layer of the text model: q_proj$"):
+        add_lora(tiny_model("phi3"), 2, ["o_proj", "q_proj"], seed=0)
+    named, default = (add_lora(tiny_model("phi3"), 2, targets, seed=0) for targets in (["all-linear"], []))
+    assert trained_shapes(named) == trained_shapes(default)
+
+
 def train(rank, *configs):
     for config in configs:
         sft(config)

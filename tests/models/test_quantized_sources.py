@@ -76,6 +76,13 @@ def test_fp8_weights_are_read_with_their_scales(kind, tmp_path):
     assert_loads_as(tmp_path, expected)
 
 
+@pytest.mark.parametrize("shaped", [torch.clone, torch.flatten])
+def test_scales_by_row_of_a_matrix_with_as_many_rows_as_blocks(shaped, tmp_path):
+    expected = quantize_fp8(save_tiny(tmp_path, intermediate_size=2), (1, 1000), ".weight_scale", shaped)
+    edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config={"quant_method": "fp8"}))
+    assert_loads_as(tmp_path, expected)
+
+
 def test_fp8_that_a_wrappers_text_config_declares(tmp_path):
     expected = quantize_fp8(save_tiny(tmp_path, "mistral3"), (24, 40))
     edit_json(tmp_path / "config.json", lambda config: config["text_config"].update(quantization_config=BLOCKS))

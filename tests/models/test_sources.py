@@ -72,3 +72,9 @@ def test_the_files_of_a_model_at_a_url(tmp_path):
     assert model.load_tokenizer().chat_template == templates
     assert model.weights.file_names() == ModelSpec(folder).weights.file_names()
     assert "additional_chat_templates/tool_use.jinja" in model.weights.file_names()
+
+
+def test_a_template_that_only_the_processor_has(tmp_path):
+    save_tiny(tmp_path, tokenizer=tiny_tokenizer(template=None))
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
+    assert ModelSpec(tmp_path).load_tokenizer().chat_template == "{{ messages }}"

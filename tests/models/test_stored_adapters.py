@@ -28,6 +28,8 @@ KINDS = {
     "transposed experts": ("gpt_oss", {}, None, Q | EXPERTS),
     "trained tokens": ("llama", TIED, None, Q | {"trainable_token_indices": [5, 127]}),
     "added trained tokens": ("llama", {}, 130, Q | {"trainable_token_indices": [128, 129]}),
+    "added, tied trained tokens": ("llama", TIED, 130, Q | {"trainable_token_indices": [128, 129]}),
+    "biases": ("qwen2", {}, None, Q | {"bias": "all"}),
     "added, saved whole": ("llama", {}, 130, Q | WHOLE),
     "added, tied and saved whole": ("llama", TIED, 130, Q | WHOLE | {"ensure_weight_tying": True}),
     "added, tied and adapted": ("llama", TIED, 130, {"target_modules": ["embed_tokens"]}),
@@ -35,6 +37,7 @@ KINDS = {
     "wrapper": ("qwen3_vl", {}, None, {"target_modules": "all-linear"}),
     "wrapper with a text class": ("qwen3_5", {}, 130, {"target_modules": r".*language_model.*\.(up|q)_proj"} | WHOLE),
     "wrapper with experts": ("qwen3_5_moe", {}, None, Q | EXPERTS | {"rank_pattern": {"q_proj": 2}}),
+    "wrapper with patterns": ("qwen3_5_moe", {}, None, Q | EXPERTS | {"alpha_pattern": {".*language_model.*_proj": 1}}),
 }
 
 
@@ -70,7 +73,9 @@ def test_an_adapter_is_the_model_that_it_was_saved_from(kind, tmp_path):
     assert_teaches_and_studies_as(tmp_path / "adapter", save_adapter(tmp_path / "adapter", base, saving, **options))
 
 
-@pytest.mark.parametrize("kind", ["experts", "added, saved whole", "wrapper", "wrapper with experts", "conv1d"])
+@pytest.mark.parametrize(
+    "kind", ["experts", "added, saved whole", "wrapper", "wrapper with experts", "conv1d", "biases"]
+)
 def test_lora_on_top_of_an_adapter_gives_one_adapter_for_their_base(kind, tmp_path):
     architecture, _, rows, options = KINDS[kind]
     base = load_as_published(save_tiny(tmp_path / "base", architecture))

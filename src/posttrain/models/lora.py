@@ -1,5 +1,6 @@
 """New LoRA adapters to train, on linear layers and on fused experts."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ def add_lora(model: Any, rank: int, targets: Sequence[str], seed: int) -> Any:
     Without `targets`, every linear layer but the head gets one, and so does every expert.
     """
     peft = import_peft()
+    targets = () if list(targets) == ["all-linear"] else targets  # as peft and TRL call the default
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
@@ -48,6 +50,7 @@ def add_lora(model: Any, rank: int, targets: Sequence[str], seed: int) -> Any:
     with torch.random.fork_rng([]):  # peft draws on the CPU
         torch.default_generator.manual_seed(seed)
         wrapped = peft.get_peft_model(model, config)
+    _warn_of_missed(wrapped.base_model, targets)
     if is_multimodal(model.config):  # short names would also match the towers, once the adapter is on the whole model
         wrapped.active_peft_config.target_modules = set(wrapped.base_model.targeted_module_names)
     keep_experts_low_rank(model)
@@ -59,6 +62,15 @@ def keep_experts_low_rank(model: Any) -> None:
     for module in model.modules():
         if hasattr(module, "parameter_name") and is_experts(module.get_base_layer()):
             patch(module, Kind.FASTER, _experts_forward)
+
+
+def _warn_of_missed(tuner: Any, targets: Sequence[str]) -> None:
+    """peft speaks only if no target at all is found. It is no error, since people use one list for many models."""
+    names = [*tuner.targeted_module_names, *tuner.targeted_parameter_names]
+    for stack in tuner.targeted_parameter_names:
+        names += [name for matrices in _EXPERT_MATRICES.get(stack.rpartition(".")[2], ()) for name in matrices]
+    if missed := [target for target in targets if not any(f".{target}." in f".{name}." for name in names)]:
+        warnings.warn(f"these lora_targets name no layer of the text model: {', '.join(missed)}", stacklevel=2)
 
 
 def _unfit_layers(model: Any) -> list[str]:

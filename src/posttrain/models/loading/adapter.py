@@ -143,8 +143,10 @@ class _Wrapped:
         state = {KEY_PREFIX + self.names[key]: tensor for key, tensor in tensors.items()}
         before = {slot: getattr(*slot) for pair in self._ties for slot in pair}
         result = import_peft().set_peft_model_state_dict(self._model, state, low_cpu_mem_usage=True)
-        if result.unexpected_keys:
-            raise ValueError(f"the base model has no place for {result.unexpected_keys[0]}")
+        for key in result.unexpected_keys:
+            # With a resized embedding, peft saves its trainable tokens once more under the tied head's name.
+            if not (self._ties and key.endswith(".trainable_tokens_delta")):
+                raise ValueError(f"the base model has no place for {key}")
         for pair in self._ties:  # a tied tensor may be stored under only one of its names
             filled = [slot for slot in pair if getattr(*slot) is not before[slot]]
             if len(filled) == 1:
@@ -201,17 +203,17 @@ def _settings(checkpoint: Checkpoint, model: Any, names: Mapping[str, str]) -> d
         raise ValueError(f"its {settings['init_lora_weights']} initialisation changed the base; merge it first")
     if names != _stored_names(checkpoint) or is_multimodal(model.config):
         settings |= _exact_targets(settings, model, set(map(_bare, names.values())))
+        settings |= _exact_patterns(settings, model, names)
     return settings | {"init_lora_weights": False, "base_model_name_or_path": None, "revision": None}
 
 
 def _exact_targets(settings: Mapping[str, Any], model: nn.Module, stored: set[str]) -> dict[str, Any]:
     """Patterns that were written for another class may match too much or nothing here. The tensors tell the truth."""
     targets: dict[str, Any] = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
-    for option in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
-        if isinstance(by_name := settings.get(option), dict):
-            targets[option] = {plain_name(name): value for name, value in by_name.items()}
+    if isinstance(tokens := settings.get("trainable_token_indices"), dict):
+        targets["trainable_token_indices"] = {plain_name(name): indices for name, indices in tokens.items()}
     parameters = list(map(plain_name, settings.get("target_parameters") or ()))
-    adapted = {name.partition(".lora_")[0] for name in stored if ".lora_" in name}
+    adapted = {_adapted_module(name) for name in stored if ".lora_" in name}
     endings = tuple(map(plain_name, settings.get("modules_to_save") or ()))
     saved = [name for name, _ in model.named_modules() if name.endswith(endings)]
     return targets | {
@@ -219,6 +221,26 @@ def _exact_targets(settings: Mapping[str, Any], model: nn.Module, stored: set[st
         "target_modules": [name for name in adapted if not _holds(model, name, parameters)],
         "modules_to_save": [name for name in saved if any(key.startswith(f"{name}.") for key in stored)] or None,
     }
+
+
+def _exact_patterns(settings: Mapping[str, Any], model: nn.Module, names: Mapping[str, str]) -> dict[str, Any]:
+    """Ranks and alphas by this model's full names. Their patterns are matched against the names that were stored."""
+    stored_as = {_adapted_module(name): _adapted_module(key) for key, name in names.items() if ".lora_" in key}
+    for name, _ in model.named_parameters():  # experts are adapted by their weights' names
+        module, _, attribute = name.rpartition(".")
+        if module in stored_as and attribute not in ("weight", "bias"):
+            stored_as[name] = f"{stored_as[module]}.{attribute}"
+    exact: dict[str, Any] = {"rank_pattern": {}, "alpha_pattern": {}}
+    for option, by_name in exact.items():
+        by_pattern = settings.get(option) or {}
+        for name, stored in stored_as.items():
+            if (pattern := import_peft().utils.other.get_pattern_key(by_pattern, stored)) in by_pattern:
+                by_name[f"^{re.escape(name)}"] = by_pattern[pattern]
+    return exact
+
+
+def _adapted_module(key: str) -> str:
+    return _bare(key.removeprefix(KEY_PREFIX)).partition(".lora_")[0]
 
 
 def _holds(model: nn.Module, module_name: str, parameters: Iterable[str]) -> bool:

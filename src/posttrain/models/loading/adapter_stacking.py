@@ -58,8 +58,11 @@ def stack_onto_source(folder: Path, source: ModelSpec) -> None:
 
     state = import_peft().get_peft_model_state_dict(wrapped, save_embedding_layers=False)
     state = {key: tensor.contiguous() for key, tensor in state.items() if ".lora_" in key}
-    whole = source.adapter.load([key for key in first.names if ".lora_" not in key])
-    state |= {KEY_PREFIX + first.names[key]: tensor.clone() for key, tensor in whole.items()}
+    for key, tensor in source.adapter.load([key for key in first.names if ".lora_" not in key]).items():
+        module, _, attribute = first.names[key].rpartition(".")
+        if f"{module}.weight" in terms:  # a trained bias, of a layer that only the second adapter wraps
+            module += ".base_layer"
+        state[f"{KEY_PREFIX}{module}.{attribute}"] = tensor.clone()
     save_file(state, folder / "adapter_model.safetensors", {"format": "pt"})
     config = wrapped.active_peft_config
     config.init_lora_weights, config.inference_mode = True, True

@@ -138,14 +138,22 @@ def _fp8(key: str, stored: Mapping[str, StoredTensor], blocks: list[tuple[int, .
     if scales is None or len(shape) < 2:
         raise ValueError(f"{key} is in FP8, but the checkpoint lacks its scales")
     *experts, rows, columns = shape
-    # Writers differ in which axes of length 1 they keep.
-    found = [size for size in stored[scales].shape if size != 1]
-    line = (rows, 1) if stored[scales].shape[-2:] == (1, columns) else (1, columns)
-    for block in (*blocks, line, (rows, columns)):
-        grid = (*experts, -(-rows // block[0]), -(-columns // block[1]))
-        if found == [size for size in grid if size != 1]:
-            return Encoded((key, scales), shape, partial(_from_fp8, grid, block))
-    raise ValueError(f"{scales} has shape {list(stored[scales].shape)}, which fits no declared block of {list(shape)}")
+    found = stored[scales].shape
+    line = (rows, 1) if found[-2:] == (1, columns) else (1, columns)
+    grids = {
+        block: (*experts, -(-rows // block[0]), -(-columns // block[1])) for block in (line, *blocks, (rows, columns))
+    }
+    # Writers differ in which axes of length 1 they keep. The exact shape goes first, since a narrow matrix may have
+    # as many rows as blocks.
+    fitting = [block for block, grid in grids.items() if grid == found]
+    fitting += [block for block, grid in grids.items() if _squeezed(grid) == _squeezed(found)]
+    if not fitting:
+        raise ValueError(f"{scales} has shape {list(found)}, which fits no declared block of {list(shape)}")
+    return Encoded((key, scales), shape, partial(_from_fp8, grids[fitting[0]], fitting[0]))
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _from_fp8(grid: tuple[int, ...], block: tuple[int, ...], tensors: list[Tensor], dtype: torch.dtype) -> Tensor:

@@ -83,9 +83,13 @@ class ModelSpec:
             for checkpoint in self.checkpoints:
                 # Without its files, transformers would make up a tokenizer that holds only the special tokens.
                 if any(map(checkpoint.has, _TOKENIZER_FILES)):
-                    return AutoTokenizer.from_pretrained(
+                    tokenizer = AutoTokenizer.from_pretrained(
                         checkpoint.local_files, trust_remote_code=False, **checkpoint.hub_options
                     )
+                    if not tokenizer.chat_template:  # some wrappers keep it only in their processor's file
+                        of_processor = self.weights.read_json("chat_template.json") or {}
+                        tokenizer.chat_template = of_processor.get("chat_template")
+                    return tokenizer
             raise ValueError("there are no tokenizer files; save the tokenizer beside the model")
 
     def end_ids(self, tokenizer: Any) -> set[int]:
