@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
+Row = Mapping[str, Any]
+
 _DEEPEST = 100
 TOO_DEEP = f"lists and objects are nested too deeply, over {_DEEPEST} levels"
 

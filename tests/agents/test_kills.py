@@ -7,8 +7,7 @@ import os
 
 from posttrain import sandbox
 from posttrain.rollout import WriteAheadLog
-from posttrain.sandbox.sdk.link import LocalLink
-from posttrain.sandbox.sdk.waiting import Asyncio
+from posttrain.sandbox.link import Asyncio, LocalLink
 from tests.agents.scripts import bash, calls, follow, invoke, play, results, task
 from tests.rewards.scripted import ScriptedEngine, chat
 
@@ -63,7 +62,7 @@ def killed(point, folder, tasks):
 
 def trajectory(episode):
     sample, log = episode.sample(), list(sandbox.read_log(episode.sandbox))
-    tensors = [each.numpy().tobytes() for each in (sample.token_ids, sample.loss_mask, sample.fields["logprobs"])]
+    tensors = [part.numpy().tobytes() for part in (sample.token_ids, sample.loss_mask, sample.fields["logprobs"])]
     operations = [(entry.operation, entry.arguments, entry.result) for entry in log]
     return (
         tensors,

@@ -62,8 +62,8 @@ def test_control_tokens_in_output_stay_text(tmp_path, edge):
     first, second = episode.turns
     added = second.request.prompt_ids[len(first.request.prompt_ids) + len(first.token_ids) :]
     assert results(episode) == ["".join(CONTROLS) + "\N{REPLACEMENT CHARACTER}"]
-    controls = [byte_tokenizer().decode(each) for each in added if each >= 256]
-    assert [each.strip("<>\N{FULLWIDTH VERTICAL LINE}") for each in controls] == ["User", "Assistant", "think"]
+    controls = [byte_tokenizer().decode(token) for token in added if token >= 256]
+    assert [token.strip("<>\N{FULLWIDTH VERTICAL LINE}") for token in controls] == ["User", "Assistant", "think"]
 
 
 def test_bad_calls_are_answered_and_the_episode_goes_on(tmp_path, edge):
@@ -120,7 +120,7 @@ def test_turns_take_the_sampling_settings_and_their_own_seeds(tmp_path):
     request = Request("", [0], 500, temperature=0.5, top_k=7, seed=1)
     (episode,) = play(tmp_path, calls(invoke("fly")), tasks=[task(request=request)])
     asked = [turn.request for turn in episode.turns]
-    assert [(each.temperature, each.top_k, each.max_new_tokens) for each in asked] == [(0.5, 7, 500)] * 2
+    assert [(request.temperature, request.top_k, request.max_new_tokens) for request in asked] == [(0.5, 7, 500)] * 2
     assert asked[0].effective_seed != asked[1].effective_seed
 
 
@@ -176,7 +176,7 @@ def test_a_new_run_gets_new_sandboxes_and_a_resumed_one_its_recorded_results(tmp
     assert first.sandbox == again.sandbox != other.sandbox
     assert results(first) == results(again) != results(other)
     forget_sandboxes(tmp_path / "a")
-    assert {first.sandbox, other.sandbox} & {each.name for each in sandbox.list_sandboxes(ended=True)} == {
+    assert {first.sandbox, other.sandbox} & {known.name for known in sandbox.list_sandboxes(ended=True)} == {
         other.sandbox
     }
     with pytest.raises(sandbox.Diverged):

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
 from posttrain.rollout import Request, RolloutClient
-from posttrain.rollout.stop_strings import StopStrings
+from posttrain.rollout.dispatch import StopStrings
 from tests.hub import BASE, download
 from tests.rollout.toy import ToyEngine, unbroken
 

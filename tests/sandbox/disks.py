@@ -9,8 +9,7 @@ import pytest
 
 from posttrain.sandbox.errors import IsolationUnavailable
 from posttrain.sandbox.images import host
-from posttrain.sandbox.substrates.qemu.kernel import find_kernel, kernel_line
-from posttrain.sandbox.substrates.qemu.programs import PACKAGES
+from posttrain.sandbox.substrates.qemu.host import PACKAGES, find_kernel, kernel_line
 from posttrain.sandbox.substrates.vm import HOOK
 from tests.programs import require_program
 

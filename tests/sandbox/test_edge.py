@@ -22,12 +22,12 @@ from posttrain.sandbox import (
     Sandbox,
     SandboxError,
     SandboxLost,
+    link,
     list_sandboxes,
     status,
     stop_edge,
 )
-from posttrain.sandbox.edge.admission import Admission
-from posttrain.sandbox.sdk import link
+from posttrain.sandbox.edge.resources import Admission
 from tests.sandbox.edges import container_names, edge_of, require_containers
 from tests.sandbox.runtime import eventually, leftovers
 
@@ -63,7 +63,7 @@ def test_many_sandboxes_at_once_and_a_signal_leaves_none(own_edge):
         return await asyncio.gather(*map(one, range(12)))
 
     assert asyncio.run(many()) == list(range(12))
-    assert [each.memory_bytes > 0 for each in list_sandboxes("box ")] == [True] * 12
+    assert [known.memory_bytes > 0 for known in list_sandboxes("box ")] == [True] * 12
     names, edge = container_names(own_edge), edge_of(own_edge)
     assert len(edge.children()) == 12
     Sandbox.open("box 0").close()
@@ -136,8 +136,8 @@ def test_a_sandbox_larger_than_the_host_is_refused_at_once(own_edge):
 
 def test_admission_counts_those_that_are_starting_and_waits_for_memory(monkeypatch):
     memory = SimpleNamespace(total=100, available=60)
-    monkeypatch.setattr("posttrain.sandbox.edge.admission.available_memory", lambda: memory.available)
-    monkeypatch.setattr("posttrain.sandbox.edge.admission.total_memory", lambda: memory.total)
+    monkeypatch.setattr("posttrain.sandbox.edge.resources.available_memory", lambda: memory.available)
+    monkeypatch.setattr("posttrain.sandbox.edge.resources.total_memory", lambda: memory.total)
 
     async def scene():
         admission, events = Admission(reserve_bytes=10, patience_seconds=0.3), []

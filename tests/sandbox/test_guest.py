@@ -8,10 +8,11 @@ import socket
 import pytest
 
 from posttrain.sandbox.errors import SandboxLost
-from posttrain.sandbox.guest import calls, client
+from posttrain.sandbox.guest import client
 from posttrain.sandbox.guest.agent import wire
 from posttrain.sandbox.results import ExecResult
 from posttrain.sandbox.spec import Command, Limits, Spec
+from posttrain.sandbox.substrates.base import decode_call, encode_call
 
 
 def frame(kind, payload=b"", id=1):
@@ -108,7 +109,7 @@ def test_nothing_is_sent_while_quiet():
 
 @pytest.mark.parametrize("value", [b"", b'{"a"', b"[" * 100_000, b"\xff"], ids=["none", "cut", "deep", "bytes"])
 def test_a_call_without_a_sound_value_fails(value):
-    result = calls.decode_call(ExecResult(0, b"", b""), value)
+    result = decode_call(ExecResult(0, b"", b""), value)
     assert (result.exit_code, result.value) == (1, None)
     assert result.stderr.startswith(b"the function ")
 
@@ -132,7 +133,7 @@ def test_a_spec_survives_json():
         (lambda: Command("a\0b"), "NUL"),
         (lambda: Command("x" * 200_000), "longer than"),
         (lambda: Command("cat", stdin="text"), "bytes"),
-        (lambda: calls.encode_call("", "f", [object()], None), "JSON"),
+        (lambda: encode_call("", "f", [object()], None), "JSON"),
     ],
 )
 def test_bad_input_is_refused(build, cause):

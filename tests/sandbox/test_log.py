@@ -22,11 +22,10 @@ from posttrain.sandbox import (
     read_log,
     status,
 )
-from posttrain.sandbox.actions import pack_action
 from posttrain.sandbox.edge.core import Edge
 from posttrain.sandbox.edge.log import LOG_NAME, Log
 from posttrain.sandbox.spec import Spec
-from posttrain.sandbox.wire import value_of
+from posttrain.sandbox.wire import pack_action, value_of
 from tests.sandbox.edges import require_containers
 
 FORMAT_1 = Path(__file__).with_name("format_1.sqlite")

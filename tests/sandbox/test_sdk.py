@@ -194,7 +194,7 @@ def test_a_snapshot_outlives_its_sandbox_and_replay_follows_the_lineage():
         assert child.exec(COUNT).stdout == b"2\n"
         child.read_file("/tmp/id")
     logs = len(list_sandboxes(ended=True))
-    assert [(each.name, each.recorded.operation) for each in replay("child")] == [("child", "read_file")]
+    assert [(found.name, found.recorded.operation) for found in replay("child")] == [("child", "read_file")]
     assert len(list_sandboxes(ended=True)) == logs
     with pytest.raises(ValueError, match="not a snapshot"):
         Sandbox.open(snapshot="parent@0")

@@ -7,31 +7,31 @@ import subprocess
 import pytest
 
 from posttrain.sandbox.errors import IsolationUnavailable
-from posttrain.sandbox.substrates.qemu import accelerator
-from posttrain.sandbox.substrates.qemu.kernel import MODULES, find_kernel
+from posttrain.sandbox.substrates.qemu import host
+from posttrain.sandbox.substrates.qemu.host import MODULES, find_kernel
 from tests.programs import require_program
 from tests.sandbox.disks import require_machines
 
 
 def test_the_trial_tells_a_boot_from_a_hang():
     require_machines()
-    assert accelerator.boots("tcg", 200)
-    assert not accelerator.boots("tcg", 0.05)
+    assert host.boots("tcg", 200)
+    assert not host.boots("tcg", 0.05)
 
 
 @pytest.mark.parametrize(("boots", "expected"), [(True, "kvm"), (False, "refused")])
 def test_kvm_is_chosen_by_one_trial_until_the_host_restarts(tmp_path, monkeypatch, boots, expected):
     def choose(again=False):
         try:
-            return accelerator.choose_accelerator(tmp_path, again)
+            return host.choose_accelerator(tmp_path, again)
         except IsolationUnavailable:
             return "refused"
 
     require_machines()
     trials = []
     monkeypatch.delenv("POSTTRAIN_SANDBOX_ACCELERATOR", raising=False)
-    monkeypatch.setattr(accelerator, "_DEVICE", tmp_path)
-    monkeypatch.setattr(accelerator, "boots", lambda name, seconds: trials.append(name) or boots)
+    monkeypatch.setattr(host, "_DEVICE", tmp_path)
+    monkeypatch.setattr(host, "boots", lambda name, seconds: trials.append(name) or boots)
     assert [choose() for _ in range(2)] == [expected] * 2
     assert trials == ["kvm"]
     note = json.loads((tmp_path / "kvm.json").read_text())
@@ -45,9 +45,9 @@ def test_kvm_is_chosen_by_one_trial_until_the_host_restarts(tmp_path, monkeypatc
 def test_nothing_is_emulated_unless_that_was_asked_for(tmp_path, monkeypatch, setting):
     error = ValueError if setting == "fast" else IsolationUnavailable
     monkeypatch.setenv("POSTTRAIN_SANDBOX_ACCELERATOR", setting)
-    monkeypatch.setattr(accelerator, "_DEVICE", tmp_path / "absent")
+    monkeypatch.setattr(host, "_DEVICE", tmp_path / "absent")
     with pytest.raises(error, match="POSTTRAIN_SANDBOX_ACCELERATOR"):
-        accelerator.choose_accelerator(tmp_path)
+        host.choose_accelerator(tmp_path)
 
 
 def add_kernel(root, version, built_in):

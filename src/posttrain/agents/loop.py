@@ -2,22 +2,27 @@
 
 import asyncio
 import json
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-from posttrain.agents.config import AgentConfig
-from posttrain.agents.episode import Episode, FinishReason, Task
-from posttrain.agents.names import sandbox_names
+from posttrain.agents.episode import AgentConfig, Episode, FinishReason, Task
 from posttrain.agents.tools import DEFAULT_TOOLS, Tool, tool_schemas
 from posttrain.chat import ChatFormat
 from posttrain.chat.controls import END_THINK, thinks
 from posttrain.rewards.shortening import shorten
 from posttrain.rewards.workspace import Workspace, collect_changes, record_files
-from posttrain.rollout import Request, Rollout, RolloutClient
-from posttrain.sandbox import AsyncSandbox, Diverged, IsolationUnavailable, SandboxError
+from posttrain.rollout import Request, Rollout, RolloutClient, WalDamaged, read_wal
+from posttrain.rollout.wal.log import LOG_NAME
+from posttrain.sandbox import AsyncSandbox, Diverged, IsolationUnavailable, SandboxError, forget
+
+_SUFFIX = "/sandbox"
 
 
 def run_agents(
@@ -29,7 +34,7 @@ def run_agents(
 ) -> list[Episode]:
     """The episodes in task order. They run concurrently and share the engine's batches.
 
-    If it raises, as it does when the client is preempted, open sandboxes stay for their `ttl`: call it again to go on.
+    If it raises, as it does when the client is preempted, open sandboxes stay for their `ttl`: call it again to resume.
     """
     loop = asyncio.new_event_loop()
     running = loop.create_task(arun_agents(client, chat, tasks, config, tools))
@@ -58,7 +63,7 @@ async def arun_agents(
         raise ValueError("each task needs its own id")
     chat.tool_results([{"role": "tool", "content": ""}])  # a format without tool calls refuses here
     prompts = [_first_prompt(task, chat, config, tools) for task in tasks]
-    names = await asyncio.to_thread(sandbox_names, client, [task.id for task in tasks])
+    names = await asyncio.to_thread(_sandbox_names, client, [task.id for task in tasks])
     episodes = [Episode(task, name, list(task.messages)) for task, name in zip(tasks, names, strict=True)]
     slots = asyncio.Semaphore(config.concurrency)
 
@@ -192,3 +197,35 @@ class _Player:
             await self._config.prepare(self._box, self._task.row)
             await record_files(self._box)
         return self._box
+
+
+def _sandbox_names(client: RolloutClient, task_ids: Sequence[str]) -> list[str]:
+    """Names that last exactly as long as the token log. They are on the disk when this returns.
+
+    A name has to be new in a new run, or the run would be served an old one's results, and the same after a
+    resumption. So its random part is kept in the token log, as the seed of a request for no tokens.
+    """
+    logged = set(client.request_ids())
+    markers = [
+        client.logged(id).request if id in logged else Request(id, [0], 0, seed=secrets.randbits(63))
+        for id in (task_id + _SUFFIX for task_id in task_ids)
+    ]
+    client.generate(markers)
+    return list(map(_name, markers))
+
+
+def forget_sandboxes(wal_dir: str | PathLike[str]) -> None:
+    """Deletes the sandboxes, trajectory logs and snapshots of the episodes in the token logs at or under a folder.
+
+    Call it just before deleting that folder, on each host that ran episodes. A second call does no harm.
+    """
+    for log in Path(wal_dir).rglob(LOG_NAME):
+        with suppress(WalDamaged):  # a log that is about to be deleted must not stop a run
+            for id, rollout in read_wal(log.parent).items():
+                if id.endswith(_SUFFIX) and rollout.request.max_new_tokens == 0:
+                    forget(_name(rollout.request))
+
+
+def _name(marker: Request) -> str:
+    readable = re.sub(r"[^\w.-]", "-", marker.id.removesuffix(_SUFFIX)[:100], flags=re.ASCII)
+    return f"agent-{readable}-{marker.seed:016x}"

@@ -83,5 +83,5 @@ DEFAULT_TOOLS = (BASH, WRITE_FILE)
 
 def tool_schemas(tools: Sequence[Tool] = DEFAULT_TOOLS) -> list[dict[str, Any]]:
     """As the model sees them; for the "tools" of supervised conversations."""
-    functions = ({"name": each.name, "description": each.description, "parameters": each.parameters} for each in tools)
+    functions = ({"name": tool.name, "description": tool.description, "parameters": tool.parameters} for tool in tools)
     return [{"type": "function", "function": function} for function in functions]

@@ -11,13 +11,15 @@ import tyro
 
 from posttrain import sandbox
 from posttrain.sandbox import doctor
-from posttrain.sandbox.actions import brief, describe_action
 from posttrain.sandbox.home import home_path, images_path, make_home
 from posttrain.sandbox.images import ImageStore
 from posttrain.sandbox.sdk import host
 from posttrain.sandbox.spec import MIB
+from posttrain.sandbox.wire import brief, describe_action
 
-Name = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="NAME")]
+Name = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="NAME", help="The sandbox.")]
+ImageName = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="NAME")]
+Archive = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="PATH")]
 Prefix = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="PREFIX")]
 EdgeKind = Annotated[
     Literal["local", "ray"] | None, tyro.conf.arg(help="The default is $POSTTRAIN_SANDBOX_EDGE, or local.")
@@ -33,9 +35,7 @@ def _doctor() -> None:
         sys.exit(1)
 
 
-def _import(
-    archive: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="PATH")], name: Name, tag: str | None = None
-) -> None:
+def _import(archive: Archive, name: ImageName, tag: str | None = None) -> None:
     """Add an image.
 
     Args:
@@ -62,11 +62,11 @@ def _list(prefix: Prefix = "", all: bool = False, edge: EdgeKind = None) -> None
         all: Also those that have ended and still have a log.
     """
     print(f"{'state':<8} {'substrate':<9} {'opened':<19} {'operations':>10} {'MiB':>7}  name")
-    for each in sandbox.list_sandboxes(prefix, ended=all, edge=edge):
-        memory = "" if each.memory_bytes is None else f"{each.memory_bytes / MIB:,.1f}"
+    for known in sandbox.list_sandboxes(prefix, ended=all, edge=edge):
+        memory = "" if known.memory_bytes is None else f"{known.memory_bytes / MIB:,.1f}"
         print(
-            f"{each.state:<8} {each.spec.substrate:<9} {_time(each.opened)} {each.operations:>10} {memory:>7}  "
-            f"{each.name}"
+            f"{known.state:<8} {known.spec.substrate:<9} {_time(known.opened)} {known.operations:>10} {memory:>7}  "
+            f"{known.name}"
         )
 
 
@@ -74,7 +74,6 @@ def _log(name: Name, full: bool = False, edge: EdgeKind = None) -> None:
     """Show a sandbox's operations: who asked, when, and what came of it.
 
     Args:
-        name: The sandbox.
         full: Do not shorten commands and output.
     """
     known, show = sandbox.status(name, edge=edge), repr if full else brief
@@ -93,16 +92,12 @@ def _log(name: Name, full: bool = False, edge: EdgeKind = None) -> None:
 
 
 def _replay(name: Name, edge: EdgeKind = None) -> None:
-    """Run a sandbox's operations in a fresh one, and show where the results differ. Exits with 1 if any does.
-
-    Args:
-        name: The sandbox.
-    """
+    """Run a sandbox's operations in a fresh one, and show where the results differ. Exits with 1 if any does."""
     differences = sandbox.replay(name, edge=edge)
-    for each in differences:
-        entry = each.recorded
-        print(f"{each.name}@{entry.position}  {describe_action(entry.operation, entry.arguments)}")
-        recorded, replayed = _fields(entry.result), _fields(each.result)
+    for difference in differences:
+        entry = difference.recorded
+        print(f"{difference.name}@{entry.position}  {describe_action(entry.operation, entry.arguments)}")
+        recorded, replayed = _fields(entry.result), _fields(difference.result)
         for field in recorded | replayed:
             if (then := recorded.get(field)) != (now := replayed.get(field)):
                 start = _first_difference(then, now)
@@ -115,20 +110,12 @@ def _replay(name: Name, edge: EdgeKind = None) -> None:
 
 
 def _close(name: Name, edge: EdgeKind = None) -> None:
-    """Destroy a sandbox. Its log stays.
-
-    Args:
-        name: The sandbox.
-    """
+    """Destroy a sandbox. Its log stays."""
     host.close(name, edge=edge)
 
 
 def _forget(name: Name, edge: EdgeKind = None) -> None:
-    """Destroy a sandbox and delete its log, so that its name opens a new one.
-
-    Args:
-        name: The sandbox.
-    """
+    """Destroy a sandbox and delete its log, so that its name opens a new one."""
     sandbox.forget(name, edge=edge)
 
 
@@ -142,9 +129,9 @@ def _prune(days: float, prefix: Prefix = "", edge: EdgeKind = None) -> None:
     if not days >= 0:
         raise ValueError(f"--days cannot be {days}")
     found = sandbox.list_sandboxes(prefix, ended=True, edge=edge)
-    old = [each for each in found if each.ended is not None and each.ended <= time() - days * 86400]
-    for each in old:
-        host.forget(each.name, edge=edge, trajectory=each.trajectory)
+    old = [known for known in found if known.ended is not None and known.ended <= time() - days * 86400]
+    for known in old:
+        host.forget(known.name, edge=edge, trajectory=known.trajectory)
     print(f"logs deleted: {len(old)}")
 
 

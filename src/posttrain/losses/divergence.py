@@ -17,8 +17,7 @@ from posttrain.losses.checks import check_head, check_ids, check_student, check_
 from posttrain.losses.chunks import Projection, autocast_dtype, result_dtype
 from posttrain.losses.head import Head, Target
 from posttrain.losses.kl.chunks import Problem, find_active, solve_in_chunks
-from posttrain.losses.kl.shards import rows_of_shard
-from posttrain.losses.kl.steps import JSD, KL, LogitFunction, ShardedKL, UserFunction, choose_backend
+from posttrain.losses.kl.steps import JSD, KL, LogitFunction, ShardedKL, UserFunction, choose_backend, rows_of_shard
 from posttrain.losses.tokens.grpo import PolicyGradient
 from posttrain.losses.tokens.objective import GRPOObjective
 
@@ -224,7 +223,7 @@ def _check_targets(
 ) -> None:
     """Shards' sizes are compared in the operator, where all ranks learn of a mismatch and none is left waiting."""
     tokens, device = hidden.shape[0], hidden.device
-    if not isinstance(targets, Sequence) or not targets or not all(isinstance(one, Target) for one in targets):
+    if not isinstance(targets, Sequence) or not targets or not all(isinstance(item, Target) for item in targets):
         raise ValueError("targets must be a list of at least one Target")
     for index, target in enumerate(targets):
         name = f"targets[{index}]"

@@ -1,7 +1,6 @@
 """Rewards: plain functions, verifiers, a length penalty and a generative judge. Importing this loads no torch."""
 
-from posttrain.rewards.attempt import Attempt
-from posttrain.rewards.functions import load_reward
+from posttrain.rewards.functions import Attempt, load_reward
 from posttrain.rewards.judge.prompt import is_judging_row, judging_reward, judging_task, verdict_line
 from posttrain.rewards.judge.voting import Judge, JudgeConfig
 from posttrain.rewards.math.text import final_answer, final_box

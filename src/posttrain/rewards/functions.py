@@ -1,4 +1,4 @@
-"""Loads a reward function and fills its parameters by name: our way, or as TRL or verl would for one of theirs."""
+"""What a reward function is given, by the names of its parameters: our way, or as TRL or verl would."""
 
 import hashlib
 import importlib
@@ -7,23 +7,56 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from functools import partial, reduce
 from pathlib import Path
 from statistics import fmean
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from posttrain.columns import TableRow, from_cell
-from posttrain.rewards.attempt import Attempt, Row
+from posttrain.columns import Row, TableRow, from_cell
+from posttrain.rewards.workspace import Workspace
+
+Message = Mapping[str, Any]
 
 Metrics = Mapping[str, Any]  # what a reward reports beside its score
 
 _BUILT_IN = ("exact_match", "math", "unit_tests")
-_FIELDS = tuple(field.name for field in fields(Attempt))
 _TRL_LISTS = {"prompts", "completions", "completion_ids"}
 _TRL_OTHERS = {"trainer_state", "log_extra", "log_metric"}
 _VERL_NAMES = {"data_source", "solution_str", "ground_truth", "extra_info"}
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One answer to one prompt. A reward's parameters are filled from these fields, and then from the row."""
+
+    id: str
+    group: str  # shared by the attempts at one prompt
+    prompt: str | Sequence[Message]
+    completion: str  # the answer's text, without reasoning; an agent's last reply
+    reasoning: str = ""
+    token_ids: Sequence[int] = ()  # what was sampled, without the prompt
+    reasoning_tokens: int = 0
+    finish_reason: str | None = "stop"
+    effort: str | None = None
+    row: Row = field(default_factory=dict)
+    messages: Sequence[Message] = ()  # an agent's whole conversation
+    workspace: Workspace | None = None  # an agent's final files
+    best_position: int | None = None  # for a labelled judging row, the label that `judging_task` returned
+    raw_completion: str | None = None  # all that was sampled, decoded without special tokens
+    parsed_message: Message | None = None  # what a tokenizer's own `response_template` makes of it
+
+    @property
+    def replies(self) -> list[Message]:
+        """The messages that follow the prompt."""
+        if self.messages:
+            return list(self.messages[1 if isinstance(self.prompt, str) else len(self.prompt) :])
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return [{"role": "assistant", "content": self.completion, **reasoning}]
+
+
+_FIELDS = tuple(field.name for field in fields(Attempt))
 
 
 def load_reward(spec: str) -> Callable[..., Any]:

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from posttrain.columns import known_weights, weights_in
-from posttrain.rewards.attempt import Attempt, Row
+from posttrain.columns import Row, known_weights, weights_in
 from posttrain.rewards.calling import Caller, Failure, failure
-from posttrain.rewards.functions import Binding, Metrics, TrlBinding, bind
+from posttrain.rewards.functions import Attempt, Binding, Metrics, TrlBinding, bind
 from posttrain.rewards.judge.prompt import is_judging_row, judging_reward
 from posttrain.rewards.judge.voting import Judge
 

@@ -5,8 +5,7 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any
 
-from posttrain.columns import CsvCell, TableRow, from_cell
-from posttrain.rewards.attempt import Row
+from posttrain.columns import CsvCell, Row, TableRow, from_cell
 from posttrain.rewards.math.answers import Answer, matches, read_gold
 from posttrain.rewards.math.text import final_answer
 

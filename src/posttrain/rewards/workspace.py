@@ -11,8 +11,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from posttrain.columns import from_cell
-from posttrain.rewards.attempt import Row
+from posttrain.columns import Row, from_cell
 from posttrain.sandbox import AsyncSandbox, ExecResult, Limits, NoRoom, SandboxError
 from posttrain.sandbox.images import PYTHON
 from posttrain.sandbox.sdk.host import check_image

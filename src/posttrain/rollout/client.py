@@ -19,7 +19,7 @@ from posttrain.rollout.wal.log import Folder
 
 
 class Preempted(Exception):
-    """The client was preempted. Every token is on the disk; ask for the same requests again to go on."""
+    """The client was preempted. Every token is on the disk; ask for the same requests again to resume them."""
 
 
 class RolloutClient:

@@ -5,6 +5,7 @@ import shutil
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,42 @@ import numpy as np
 
 from posttrain.rollout.engine import Engine, Tokens
 from posttrain.rollout.request import FinishReason, Request, Rollout, TokenEvent
-from posttrain.rollout.stop_strings import StopStrings
 from posttrain.rollout.wal import WriteAheadLog
 
+_CHARACTER_BYTES = 4
 logger = logging.getLogger(__name__)
+
+
+class StopStrings:
+    """Finds stop strings in a window of the latest tokens. It keeps nothing else, so a resumed request matches too."""
+
+    def __init__(self, request: Request, generated: Sequence[int], tokenizer: Any) -> None:
+        self._strings, self._tokenizer = request.stop_strings, tokenizer
+        # A token is at least one byte.
+        self._window = max(len(text.encode(errors="surrogatepass")) for text in self._strings)
+        lead_in = request.prompt_ids[-_CHARACTER_BYTES:]
+        self._completion_start = len(lead_in)
+        self._ids = [*lead_in, *generated]
+
+    def completed_by(self, token_id: int) -> bool:
+        """Add a token, and say whether the completion now holds a stop string."""
+        self._ids.append(token_id)
+        start = max(self._completion_start, len(self._ids) - self._window)
+        # Decoders strip a leading space and garble text that starts inside a character, so begin a little earlier.
+        for lead in range(start - 1, max(start - 1 - _CHARACTER_BYTES, -1), -1):
+            text = self._decode(self._ids[lead:])
+            if not text.startswith("\ufffd"):
+                break
+        if not self._holds_stop(text):
+            return False
+        before = commonprefix([text, self._decode(self._ids[lead:start])])  # noqa: RUF071 (text, not paths)
+        return self._holds_stop(text[len(before) :])
+
+    def _holds_stop(self, text: str) -> bool:
+        return any(string in text for string in self._strings)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
 
 
 @dataclass(eq=False)
@@ -79,7 +112,7 @@ class Dispatcher:
             if self._running:
                 self._take(self._engine.step())
         except BaseException as error:
-            # The engine may be ahead of the log. The next call goes on from the log.
+            # The engine may be ahead of the log. The next call resumes from the log.
             self.fail(error)
             raise
 

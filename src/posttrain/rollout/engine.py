@@ -35,7 +35,7 @@ class Engine(Protocol):
         """Raise ValueError if the request cannot be served, or could not be resumed exactly."""
 
     def submit(self, request: Request, generated: Sequence[int]) -> None:
-        """Queue a request, to go on after the completion tokens that it already has."""
+        """Queue a request, to resume after the completion tokens that it already has."""
 
     def step(self) -> Tokens:
         """Do one short piece of work, or wait briefly for one. The result may be empty."""

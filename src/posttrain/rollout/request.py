@@ -51,7 +51,7 @@ class Request:
 
     def differences(self, other: "Request") -> list[str]:
         """The names of the fields that differ."""
-        return [each.name for each in fields(self) if getattr(self, each.name) != getattr(other, each.name)]
+        return [item.name for item in fields(self) if getattr(self, item.name) != getattr(other, item.name)]
 
     def _plain_values(self) -> dict[str, Any]:
         """The fields as built-in types in one order, so that a request equals its copy from the log."""

@@ -9,13 +9,10 @@ from posttrain.sandbox.errors import (
     SandboxError,
     SandboxLost,
 )
-from posttrain.sandbox.results import CallResult, ExecResult, TerminalOutput
-from posttrain.sandbox.sdk.blocking import Sandbox, Terminal
-from posttrain.sandbox.sdk.host import forget, list_sandboxes, read_log, status, stop_edge
-from posttrain.sandbox.sdk.replay import Difference, replay
-from posttrain.sandbox.sdk.sandbox import AsyncSandbox, AsyncTerminal
+from posttrain.sandbox.results import CallResult, Entry, ExecResult, Status, TerminalOutput
+from posttrain.sandbox.sdk.host import Difference, forget, list_sandboxes, read_log, replay, status, stop_edge
+from posttrain.sandbox.sdk.sandbox import AsyncSandbox, AsyncTerminal, Sandbox, Terminal
 from posttrain.sandbox.spec import Limits
-from posttrain.sandbox.views import Entry, Status
 
 __all__ = [
     "AsyncSandbox",

@@ -16,9 +16,7 @@ from posttrain.sandbox.images import ImageStore
 from posttrain.sandbox.images.host import static_busybox
 from posttrain.sandbox.spec import SUBSTRATES, Command, Spec
 from posttrain.sandbox.substrates.container import ContainerSubstrate
-from posttrain.sandbox.substrates.qemu.accelerator import EMULATION_WARNING, choose_accelerator
-from posttrain.sandbox.substrates.qemu.kernel import find_kernel
-from posttrain.sandbox.substrates.qemu.programs import PACKAGES, program
+from posttrain.sandbox.substrates.qemu.host import EMULATION_WARNING, PACKAGES, choose_accelerator, find_kernel, program
 
 _CONTAINERS, _MACHINES = ("function", "container"), ("microvm", "vm")
 _PRIVILEGED = "Inside Docker or Kubernetes, containers need a privileged one"
@@ -69,15 +67,15 @@ def diagnose(home: Path | None = None) -> list[Finding]:
 
 
 def usable(findings: list[Finding]) -> list[str]:
-    return [name for name in SUBSTRATES if all(one.ok for one in findings if name in one.substrates)]
+    return [name for name in SUBSTRATES if all(finding.ok for finding in findings if name in finding.substrates)]
 
 
 def report(findings: list[Finding]) -> str:
-    width, ready = max(len(one.name) for one in findings), usable(findings)
-    lines = [f"{'ok' if one.ok else 'MISSING':8}{one.name:{width}}  {one.detail}" for one in findings]
+    width, ready = max(len(finding.name) for finding in findings), usable(findings)
+    lines = [f"{'ok' if finding.ok else 'MISSING':8}{finding.name:{width}}  {finding.detail}" for finding in findings]
     lines.append("")
     for name in SUBSTRATES:
-        missing = ", ".join(one.name for one in findings if name in one.substrates and not one.ok)
+        missing = ", ".join(finding.name for finding in findings if name in finding.substrates and not finding.ok)
         lines.append(f"{name}: {'ready' if name in ready else f'needs {missing}'}")
     return "\n".join(lines)
 

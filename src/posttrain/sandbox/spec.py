@@ -86,6 +86,16 @@ def check_seconds(name: str, value: float) -> float:
     return value
 
 
+def check_integer(name: str, value: int, lowest: int, highest: int) -> int:
+    if type(value) is not int or not lowest <= value <= highest:
+        raise ValueError(f"{name} must be an integer from {lowest} to {highest}, not {value!r}")
+    return value
+
+
+def check_terminal_size(rows: int, columns: int) -> dict[str, int]:
+    return {"rows": check_integer("rows", rows, 1, 0xFFFF), "columns": check_integer("columns", columns, 1, 0xFFFF)}
+
+
 def check_text(name: str, value: str) -> str:
     """Text that can be passed to a program."""
     if not isinstance(value, str):

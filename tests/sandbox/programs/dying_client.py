@@ -5,7 +5,7 @@ import os
 import tempfile
 
 from posttrain.sandbox import Sandbox, list_sandboxes, read_log
-from posttrain.sandbox.sdk.waiting import Blocking
+from posttrain.sandbox.link import Blocking
 
 RANDOM = "cat /proc/sys/kernel/random/uuid"
 

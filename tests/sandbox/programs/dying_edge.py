@@ -7,8 +7,7 @@ import sys
 
 from posttrain.sandbox.edge import server
 from posttrain.sandbox.edge.log import Log
-from posttrain.sandbox.home import home_path, make_home
-from posttrain.sandbox.sdk.launch import claim
+from posttrain.sandbox.home import claim, home_path, make_home
 
 
 def main(name, when, fatal):

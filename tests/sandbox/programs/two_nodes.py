@@ -46,7 +46,7 @@ def on(home):
 
 def names_on(home):
     with on(home):
-        return [each.name for each in list_sandboxes(edge="local")]
+        return [known.name for known in list_sandboxes(edge="local")]
 
 
 async def spread(count):
@@ -55,7 +55,7 @@ async def spread(count):
 
 
 def check(ray, cluster, worker, homes, node):
-    from posttrain.sandbox.cluster.node import NAMESPACE
+    from posttrain.sandbox.cluster import NAMESPACE
 
     assert subprocess.run([sys.executable, "-c", KILLED_TRAINER]).returncode == 137
     ray.init(cluster.address, _node_ip_address="127.0.0.1")
@@ -109,8 +109,8 @@ def check(ray, cluster, worker, homes, node):
 
     with on(homes[1]):
         cluster.add_node(**node)
-    eventually(lambda: returning in [each.name for each in list_sandboxes(ended=True)])
-    assert [each.state for each in list_sandboxes(doomed, ended=True)] == ["live"]
+    eventually(lambda: returning in [known.name for known in list_sandboxes(ended=True)])
+    assert [known.state for known in list_sandboxes(doomed, ended=True)] == ["live"]
     box = Sandbox.open(returning)
     assert (box.recorded, box.exec(COUNT).stdout, box.status().state) == (1, b"1\n", "lost")
     print("a node returns with its logs, less those that were forgotten")

@@ -12,8 +12,7 @@ from torch.distributed import ProcessGroup
 
 from posttrain.losses.checks import check_token_ids, check_values
 from posttrain.losses.chunks import ChunkLoop, ChunkSpace, Projection, split_evenly, upload
-from posttrain.losses.kl.shards import least_over_shards, sum_over_shards
-from posttrain.losses.kl.steps import JSD, KL, Scores, UserFunction
+from posttrain.losses.kl.steps import JSD, KL, Scores, UserFunction, least_over_shards, sum_over_shards
 from posttrain.losses.rows import negligible
 from posttrain.losses.tokens.grpo import PolicyGradient, clipped_surrogate
 from posttrain.losses.tokens.rows import ChosenTokens

@@ -1,4 +1,4 @@
-"""The divergences as the chunk loop calls them.
+"""The divergences as the chunk loop calls them, and the collectives for heads that are split across ranks.
 
 Each has `score(student, teacher, weight, grad)`, which returns the rows' divergence, entropy and `grad_scale`.
 It makes `grad * grad_scale` the gradient of `weight * divergence`. `grad` may be either side's own buffer.
@@ -12,13 +12,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from posttrain.internals import compile_error
 from posttrain.losses.chunks import Projection
 from posttrain.losses.kl import rows as torch_rows
-from posttrain.losses.kl.shards import gather, sum_over_shards
 from posttrain.losses.rows import block_height
 from posttrain_kernels.logits import BANNED, Logits, RowResults
 
@@ -178,3 +178,40 @@ def _evaluate(fn: LogitFunction, student: Logits, teacher: Logits) -> tuple[Tens
 @cache
 def _compiled_evaluate() -> Callable[..., Any]:
     return torch.compile(_evaluate, dynamic=True)
+
+
+def rows_of_shard(weights: list[Tensor], vocab_size: int, group: ProcessGroup) -> int:
+    """How many of this rank's rows lie within the first `vocab_size` (0: all). The student's head comes first."""
+    own = torch.tensor([len(weight) for weight in weights], device=weights[0].device)
+    by_head = gather(own, group).T.tolist()
+    scored = []
+    for index, sizes in enumerate(by_head):
+        name = f"targets[{index - 1}].head" if index else "head"
+        before_last = sum(sizes[:-1])
+        if vocab_size and not before_last < vocab_size <= sum(sizes):
+            raise ValueError(f"vocab_size must end within the last shard of {name}, of {sizes} rows; got {vocab_size}")
+        scored.append([*sizes[:-1], vocab_size - before_last] if vocab_size else sizes)
+        if scored[-1] != scored[0]:
+            raise ValueError(
+                f"{name} has shards of {sizes} rows and head has shards of {by_head[0]}; split them at the same "
+                "tokens, and if the last shards differ by padding, pass the tokenizer's size as vocab_size"
+            )
+    return scored[0][group.rank()]
+
+
+def least_over_shards(value: int, device: torch.device, group: ProcessGroup | None) -> int:
+    return value if group is None else int(gather(torch.tensor(value, device=device), group).min())
+
+
+def sum_over_shards(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
+    """In place."""
+    if group is not None and tensor.numel():
+        dist.all_reduce(tensor, group=group)
+    return tensor
+
+
+def gather(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """[ranks, ...]"""
+    gathered = tensor.new_empty((group.size(), tensor.numel()))
+    dist.all_gather(list(gathered), tensor.flatten().contiguous(), group=group)
+    return gathered.view(-1, *tensor.shape)

@@ -12,8 +12,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from posttrain.columns import from_cell
-from posttrain.rewards.attempt import Message, Row
+from posttrain.columns import Row, from_cell
+from posttrain.rewards.functions import Message
 
 LOWEST_SCORE, HIGHEST_SCORE = 1, 10
 _MARKUP = re.compile(r"""\\(?:boxed|text(?:bf)?)|</?(?:b|strong)>|[*_`"$\\<>()\[\]{}]""")

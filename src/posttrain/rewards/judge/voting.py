@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
-from posttrain.rewards.attempt import Attempt, Row
+from posttrain.columns import Row
 from posttrain.rewards.calling import Failure
+from posttrain.rewards.functions import Attempt
 from posttrain.rewards.judge import prompt
 from posttrain.rewards.shortening import shorten
 from posttrain.rollout import Request, Rollout

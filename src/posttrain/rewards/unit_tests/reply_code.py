@@ -72,7 +72,7 @@ def continued(prompt: str, completion: str, entry_point: str) -> str | None:
     if (own := parsed(code)) is not None and entry_point in _Block(code, own).defined():
         return code if "__future__" in code else f"{prompt}\n{code}"
     body = textwrap.indent(code, "    ") if "```" in completion else completion
-    blocks = _leading_code(f"{prompt.rstrip()}\n{body}".split("\n"))  # a base model goes on after the function
+    blocks = _leading_code(f"{prompt.rstrip()}\n{body}".split("\n"))  # a base model keeps writing after the function
     return _with_guarded_examples(blocks[0].text) if blocks else code
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from posttrain.rewards.attempt import Row
+from posttrain.columns import Row
 from posttrain.rewards.unit_tests.python_tests import PythonTests
 from posttrain.rewards.unit_tests.reply_code import code_in, continued
 from posttrain.rewards.unit_tests.row_tests import RowTests, check_tests, tests_of

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from posttrain.columns import from_cell
-from posttrain.rewards.attempt import Row
+from posttrain.columns import Row, from_cell
 from posttrain.rewards.unit_tests.guest.checks import counting_checks
 from posttrain.rewards.unit_tests.guest.folders import is_test_file
 from posttrain.rewards.unit_tests.reply_code import bound_names, parsed, used_names
@@ -69,7 +68,7 @@ class RowTests:
         names = {word for case in self.cases for word in re.findall(r"\w+", case.command or "")}
         for tree in (ast.parse(self.source), *self.modules().values()):
             nodes = list(ast.walk(tree))
-            names |= used_names(tree) - bound_names(tree) - set(vars(builtins))
+            names |= _undefined_names(tree)
             names |= {node.name for node in nodes if isinstance(node, ast.alias)}
             modules = {node.asname or node.name for node in nodes if isinstance(node, ast.alias)} - _LIBRARIES
             attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
@@ -109,7 +108,7 @@ class RowTests:
             return any(case.command is None for case in self.cases)
         module = ".".join(self.solution_file.with_suffix("").parts)
         tree = ast.parse(self.source)
-        missing = used_names(tree) - bound_names(tree) - set(vars(builtins)) - _LIBRARIES - {"__file__"}
+        missing = _undefined_names(tree) - _LIBRARIES - {"__file__"}
         for node in tree.body:
             parts = list(ast.walk(node))
             if isinstance(node, ast.ImportFrom):
@@ -209,6 +208,10 @@ def check_tests(tests: RowTests) -> None:
         raise ValueError("the tests check nothing: they have no assert, and nothing else that could fail them")
 
 
+def _undefined_names(tree: ast.Module) -> set[str]:
+    return used_names(tree) - bound_names(tree) - set(vars(builtins))
+
+
 def _has_checks(tree: ast.Module) -> bool:
     """Outside of helpers that nothing calls."""
     used = used_names(tree)
@@ -222,7 +225,7 @@ def _bases_from(module: str, tree: ast.Module) -> list[str]:
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     names = {alias.asname or alias.name for node in imports if node.module == module for alias in node.names}
     if not any(node.module != module and node.names[0].name == "*" for node in imports):
-        names |= used_names(tree) - bound_names(tree) - set(vars(builtins))
+        names |= _undefined_names(tree)
     bases = [ast.unparse(base) for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for base in node.bases]
     own = [base for base in bases if base in names or base.startswith(f"{module}.")]
     return [base for base in own if not base.endswith(("Error", "Exception"))]

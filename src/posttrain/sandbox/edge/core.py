@@ -9,16 +9,12 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from posttrain.sandbox.actions import brief, describe_action, same_action
-from posttrain.sandbox.edge.admission import Admission
-from posttrain.sandbox.edge.live import Live, outcome_unknown
+from posttrain.sandbox.edge.live import Live, Snapshots, outcome_unknown
 from posttrain.sandbox.edge.log import LOG_NAME, Log, Origin, Trajectory
-from posttrain.sandbox.edge.orphans import bury_orphans
-from posttrain.sandbox.edge.snapshots import Snapshots
-from posttrain.sandbox.edge.substrates import Substrates
+from posttrain.sandbox.edge.resources import Admission, Substrates, bury_orphans
 from posttrain.sandbox.errors import Diverged, SandboxClosed, SandboxError, SandboxLost, encode_error
 from posttrain.sandbox.spec import MIB, Spec
-from posttrain.sandbox.wire import pack, unpack
+from posttrain.sandbox.wire import brief, describe_action, pack, same_action, unpack
 
 DEFAULT_TTL = 3600.0
 _START_OVER = "To start over, use a new name, or delete the log with posttrain.sandbox.forget(name)."
@@ -128,9 +124,9 @@ class Edge:
 
     async def statuses(self, prefix: str, ended: bool) -> list[dict[str, Any]]:
         self.check()
-        found = {each.name: each for each in self._log.starting_with(prefix)} if ended else {}
+        found = {known.name: known for known in self._log.starting_with(prefix)} if ended else {}
         found |= {name: box.trajectory for name, box in self.live.items() if name.startswith(prefix)}
-        return [await self._status(each) for each in found.values() if ended or each.state == "live"]
+        return [await self._status(known) for known in found.values() if ended or known.state == "live"]
 
     async def entry(self, name: str, trajectory: int, position: int) -> dict[str, Any]:
         known = self._get(name, trajectory)

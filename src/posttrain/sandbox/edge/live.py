@@ -1,15 +1,20 @@
-"""One live sandbox: the order of its actions, and its end."""
+"""One live sandbox: the order of its actions, its end, and the snapshots that outlast it."""
 
 import asyncio
+import contextlib
 import json
 import logging
+import math
+import shutil
 import sqlite3
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-from posttrain.sandbox.edge.log import Log, Trajectory
-from posttrain.sandbox.edge.snapshots import Snapshots
+from posttrain.disk import sync_path
+from posttrain.sandbox.edge.log import Log, Origin, Trajectory
 from posttrain.sandbox.errors import OutcomeUnknown, SandboxError, SandboxLost, encode_error
 from posttrain.sandbox.spec import Command
 from posttrain.sandbox.substrates.base import Instance
@@ -19,6 +24,58 @@ from posttrain.sandbox.wire import pack, unpack
 _PLAIN = {"read_file", "write_file", "open_terminal", "write_terminal", "resize_terminal", "close_terminal"}
 
 logger = logging.getLogger(__name__)
+
+
+class Snapshots:
+    """A snapshot lasts until its sandbox, and all that were started from it, have been over for their time to live.
+
+    So a program that is killed between closing a sandbox and starting a fork of it can still be resumed.
+    """
+
+    def __init__(self, folder: Path, log: Log) -> None:
+        self._folder, self._log = folder, log
+        self._held: Counter[Path] = Counter()
+        folder.mkdir(exist_ok=True)
+
+    async def take(self, instance: Instance, trajectory: int, position: int) -> None:
+        path = self._path(trajectory, position)
+        path.mkdir()
+        try:
+            await instance.snapshot(path)
+        except Exception:
+            await asyncio.to_thread(shutil.rmtree, path)
+            raise
+        await asyncio.to_thread(sync_path, self._folder)
+
+    @contextlib.contextmanager
+    def hold(self, origin: Origin | None) -> Iterator[Path | None]:
+        """The folder to start from, which stays while a sandbox is started from it."""
+        if origin is None:
+            yield None
+            return
+        if not (path := self._path(*origin[1:])).exists():
+            raise SandboxLost(f"the snapshot {origin[0]}@{origin[2]} has expired")
+        self._held[path] += 1
+        try:
+            yield path
+        finally:
+            self._held -= Counter([path])
+
+    def unused(self) -> list[Path]:
+        """Folders to delete. They are renamed already, so that nothing more starts from them."""
+        return [path.rename(path.with_suffix(".gone")) for path in list(self._folder.glob("*")) if self._is_over(path)]
+
+    def _is_over(self, path: Path) -> bool:
+        trajectory, position = map(int, path.stem.split("-"))
+        if path in self._held:
+            return False
+        if path.suffix or (owner := self._log.by_id(trajectory)) is None:
+            return True
+        users = [owner, *self._log.forks((owner.name, trajectory, position))]
+        return all((user.ended or math.inf) + user.ttl < time.time() for user in users)
+
+    def _path(self, trajectory: int, position: int) -> Path:
+        return self._folder / f"{trajectory}-{position}"
 
 
 class Live:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from posttrain.sandbox.edge.core import Edge
-from posttrain.sandbox.edge.orphans import adopt_orphans
+from posttrain.sandbox.edge.resources import adopt_orphans
 from posttrain.sandbox.errors import SandboxError, encode_error
 from posttrain.sandbox.home import LOCK_NAME
 from posttrain.sandbox.wire import PROTOCOL_VERSION, SIZE, pack, unpack
@@ -31,7 +31,7 @@ class Stopping(ConnectionError):
 
 
 class Server:
-    """Build it on a running loop, with what `launch.claim` returned. `done` ends when the lock is free again."""
+    """Build it on a running loop, with what `home.claim` returned. `done` ends when the lock is free again."""
 
     def __init__(self, home: Path, lock: io.FileIO, listener: socket.socket, idle_seconds: float = math.inf) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -1,5 +1,6 @@
 """Reads OCI layouts and `docker save` archives, as folders or tar files, and checks them against their digests."""
 
+import gzip
 import hashlib
 import io
 import json
@@ -15,7 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
-from posttrain.sandbox.images.compression import decompressed
 from posttrain.sandbox.images.layers import StrictHeader, tar_entries
 from posttrain.sandbox.images.upper import Entry
 
@@ -29,6 +29,9 @@ class Manifest:
     tags: list[str]
     config: str  # this and the layers are paths in the archive
     layers: list[str]
+
+    def has_tag(self, tag: str) -> bool:
+        return any(f"/{name}".endswith(f"/{tag}") for name in self.tags)
 
 
 class _Hashed(io.RawIOBase):
@@ -62,9 +65,9 @@ class Archive:
     def choose(self, tag: str | None) -> tuple[Manifest, dict[str, Any]]:
         """The one image with this tag, or the only one, with its configuration."""
         found = list(self._manifests())
-        matching = [one for one in found if tag is None or any(f"/{name}".endswith(f"/{tag}") for name in one.tags)]
-        if len({one.config for one in matching}) != 1:
-            tags = sorted({name for one in found for name in one.tags})
+        matching = [image for image in found if tag is None or image.has_tag(tag)]
+        if len({image.config for image in matching}) != 1:
+            tags = sorted({name for image in found for name in image.tags})
             raise ValueError(f"{len(matching)} images for linux/{_ARCHITECTURE} match; choose a tag from {tags}")
         config = self._json(matching[0].config)
         if not _runs_here(config):
@@ -173,3 +176,17 @@ def _digest_in(name: str) -> str | None:
     """The digest that a file's name promises. The old `docker save` names only its configuration so."""
     match = re.fullmatch(r"blobs/sha256/([0-9a-f]{64})|([0-9a-f]{64})\.json", name)
     return match and (match[1] or match[2])
+
+
+def decompressed(packed: io.BufferedReader) -> IO[bytes]:
+    """Layers and kernel modules come plain or in any of three compressions, which their first bytes tell apart."""
+    start = packed.peek(6)
+    if start.startswith(b"\x1f\x8b"):
+        return cast(IO[bytes], gzip.GzipFile(fileobj=packed))
+    if start.startswith(b"\xfd7zXZ\0"):
+        return cast(IO[bytes], lzma.LZMAFile(packed))
+    if start.startswith(b"\x28\xb5\x2f\xfd"):
+        import pyarrow  # slow to import, and only zstd needs it
+
+        return cast(IO[bytes], pyarrow.CompressedInputStream(packed, "zstd"))
+    return packed

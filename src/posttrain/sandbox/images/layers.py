@@ -160,7 +160,7 @@ class _Tree:
         stored, folders = self._merged[top], [top]
         for folder in folders:
             if self._merged[folder]:
-                folder.children = {name: one for name, one in folder.children.items() if not stat.S_ISCHR(one.mode)}
+                folder.children = {name: node for name, node in folder.children.items() if not stat.S_ISCHR(node.mode)}
                 folders += [child for child in folder.children.values() if stat.S_ISDIR(child.mode)]
                 folder.xattrs[OPAQUE], self._merged[folder] = b"y", []
         if top is self._root:  # overlayfs ignores the attribute on a layer's root

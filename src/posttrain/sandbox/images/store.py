@@ -122,7 +122,7 @@ class ImageStore:
 
     def _add(self, entries: Iterable[Entry], below: Sequence[Layer], kind: str) -> Layer:
         with ExitStack() as stack, self._incoming() as (path, file):
-            write_layer(file, entries, [Reader(stack.enter_context(one.path.open("rb"))) for one in below], kind)
+            write_layer(file, entries, [Reader(stack.enter_context(lower.path.open("rb"))) for lower in below], kind)
             file.seek(0)
             layer = self.layer(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
             os.fsync(file.fileno())

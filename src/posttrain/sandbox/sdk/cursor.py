@@ -1,15 +1,20 @@
-"""A client's place in a trajectory."""
+"""A client's place in a trajectory, on the edge that has its name."""
 
+import functools
 import logging
+import os
 import secrets
+import socket
+import sys
+from pathlib import Path
 from typing import Any
 
-from posttrain.sandbox.actions import pack_action, result_of, same_action
 from posttrain.sandbox.errors import OutcomeUnknown, SandboxError
-from posttrain.sandbox.sdk.link import Link, Unreachable, ask, asker, link_to
-from posttrain.sandbox.sdk.waiting import Waiting
+from posttrain.sandbox.home import home_path
+from posttrain.sandbox.link import Link, LocalLink, Unreachable, Waiting, ask
+from posttrain.sandbox.results import result_of
 from posttrain.sandbox.spec import check_seconds
-from posttrain.sandbox.wire import value_of
+from posttrain.sandbox.wire import pack_action, same_action, value_of
 
 MAX_NAME_LENGTH = 512
 
@@ -43,7 +48,8 @@ class Cursor:
         ttl = None if ttl is None else float(check_seconds("ttl", ttl))
         origin = None if snapshot is None else split_snapshot(snapshot)
         link = link_to(name, edge, waiting, near=origin[0] if origin else near)
-        number, length, state = await ask(link, "open", name=name, options=options, ttl=ttl, origin=origin, who=asker())
+        who = _who(os.getpid())
+        number, length, state = await ask(link, "open", name=name, options=options, ttl=ttl, origin=origin, who=who)
         if length and fast_forward and not Cursor._warned:
             Cursor._warned = True
             logger.warning(
@@ -69,7 +75,7 @@ class Cursor:
     async def _send(self, action: bytes) -> bytes:
         self._interrupted = action
         try:
-            outcome = await self.ask("run", position=self.position, action=action, who=asker())
+            outcome = await self.ask("run", position=self.position, action=action, who=_who(os.getpid()))
         except Unreachable as error:
             raise OutcomeUnknown(f"sandbox {self.name!r}, position {self.position}: {error}") from error
         except SandboxError:  # refused, so the position is still free
@@ -90,3 +96,28 @@ def split_snapshot(snapshot: str) -> tuple[str, int]:
     if not name or not position.isdecimal() or len(position) > 18:
         raise ValueError(f"a snapshot is NAME@POSITION, as snapshot() returns it, not {snapshot!r}")
     return check_name(name), int(position)
+
+
+def edge_kind(edge: str | None) -> str:
+    edge = edge or os.environ.get("POSTTRAIN_SANDBOX_EDGE") or "local"
+    if edge not in ("local", "ray"):
+        raise ValueError(f"edge must be 'local' or 'ray', not {edge!r}")
+    return edge
+
+
+def link_to(name: str, edge: str | None, waiting: Waiting, near: str | None = None) -> Link:
+    """The edge that has a name. A new name goes to that of the name `near`, if any."""
+    if edge_kind(edge) == "local":
+        return LocalLink(waiting, home_path())
+    from posttrain.sandbox.cluster import NameLink
+
+    return NameLink(waiting, name, near)
+
+
+@functools.cache
+def _who(pid: int) -> str:
+    """Who this process is, for the log."""
+    program = Path(sys.argv[0]).name if sys.argv else ""
+    return (
+        f"{program if program.isprintable() else ascii(program)} pid {pid} uid {os.getuid()} on {socket.gethostname()}"
+    )

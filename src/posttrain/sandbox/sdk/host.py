@@ -1,17 +1,22 @@
-"""Looking at and tidying up sandboxes by name, without a handle. `edge` is as for `Sandbox.open`."""
+"""Inspecting, replaying and tidying up sandboxes by name, without a handle. `edge` is as for `Sandbox.open`."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+from posttrain.sandbox.errors import SandboxError
 from posttrain.sandbox.home import home_path, images_path, make_home
 from posttrain.sandbox.images import ImageStore
-from posttrain.sandbox.sdk.blocking import Sandbox
-from posttrain.sandbox.sdk.cursor import check_name
-from posttrain.sandbox.sdk.link import Link, LocalLink, ask, edge_kind, link_to
-from posttrain.sandbox.sdk.waiting import Blocking, finish
+from posttrain.sandbox.link import Blocking, Link, LocalLink, ask, finish
+from posttrain.sandbox.results import Entry, Status
+from posttrain.sandbox.sdk.cursor import Cursor, check_name, edge_kind, link_to
+from posttrain.sandbox.sdk.sandbox import Sandbox
 from posttrain.sandbox.spec import Spec
-from posttrain.sandbox.views import Entry, Status
+
+_OUTSIDE_THE_SANDBOX = ("snapshot", "commit")  # a second commit would replace the user's image
 
 
 def status(name: str, *, edge: str | None = None) -> Status:
@@ -21,8 +26,8 @@ def status(name: str, *, edge: str | None = None) -> Status:
 
 def list_sandboxes(prefix: str = "", *, ended: bool = False, edge: str | None = None) -> list[Status]:
     """The live sandboxes whose names start with `prefix`, oldest first; with `ended`, all that have a log."""
-    found = [each for link in _links(edge) for each in finish(ask(link, "statuses", prefix=prefix, ended=ended))]
-    return sorted(map(Status.from_wire, found), key=lambda each: each.opened)
+    found = [fields for link in _links(edge) for fields in finish(ask(link, "statuses", prefix=prefix, ended=ended))]
+    return sorted(map(Status.from_wire, found), key=lambda known: known.opened)
 
 
 def read_log(name: str, *, edge: str | None = None) -> Iterator[Entry]:
@@ -49,7 +54,7 @@ def forget(name: str, *, edge: str | None = None, trajectory: int | None = None)
 def stop_edge(*, edge: str | None = None) -> None:
     """Destroy every sandbox, which then counts as lost, and end the edge. The logs stay."""
     if edge_kind(edge) == "ray":
-        from posttrain.sandbox.cluster.client import stop_ray_edges
+        from posttrain.sandbox.cluster import stop_ray_edges
 
         return stop_ray_edges()
     finish(ask(LocalLink(Blocking(), home_path()), "stop"))
@@ -80,6 +85,50 @@ def _link(name: str, edge: str | None) -> Link:
 def _links(edge: str | None) -> Sequence[Link]:
     if edge_kind(edge) == "local":
         return [LocalLink(Blocking(), home_path())]
-    from posttrain.sandbox.cluster.client import all_ray_links
+    from posttrain.sandbox.cluster import all_ray_links
 
     return all_ray_links()
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str  # of the log that holds the entry: for a fork, that may be an ancestor's
+    recorded: Entry
+    result: Any  # what the operation returned or raised this time
+
+
+def replay(name: str, *, edge: str | None = None) -> list[Difference]:
+    """The operations whose results differ. A fork's history starts with that of its parent, up to the snapshot."""
+    known = status(name, edge=edge)
+    history = _lineage(known, known.operations, edge)
+    fresh = finish(Cursor.open(Blocking(), None, known.spec.to_json(), edge=edge, near=name))
+    differences = []
+    try:
+        for owner, count in history:
+            for entry in itertools.islice(read_log(owner, edge=edge), count):
+                if entry.running or entry.operation in _OUTSIDE_THE_SANDBOX:
+                    continue
+                try:
+                    result = finish(fresh.perform(entry.operation, **entry.arguments))
+                except (SandboxError, OSError, ValueError) as error:
+                    result = error
+                if _comparable(result) != _comparable(entry.result):
+                    differences.append(Difference(owner, entry, result))
+    finally:
+        finish(fresh.ask("forget"))
+    return differences
+
+
+def _lineage(known: Status, count: int, edge: str | None) -> list[tuple[str, int]]:
+    lineage = [(known.name, count)]
+    while known.origin is not None:
+        parent, trajectory, position = known.origin
+        known = status(parent, edge=edge)
+        if known.trajectory != trajectory:
+            raise ValueError(f"{lineage[-1][0]!r} was forked from an earlier {parent!r}, whose log has been forgotten")
+        lineage.append((parent, position))
+    return lineage[::-1]
+
+
+def _comparable(result: Any) -> Any:
+    return (type(result), str(result)) if isinstance(result, Exception) else repr(result)  # NaN equals itself here

@@ -1,4 +1,4 @@
-"""What a sandbox can be asked to do."""
+"""What a sandbox can be asked to do, with asyncio and without."""
 
 import functools
 import inspect
@@ -6,19 +6,29 @@ import json
 import os
 import stat
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, TracebackType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
 from posttrain.sandbox.errors import Diverged
-from posttrain.sandbox.results import CallResult, ExecResult, TerminalOutput
-from posttrain.sandbox.sdk.cursor import Cursor, check_name
-from posttrain.sandbox.sdk.link import edge_kind
-from posttrain.sandbox.sdk.waiting import Asyncio, Waiting
-from posttrain.sandbox.spec import Command, Limits, Spec, check_path, check_seconds, check_text
-from posttrain.sandbox.views import Status
+from posttrain.sandbox.link import Asyncio, Blocking, Waiting, finish
+from posttrain.sandbox.results import CallResult, ExecResult, Status, TerminalOutput
+from posttrain.sandbox.sdk.cursor import Cursor, check_name, edge_kind
+from posttrain.sandbox.spec import (
+    Command,
+    Limits,
+    Spec,
+    check_integer,
+    check_path,
+    check_seconds,
+    check_terminal_size,
+    check_text,
+)
 from posttrain.sandbox.wire import MAX_DATA_BYTES
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class AsyncSandbox:
@@ -55,7 +65,7 @@ class AsyncSandbox:
             image: An imported or committed image's name; for "vm", the path of a disk image.
             ttl: Seconds without an operation after which the sandbox is destroyed. The default is an hour.
             snapshot: Start from what `snapshot()` returned, with the settings of that sandbox.
-            fast_forward: False goes on from the end of the log instead of its start.
+            fast_forward: False starts at the end of the log instead of its beginning.
             edge: "local" or "ray". The default is $POSTTRAIN_SANDBOX_EDGE, or "local".
         """
         if isinstance(image, os.PathLike) or (substrate == "vm" and isinstance(image, str)):
@@ -70,7 +80,7 @@ class AsyncSandbox:
         given = {field: value for field, value in given.items() if value is not None}
         options = {field: value for field, value in Spec(**given).to_json().items() if field in given}
         if limits is not None:
-            _check_integer("output_bytes", limits.output_bytes, 1, MAX_DATA_BYTES)
+            check_integer("output_bytes", limits.output_bytes, 1, MAX_DATA_BYTES)
         edge = edge_kind(edge)
         cursor = await Cursor.open(cls._waiting(), name, options, ttl, snapshot, fast_forward, edge)
         return cls(cursor, name is not None, edge)
@@ -141,13 +151,13 @@ class AsyncSandbox:
     async def write_file(self, path: str, data: bytes | str, mode: int | None = None) -> None:
         """Write up to 256 MiB, and create the folders above it. Text is stored as UTF-8."""
         if mode is not None:
-            _check_integer("mode", mode, 0, 0o7777)
+            check_integer("mode", mode, 0, 0o7777)
         await self._cursor.perform("write_file", path=check_path(path), data=_as_bytes(data), mode=mode)
 
     async def read_file(self, path: str, max_bytes: int | None = None) -> bytes:
         """Raises FileNotFoundError as `open` does, and ValueError past `max_bytes` (at most 256 MiB)."""
         if max_bytes is not None:
-            _check_integer("max_bytes", max_bytes, 0, MAX_DATA_BYTES)
+            check_integer("max_bytes", max_bytes, 0, MAX_DATA_BYTES)
         return await self._cursor.perform("read_file", path=check_path(path), max_bytes=max_bytes)
 
     async def upload(self, source: str | os.PathLike[str], path: str) -> None:
@@ -160,7 +170,7 @@ class AsyncSandbox:
         for file in [source] if inside is None else filter(Path.is_file, inside):
             target = path if inside is None else f"{check_path(path).rstrip('/')}/{file.relative_to(source)}"
             found = file.stat()
-            _check_integer(f"the size of {file}", found.st_size, 0, MAX_DATA_BYTES)
+            check_integer(f"the size of {file}", found.st_size, 0, MAX_DATA_BYTES)
             data = await self._cursor.link.waiting.run(file.read_bytes)
             await self.write_file(target, data, stat.S_IMODE(found.st_mode))
 
@@ -168,7 +178,7 @@ class AsyncSandbox:
         """Start a command, or a shell, on a pseudo-terminal."""
         if command is not None:
             check_text("a command", command)
-        number = await self._cursor.perform("open_terminal", command=command, **_size(rows, columns))
+        number = await self._cursor.perform("open_terminal", command=command, **check_terminal_size(rows, columns))
         return AsyncTerminal(self._cursor, number)
 
     async def snapshot(self) -> str:
@@ -236,7 +246,7 @@ class AsyncTerminal:
         )
 
     async def resize(self, rows: int, columns: int) -> None:
-        await self._cursor.perform("resize_terminal", terminal=self._number, **_size(rows, columns))
+        await self._cursor.perform("resize_terminal", terminal=self._number, **check_terminal_size(rows, columns))
 
     async def close(self) -> None:
         """Kill everything that was started on it."""
@@ -255,16 +265,6 @@ def _seconds(timeout: float | None) -> float | None:
     return None if timeout is None else float(check_seconds("timeout", timeout))
 
 
-def _check_integer(name: str, value: int, lowest: int, highest: int) -> int:
-    if type(value) is not int or not lowest <= value <= highest:
-        raise ValueError(f"{name} must be an integer from {lowest} to {highest}, not {value!r}")
-    return value
-
-
-def _size(rows: int, columns: int) -> dict[str, int]:
-    return {"rows": _check_integer("rows", rows, 1, 0xFFFF), "columns": _check_integer("columns", columns, 1, 0xFFFF)}
-
-
 def _source(function: Callable[..., Any]) -> str:
     if not inspect.isfunction(function) or function.__name__ == "<lambda>" or function.__closure__:
         raise ValueError(f"{function!r} must be made with def and use no variable from outside; or pass source text")
@@ -277,3 +277,82 @@ def _source_of_code(code: CodeType) -> str:
         return textwrap.dedent(inspect.getsource(code))
     except OSError:
         raise ValueError(f"the source of {code.co_name} cannot be found; pass it as text") from None
+
+
+class _NeverSuspending(AsyncSandbox):
+    _waiting = Blocking
+
+
+def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
+    @functools.wraps(method)
+    def blocking(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return finish(method(self._inner, *args, **kwargs))
+
+    return blocking
+
+
+def _opening(method: Callable[P, Coroutine[Any, Any, AsyncSandbox]]) -> Callable[P, "Sandbox"]:
+    @functools.wraps(method)
+    def opening(*args: P.args, **kwargs: P.kwargs) -> "Sandbox":
+        return Sandbox(finish(method(*args, **kwargs)))
+
+    return opening
+
+
+class Terminal:
+    """`AsyncTerminal`, with calls that block."""
+
+    def __init__(self, inner: AsyncTerminal) -> None:
+        self._inner = inner
+
+    write = _blocking(AsyncTerminal.write)
+    read = _blocking(AsyncTerminal.read)
+    resize = _blocking(AsyncTerminal.resize)
+    close = _blocking(AsyncTerminal.close)
+
+
+class Sandbox:
+    """`AsyncSandbox`, with calls that block. Threads may share one; its operations still run one at a time."""
+
+    def __init__(self, inner: AsyncSandbox) -> None:
+        self._inner = inner
+
+    open = staticmethod(_opening(_NeverSuspending.open))
+    exec = _blocking(AsyncSandbox.exec)
+    shell = _blocking(AsyncSandbox.shell)
+    call = _blocking(AsyncSandbox.call)
+    write_file = _blocking(AsyncSandbox.write_file)
+    read_file = _blocking(AsyncSandbox.read_file)
+    upload = _blocking(AsyncSandbox.upload)
+    snapshot = _blocking(AsyncSandbox.snapshot)
+    commit = _blocking(AsyncSandbox.commit)
+    set_ttl = _blocking(AsyncSandbox.set_ttl)
+    status = _blocking(AsyncSandbox.status)
+    close = _blocking(AsyncSandbox.close)
+    forget = _blocking(AsyncSandbox.forget)
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def position(self) -> int:
+        return self._inner.position
+
+    @property
+    def recorded(self) -> int:
+        return self._inner.recorded
+
+    def terminal(self, command: str | None = None, rows: int = 24, columns: int = 80) -> Terminal:
+        return Terminal(finish(self._inner.terminal(command, rows, columns)))
+
+    def fork(self, name: str | None = None) -> "Sandbox":
+        return Sandbox(finish(self._inner.fork(name)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    __exit__ = _blocking(AsyncSandbox.__aexit__)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)

@@ -1,25 +1,24 @@
 """Stateless calls on pools of warm containers. Sandboxes with the same image and limits share their pools.
 
 A container serves one call at a time, so the limits are the call's own. Inside it, no call finds anything
-of the last (see guest/agent/cell.py).
+of the last (see guest/agent/stateless.py).
 """
 
 import asyncio
 import marshal
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from posttrain.sandbox.errors import SandboxError, SandboxLost
-from posttrain.sandbox.guest import calls
 from posttrain.sandbox.guest.agent import wire
 from posttrain.sandbox.images import Image, ImageStore
-from posttrain.sandbox.results import CallResult, ExecResult
+from posttrain.sandbox.results import ExecResult
 from posttrain.sandbox.spec import Command, Spec
-from posttrain.sandbox.substrates.base import Instance, Substrate
+from posttrain.sandbox.substrates import base
 from posttrain.sandbox.substrates.container import Container, ContainerSubstrate
 
 WARM = 3  # they take turns, so that one has time to clean up and prepare while another serves
@@ -91,11 +90,11 @@ class Pool:
         task.add_done_callback(self._chores.discard)
 
 
-class Functions(Instance):
+class Functions(base.Instance):
     def __init__(self, spec: Spec, image: Image, pools: Sequence[Pool]) -> None:
         self.spec, self._pools = spec, pools
         self._commands, self._python = pools
-        self._env, self._workdir = calls.settings(spec, image.env, image.workdir)
+        self._env, self._workdir = base.command_settings(spec, image.env, image.workdir)
         self._serving: set[Container] = set()
         self._destroyed = False
         for pool in pools:
@@ -106,20 +105,13 @@ class Functions(Instance):
         return not self._destroyed
 
     async def exec(self, command: Command) -> ExecResult:
-        return (await self._run(self._commands, *calls.program(command), command))[0]
+        return (await self._run(self._commands, *base.program_of(command), command))[0]
 
-    async def call(
-        self,
-        source: str,
-        name: str,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-        timeout: float | None = None,
-    ) -> CallResult:
-        command = Command("", timeout, stdin=calls.encode_call(source, name, args, kwargs))
+    async def run_python(self, request: bytes, timeout: float | None) -> tuple[ExecResult, bytes]:
+        command = Command("", timeout, stdin=request)
         self._check()
         await self._python.warm()
-        return calls.decode_call(*await self._run(self._python, wire.PYTHON, [], command))
+        return await self._run(self._python, wire.PYTHON, [], command)
 
     async def memory_bytes(self) -> int:
         """Its share of the pools."""
@@ -157,7 +149,7 @@ class Functions(Instance):
         what = (kind, args, self._workdir, command.cwd, {**self._env, **command.env}, files)
         request = marshal.dumps(what, wire.MARSHAL_VERSION)
         stdin = b"".join((wire.LENGTH.pack(len(request)), request, *command.files.values(), command.stdin))
-        timeout = calls.seconds(self.spec, command.timeout)
+        timeout = base.timeout_seconds(self.spec, command.timeout)
         self._check()
         async with pool.lend() as container:
             self._check()
@@ -168,7 +160,7 @@ class Functions(Instance):
                 self._serving.remove(container)
 
 
-class FunctionSubstrate(Substrate):
+class FunctionSubstrate(base.Substrate):
     def __init__(self, folder: Path, images: ImageStore) -> None:
         super().__init__(folder, images)
         self._containers = ContainerSubstrate(folder, images)

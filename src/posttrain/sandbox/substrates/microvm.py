@@ -11,9 +11,8 @@ from posttrain.sandbox.images import PYTHON, TOOLKIT, Image, upper
 from posttrain.sandbox.images.layers import tar_entries
 from posttrain.sandbox.spec import MIB, Spec
 from posttrain.sandbox.substrates.qemu import state
-from posttrain.sandbox.substrates.qemu.kernel import MODULES, find_kernel, kernel_line
+from posttrain.sandbox.substrates.qemu.host import MODULES, find_kernel, kernel_line, run
 from posttrain.sandbox.substrates.qemu.machine import AGENT_FOLDER, GUEST_FUNCTIONS, RUN_AGENT, Machine
-from posttrain.sandbox.substrates.qemu.programs import run
 from posttrain.sandbox.substrates.qemu.state import Description
 from posttrain.sandbox.substrates.qemu.substrate import QemuSubstrate
 

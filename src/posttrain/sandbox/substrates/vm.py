@@ -16,8 +16,8 @@ from posttrain.sandbox.images import BUSYBOX, TOOLKIT, Image
 from posttrain.sandbox.images.host import file_entry, toolkit_entries, unpack
 from posttrain.sandbox.spec import MIB, Spec
 from posttrain.sandbox.substrates.qemu import state
+from posttrain.sandbox.substrates.qemu.host import run
 from posttrain.sandbox.substrates.qemu.machine import AGENT_FOLDER, GUEST_FUNCTIONS, RUN_AGENT, Machine
-from posttrain.sandbox.substrates.qemu.programs import run
 from posttrain.sandbox.substrates.qemu.state import Description
 from posttrain.sandbox.substrates.qemu.substrate import QemuSubstrate
 

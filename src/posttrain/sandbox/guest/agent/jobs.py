@@ -1,15 +1,23 @@
-"""A request under way: its input, its limited output, its deadline and its end."""
+"""A command, a shell script or a terminal under way: its input, its limited output, its deadline and its end."""
 
+import fcntl
 import os
 import select
+import struct
+import termios
 import time
 
-from . import programs, wire
+from . import programs, trees, wire
 from .loop import Loop
-from .trees import Tree
 
 KILLED = 137
 _LARGEST_PIPE = 1 << 20
+_STATUS = 255  # a kind of output that stays in the agent
+_LONGEST_STATUS = 1 << 20
+# `command` keeps a syntax error from ending the shell. The outer redirection keeps `set -x` from showing the report.
+_STEP = b"""command eval '%s' </dev/null 9>&-
+{ command printf '%%d\\n' "$?"; export -p; command printf '\\0'; } >&9 2>/dev/null
+"""
 
 
 class Job:
@@ -137,12 +145,12 @@ class Job:
 class Process(Job):
     """A job that is a child of the agent."""
 
-    tree: Tree | None = None
+    tree: trees.Tree | None = None
     pid = 0
     spared: frozenset[int] = frozenset()  # processes in its tree that a kill leaves alone
 
     def spawn(self, arguments: list[str], env: dict[str, str], streams: list[int | str], oom_score: int) -> None:
-        self.tree = Tree()
+        self.tree = trees.Tree()
         # Inherited: when memory runs out, the kernel picks a command and not the agent.
         own = os.pread(oom_score, 8, 0)  # the host may allow none lower, as in a Kubernetes pod
         os.write(oom_score, b"1000")
@@ -183,3 +191,92 @@ class Process(Job):
             self.tree.kill(self.spared)
         self.loop.children.pop(self.pid, None)
         self.finish(KILLED)
+
+
+class Shell(Process):
+    """The persistent shell. It reads scripts on stdin, and reports each exit code on a descriptor that they never see.
+
+    When it ends, by `exit` or a timeout, the next one starts with its folder and exported variables.
+    """
+
+    exported = status = b""
+    running = False
+
+    def start(self, arguments: list[str], env: dict[str, str], oom_score: int) -> None:
+        self.spawn_piped(arguments, env, [wire.STDOUT, wire.STDERR, _STATUS], oom_score)
+        self.feed(b"exec 9>&3 3>&-\n", False)
+        if self.exported:
+            self.feed(b"{ command eval '%s'; cd \"$PWD\"; } 2>/dev/null\n" % _quoted(self.exported), False)
+
+    def run(self, script: bytes) -> None:
+        """A timeout kills the shell too, as it may be what loops. Background jobs of earlier scripts stay."""
+        self.spared, self.running = frozenset(trees.processes() - {self.pid}), True
+        self.feed(_STEP % _quoted(script), False)
+
+    def emit(self, kind: int, data: bytes) -> None:
+        if kind != _STATUS:
+            return super().emit(kind, data)
+        self.status = (self.status + data)[-_LONGEST_STATUS:]
+        if self.status.endswith(b"\0"):
+            code, _, exported = self.status[:-1].partition(b"\n")
+            self.status = b""
+            if self.running and code.isdigit() and len(code) <= 3:
+                self.exported = exported
+                self.report(int(code))
+                self.disown()
+
+    def report(self, code: int) -> None:
+        self.running = False
+        super().report(code)
+
+    def written(self) -> None:
+        pass
+
+
+def _quoted(text: bytes) -> bytes:
+    return text.replace(b"'", b"'\\''")
+
+
+class Terminal(Process):
+    """No output is dropped: the program waits while the host holds `room` bytes unread. It stays until it is killed."""
+
+    def start(self, arguments: list[str], env: dict[str, str], rows: int, columns: int, oom_score: int) -> None:
+        ours, theirs = os.openpty()
+        try:
+            self.add_output(ours, wire.STDOUT)
+            self.add_input(os.dup(ours))
+            self.resize(rows, columns)
+            # Opened by name in the new session, it becomes the controlling terminal.
+            self.spawn(arguments, env, [f"/proc/self/fd/{theirs}", 0, 0], oom_score)
+        finally:
+            os.close(theirs)
+
+    def resize(self, rows: int, columns: int) -> None:
+        for fd in self.outputs:
+            fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HH4x", rows, columns))
+
+    def read(self, fd: int, size: int = wire.CHUNK) -> int:
+        if not self.room:
+            self.loop.unwatch(fd)
+            return 0
+        return super().read(fd, min(size, self.room))
+
+    def emit(self, kind: int, data: bytes) -> None:
+        super().emit(kind, data)
+        self.loop.flush()
+
+    def credit(self, size: int) -> None:
+        self.room += size
+        for fd in self.outputs:
+            self.listen(fd)
+
+    def ended(self, code: int) -> None:
+        self.room += wire.CHUNK  # for what the terminal still holds
+        self.report(code)
+        self.pid = 0
+
+    def kill(self) -> None:
+        super().kill()
+        for fd in self.outputs:
+            self.loop.close(fd)
+        self.outputs.clear()

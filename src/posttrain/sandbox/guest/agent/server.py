@@ -8,15 +8,13 @@ import sys
 import time
 
 from . import linux, root, wire
-from .jobs import Job, Process
+from .jobs import Job, Process, Shell, Terminal
 from .loop import Loop
 from .programs import Programs
-from .shell import Shell
-from .terminal import Terminal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .nursery import Nursery
+    from .stateless import Nursery
 
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _AGENT_GROUP = 65533
@@ -37,7 +35,7 @@ def main(options: dict[str, str]) -> None:
     _protect()
     nursery = None
     if "--calls" in options:
-        from .nursery import Nursery
+        from .stateless import Nursery
 
         nursery = Nursery(options)
     oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)

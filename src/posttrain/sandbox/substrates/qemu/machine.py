@@ -1,6 +1,7 @@
-"""One running QEMU, with the agent on a virtio port."""
+"""One running QEMU, with its monitor, and the agent on a virtio port."""
 
 import asyncio
+import json
 import os
 import shutil
 import socket
@@ -8,17 +9,17 @@ from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from posttrain.sandbox.errors import SandboxError, SandboxLost
-from posttrain.sandbox.guest.instance import GuestInstance
 from posttrain.sandbox.images import BUSYBOX, PYTHON, TOOLKIT, ImageStore
 from posttrain.sandbox.spec import MIB, Spec
+from posttrain.sandbox.substrates.base import GuestInstance
 from posttrain.sandbox.substrates.qemu import state
-from posttrain.sandbox.substrates.qemu.monitor import Monitor
-from posttrain.sandbox.substrates.qemu.programs import qemu_command
+from posttrain.sandbox.substrates.qemu.host import qemu_command
 from posttrain.sandbox.substrates.qemu.state import Description
 
+_ANSWER_SECONDS = 300.0
 AGENT_FOLDER = f"{TOOLKIT}/agent"
 RUN_AGENT = f"{PYTHON} -I -S -B {AGENT_FOLDER}/main.py --busybox {BUSYBOX} --port"
 # Shell functions for both kinds of guest. The limits arrive in the port's name, which needs no kernel command line.
@@ -35,6 +36,46 @@ enter_limits() {
 }
 """
 _CONSOLE_BYTES = 3000
+
+
+class Monitor:
+    """QEMU's machine protocol (QMP), one command at a time. It owns its line, and closes it when QEMU ends."""
+
+    def __init__(self, line: socket.socket) -> None:
+        self._line, self._asked = line, 0
+        self._replies: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+        self.listener = asyncio.create_task(self._listen())
+
+    async def ask(self, command: str, arguments: dict[str, Any] | None = None, *descriptors: int) -> Any:
+        self._asked += 1
+        request = json.dumps({"execute": command, "arguments": arguments or {}, "id": self._asked}).encode()
+        try:
+            socket.send_fds(self._line, [request], descriptors)
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                while (reply := await self._replies.get()) and reply["id"] != self._asked:
+                    pass  # the answer to a cancelled command
+        except OSError:
+            reply = None
+        if reply is None:
+            raise SandboxLost("the sandbox is lost: QEMU has ended or does not answer")
+        if "error" in reply:
+            raise SandboxError(f"QEMU refused {command}: {reply['error']['desc']}")
+        return reply["return"]
+
+    async def wait_while(self, query: str, *statuses: str) -> None:
+        while (await self.ask(query)).get("status") in statuses:
+            await asyncio.sleep(0.005)
+
+    async def _listen(self) -> None:
+        """Events are dropped as they come: a guest can cause any number, and QEMU would keep the unread ones."""
+        unread = b""
+        with self._line, suppress(OSError):
+            while chunk := await asyncio.get_running_loop().sock_recv(self._line, 1 << 16):
+                *lines, unread = (unread + chunk).split(b"\n")
+                for message in map(json.loads, lines):
+                    if "id" in message:
+                        self._replies.put_nowait(message)
+        self._replies.put_nowait(None)
 
 
 class Machine(GuestInstance):
@@ -92,7 +133,7 @@ class Machine(GuestInstance):
             with line, (folder / state.MEMORY).open("xb") as file, line.makefile("rb") as stream:
                 shutil.copyfileobj(stream, file, MIB)
 
-        async with self.changing, self.quiet():
+        async with self.changing, self.client.quiet():
             if len(state.chain(self.folder)) >= state.MAX_DISKS:
                 raise ValueError(f"a virtual machine's chain of snapshots holds {state.MAX_DISKS} disks at most")
             await self._monitor.ask("stop")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from posttrain.disk import sync_path
 from posttrain.sandbox.substrates.mounts import copy_sparse
-from posttrain.sandbox.substrates.qemu.programs import run
+from posttrain.sandbox.substrates.qemu.host import run
 
 FORMAT = 1
 MEMORY = "memory"

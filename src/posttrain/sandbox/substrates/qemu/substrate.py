@@ -16,9 +16,8 @@ from posttrain.sandbox.errors import SandboxError, SandboxLost
 from posttrain.sandbox.images import ImageStore
 from posttrain.sandbox.spec import Spec, check_seconds
 from posttrain.sandbox.substrates.base import Substrate
-from posttrain.sandbox.substrates.qemu.accelerator import EMULATION_WARNING, choose_accelerator
+from posttrain.sandbox.substrates.qemu.host import EMULATION_WARNING, PACKAGES, choose_accelerator, program
 from posttrain.sandbox.substrates.qemu.machine import Machine
-from posttrain.sandbox.substrates.qemu.programs import PACKAGES, program
 from posttrain.sandbox.substrates.qemu.state import Description
 
 KEPT_BOOTS = 8

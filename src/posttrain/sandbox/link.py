@@ -1,19 +1,26 @@
-"""Getting a request to an edge, and its reply back."""
+"""Getting a request to an edge, and its reply back.
 
+The few points at which a client waits are written once for threads and once for asyncio. `Blocking` never suspends,
+so `finish` runs a coroutine that uses it to the end in one step, with no loop or thread.
+"""
+
+import asyncio
 import atexit
-import functools
+import contextlib
 import os
 import socket
-import sys
+import threading
 from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from posttrain.sandbox.errors import SandboxError, SandboxLost
-from posttrain.sandbox.home import home_path
-from posttrain.sandbox.sdk.launch import OUTPUT_NAME, connect
-from posttrain.sandbox.sdk.waiting import Waiting
+from posttrain.sandbox.home import OUTPUT_NAME, connect
 from posttrain.sandbox.wire import PROTOCOL_VERSION, SIZE, pack, value_of
+
+T = TypeVar("T")
 
 _ATTEMPTS = 3
 _IDLE_CONNECTIONS = 64
@@ -21,6 +28,63 @@ _FIRST_READ = 4096
 
 # A connection carries one request at a time. Sharing the idle ones lets a handle hold nothing that needs closing.
 _idle: defaultdict[Path, list[socket.socket]] = defaultdict(list)
+
+
+def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value
+    raise AssertionError("a blocking call tried to suspend")
+
+
+class Blocking:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        with self._lock:
+            yield
+
+    async def send(self, connection: socket.socket, data: bytes) -> None:
+        if connection.gettimeout() is not None:
+            connection.setblocking(True)
+        connection.sendall(data, socket.MSG_NOSIGNAL)
+
+    async def receive_into(self, connection: socket.socket, buffer: memoryview) -> int:
+        return connection.recv_into(buffer)
+
+    async def run(self, function: Callable[[], T]) -> T:
+        return function()
+
+    async def result(self, future: Future[T]) -> T:
+        return future.result()
+
+
+class Asyncio:
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+
+    def turn(self) -> asyncio.Lock:
+        return self._lock
+
+    async def send(self, connection: socket.socket, data: bytes) -> None:
+        if connection.getblocking():
+            connection.setblocking(False)
+        await asyncio.get_running_loop().sock_sendall(connection, data)
+
+    async def receive_into(self, connection: socket.socket, buffer: memoryview) -> int:
+        return await asyncio.get_running_loop().sock_recv_into(connection, buffer)
+
+    async def run(self, function: Callable[[], T]) -> T:
+        return await asyncio.to_thread(function)
+
+    async def result(self, future: Future[T]) -> T:
+        return await asyncio.shield(asyncio.wrap_future(future))
+
+
+Waiting = Blocking | Asyncio
 
 
 @atexit.register
@@ -94,34 +158,5 @@ class LocalLink:
         return filled
 
 
-def edge_kind(edge: str | None) -> str:
-    edge = edge or os.environ.get("POSTTRAIN_SANDBOX_EDGE") or "local"
-    if edge not in ("local", "ray"):
-        raise ValueError(f"edge must be 'local' or 'ray', not {edge!r}")
-    return edge
-
-
-def link_to(name: str, edge: str | None, waiting: Waiting, near: str | None = None) -> Link:
-    """The edge that has a name. A new name goes to that of the name `near`, if any."""
-    if edge_kind(edge) == "local":
-        return LocalLink(waiting, home_path())
-    from posttrain.sandbox.cluster.client import NameLink
-
-    return NameLink(waiting, name, near)
-
-
 async def ask(link: Link, request: str, **fields: Any) -> Any:
     return value_of(await link.exchange(pack([PROTOCOL_VERSION, request, fields]), request in ("open", "forget")))
-
-
-def asker() -> str:
-    """Who this process is, for the log."""
-    return _asker(os.getpid())
-
-
-@functools.cache
-def _asker(pid: int) -> str:
-    program = Path(sys.argv[0]).name if sys.argv else ""
-    return (
-        f"{program if program.isprintable() else ascii(program)} pid {pid} uid {os.getuid()} on {socket.gethostname()}"
-    )

@@ -1,22 +1,40 @@
-"""Which node has which name. Ray chooses a new name's node, and says which nodes live."""
+"""Sandboxes on many hosts: the edge as a detached Ray actor on each node, and a directory of which has which name.
+
+Ray chooses a new name's node, and says which nodes live.
+"""
 
 import asyncio
+import contextlib
 import math
+import secrets
 import sqlite3
 import time
 import weakref
 from typing import Any
 
 import ray
+from ray.exceptions import ActorUnschedulableError, RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from posttrain.sandbox.cluster.node import DETACHED, NodeEdge, NodeLink
-from posttrain.sandbox.home import home_path, make_home
-from posttrain.sandbox.sdk.link import HostLost, ask
-from posttrain.sandbox.sdk.waiting import Asyncio
+from posttrain.disk import sync_path
+from posttrain.sandbox.edge.server import Server, Stopping
+from posttrain.sandbox.errors import SandboxError
+from posttrain.sandbox.home import claim, home_path, make_home
+from posttrain.sandbox.link import Asyncio, Blocking, HostLost, LocalLink, Waiting, ask, finish
 from posttrain.sandbox.spec import Limits
 from posttrain.sandbox.wire import pack, unpack
 
+NAMESPACE = "posttrain-sandbox"
+# Ray may send a call again after restarting its actor, which is safe for every request.
+DETACHED: dict[str, Any] = {
+    "namespace": NAMESPACE,
+    "lifetime": "detached",
+    "get_if_exists": True,
+    "num_cpus": 0,
+    "max_restarts": -1,
+    "max_task_retries": 3,
+    "max_concurrency": 100_000,  # a call lasts as long as its command
+}
 FORMAT_VERSION = 1
 RESOURCE = "sandbox"  # if any node has it, only those nodes get sandboxes
 _REFRESH_SECONDS = 1.0
@@ -27,6 +45,44 @@ CREATE TABLE IF NOT EXISTS names (name TEXT PRIMARY KEY, home TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS forgotten (home TEXT NOT NULL, name TEXT NOT NULL);  -- while their node was away
 PRAGMA user_version = {FORMAT_VERSION};
 """
+
+
+class NodeEdge:
+    """It also listens on the node's socket. If a local client has started an edge there before, that one serves."""
+
+    def __init__(self) -> None:
+        self._home = home_path()
+        self._server: Server | None = None
+
+    async def home_id(self) -> str:
+        """It stays with the logs, whereas a node has a new id each time it joins."""
+        link = make_home(self._home) / "id"
+        with contextlib.suppress(FileExistsError):
+            link.symlink_to(secrets.token_hex(16))  # unlike a file, it is never seen half written
+        sync_path(self._home)
+        return str(link.readlink())
+
+    async def answer(self, request: bytes) -> bytes:
+        while True:
+            if self._server is None or self._server.done.done():
+                if (claimed := claim(make_home(self._home))) is None:
+                    return bytes(await LocalLink(Asyncio(), self._home).exchange(request))
+                self._server = Server(self._home, *claimed)
+            server = self._server
+            with contextlib.suppress(Stopping):
+                return await server.answer(request)
+            await asyncio.wait([server.done])
+
+
+class NodeLink:
+    def __init__(self, waiting: Waiting, edge: Any) -> None:
+        self.waiting, self.edge = waiting, edge
+
+    async def exchange(self, request: bytes, naming: bool = False) -> bytes:
+        try:
+            return await self.waiting.result(self.edge.answer.remote(request).future())
+        except (RayActorError, ActorUnschedulableError) as error:
+            raise HostLost(f"its node is gone, or cannot run the edge ({type(error).__name__})") from error
 
 
 @ray.remote(num_cpus=0, scheduling_strategy="SPREAD")
@@ -62,7 +118,7 @@ class Directory:
             home = self._home_of(name)
             if unpack(request)[1] == "forget":
                 homes = [home] if home else self._links  # a node's local client may have opened it
-                replies = await asyncio.gather(*(self._forget(each, name, request) for each in homes))
+                replies = await asyncio.gather(*(self._forget(home, name, request) for home in homes))
                 return None, next((reply for reply in replies if "error" in unpack(reply)), replies[0])
             if home is None:
                 home = (near and self._home_of(near)) or await self._place()
@@ -146,3 +202,50 @@ class Directory:
         with self._database:
             self._database.executemany("INSERT OR IGNORE INTO names VALUES (?, ?)", rows)
         self._nodes[node] = (home, link)
+
+
+class NameLink:
+    """To the node that has a name. Once that is known, operations go straight to it."""
+
+    def __init__(self, waiting: Waiting, name: str, near: str | None) -> None:
+        self.waiting, self._name, self._near = waiting, name, near
+        self._edge: Any = None
+
+    async def exchange(self, request: bytes, naming: bool) -> bytes:
+        if naming:
+            edge, reply = await _ask_directory(self.waiting, "relay", self._name, self._near, request)
+            self._edge = self._edge or edge
+            return reply
+        self._edge = self._edge or await _ask_directory(self.waiting, "locate", self._name)
+        return await NodeLink(self.waiting, self._edge).exchange(request)
+
+
+def all_ray_links() -> list[NodeLink]:
+    return [NodeLink(Blocking(), edge) for edge in finish(_ask_directory(Blocking(), "living"))]
+
+
+def stop_ray_edges() -> None:
+    for link in all_ray_links():
+        finish(ask(link, "stop"))
+        ray.kill(link.edge)
+    ray.kill(_directory())
+
+
+async def _ask_directory(waiting: Waiting, method: str, *arguments: Any) -> Any:
+    directory = await waiting.run(_directory)
+    try:
+        return await waiting.result(getattr(directory, method).remote(*arguments).future())
+    except RayError as error:
+        if isinstance(error, RayTaskError) and isinstance(error.cause, SandboxError):
+            raise error.cause from None
+        raise SandboxError(f"the Ray cluster cannot find the sandboxes' nodes: {error}") from error
+
+
+def _directory() -> Any:
+    if not ray.is_initialized():
+        ray.init(address="auto", ignore_reinit_error=True)  # joins a cluster, and never starts one
+    try:
+        return ray.get_actor("directory", NAMESPACE)
+    except ValueError:
+        on_head = {"node:__internal_head__": 0.001}  # which lives as long as the cluster does
+        return ray.remote(Directory).options(name="directory", resources=on_head, **DETACHED).remote()

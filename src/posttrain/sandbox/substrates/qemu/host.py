@@ -1,15 +1,25 @@
-"""Finds a Linux kernel for guests, and packs the initramfs that boots it."""
+"""What virtual machines take from the host: QEMU's programs, a Linux kernel for guests, and KVM where it works."""
 
+import json
 import os
+import platform
 import re
+import shutil
 import stat
+import subprocess
+import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from posttrain.sandbox.errors import IsolationUnavailable
-from posttrain.sandbox.images.compression import decompressed
+from posttrain.sandbox.errors import IsolationUnavailable, SandboxError
+from posttrain.sandbox.images.archives import decompressed
 from posttrain.sandbox.images.host import static_busybox
+
+QEMU = "qemu-system-x86_64"
+PACKAGES = {QEMU: "qemu-system-x86", "qemu-img": "qemu-utils", "mke2fs": "e2fsprogs", "setpriv": "util-linux"}
+# x86-64-v2, which current distributions and NumPy require, and a source of randomness for the boot.
+_EMULATED = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"
 
 MODULES = ("virtio_mmio", "virtio_blk", "virtio_console", "virtio_scsi", "sd_mod", "ext4", "erofs", "overlay")
 INSTALL = (
@@ -28,6 +38,38 @@ mount -t sysfs sys /sys
 for module in /modules/*.ko; do [ ! -f $module ] || insmod $module; done
 rm -rf /modules
 """
+
+_TRIAL_FORMAT = 1
+TRIAL_SECONDS = 10.0
+EMULATION_WARNING = "virtual machines run without KVM, in software emulation: slow, for tests, and no security boundary"
+_DEVICE = Path("/dev/kvm")
+_BOOTED = "the guest has booted"
+
+
+def program(name: str) -> str:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise IsolationUnavailable("virtual machines need Linux on x86-64")
+    if (path := shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")) is None:
+        raise IsolationUnavailable(f"needs {name}: apt-get install {PACKAGES[name]}")
+    return path
+
+
+def run(name: str, *arguments: object, folder: Path | None = None) -> str:
+    done = subprocess.run([program(name), *map(str, arguments)], cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise SandboxError(f"{name} failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def qemu_command(accelerator: str, memory_mib: int, cpus: int) -> list[str]:
+    """QEMU with no device but a console on stdout, so no network. It ends with its guest, and with this thread."""
+    mode, cpu = ("kvm", "host") if accelerator == "kvm" else ("tcg,tb-size=128", _EMULATED)
+    return [
+        *(program("setpriv"), "--no-new-privs", "--pdeathsig", "KILL", program(QEMU)),
+        *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
+        *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
+        *("-accel", mode, "-cpu", cpu, "-m", str(memory_mib), "-smp", str(cpus)),
+    ]
 
 
 @dataclass(frozen=True)
@@ -110,3 +152,45 @@ def _cpio(files: Mapping[str, bytes]) -> bytes:
             archive += part
             archive += bytes(-len(archive) % 4)
     return bytes(archive)
+
+
+def choose_accelerator(folder: Path, again: bool = False) -> str:
+    """Returns "tcg" only if asked to. KVM's trial is remembered in `folder` until the host restarts or QEMU changes."""
+    if (wanted := os.environ.get("POSTTRAIN_SANDBOX_ACCELERATOR") or "kvm") not in ("auto", "kvm", "tcg"):
+        raise ValueError(f"POSTTRAIN_SANDBOX_ACCELERATOR must be auto, kvm or tcg, not {wanted!r}")
+    if wanted == "tcg":
+        return wanted
+    if os.access(_DEVICE, os.R_OK | os.W_OK) and _remembered_trial(folder, again):
+        return "kvm"
+    raise IsolationUnavailable(
+        f"no guest boots with {_DEVICE} here. KVM needs access to it (the group kvm), and nested virtualization in a "
+        "cloud VM. POSTTRAIN_SANDBOX_ACCELERATOR=tcg asks for software emulation, which is no security boundary"
+    )
+
+
+def boots(accelerator: str, seconds: float) -> bool:
+    """Whether a real kernel gets as far as running a program. /dev/kvm may open on a host where none ever does."""
+    kernel = find_kernel()
+    with tempfile.NamedTemporaryFile() as initramfs:
+        initramfs.write(kernel.initramfs(f"echo {_BOOTED} >/dev/kmsg"))
+        initramfs.flush()
+        command = [*qemu_command(accelerator, 192, 1), "-machine", "microvm,rtc=on", "-kernel", str(kernel.image)]
+        command += ["-initrd", initramfs.name, "-append", f"{kernel_line(accelerator)} loglevel=5"]
+        try:
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return False
+    return _BOOTED.encode() in done.stdout
+
+
+def _remembered_trial(folder: Path, again: bool) -> bool:
+    host = [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), Path(program(QEMU)).stat().st_mtime_ns]
+    note = folder / "kvm.json"
+    known = json.loads(note.read_text()) if note.exists() and not again else {}
+    if (known.get("format"), known.get("host")) != (_TRIAL_FORMAT, host):
+        known = {"format": _TRIAL_FORMAT, "host": host, "boots": boots("kvm", TRIAL_SECONDS)}
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+            json.dump(known, file)
+        Path(file.name).replace(note)
+    return known["boots"]
