@@ -294,6 +294,7 @@ BAD_INPUTS = {
     r"^fn must return one value for each row, .* got \[\]": partial(fused_divergence, fn=lambda s, t: (s - t).sum()),
     r"^fn must return .* got float": partial(fused_divergence, fn=lambda s, t: 1.0),
     r"^fn must be differentiable": partial(fused_divergence, fn=lambda s, t: t.sum(1)),
+    r"^fn changes a tensor in place": partial(fused_divergence, fn=lambda s, t: s.softmax(1).sub_(t).abs().sum(1)),
     r"^policy_gradient must be a": partial(fused_kl, policy_gradient=(IDS, ONES)),
     r"^token_ids must be from 0 to 19": partial(fused_kl, policy_gradient=PolicyGradient(IDS + 17, ONES)),
     r"^advantages must have shape": partial(fused_kl, policy_gradient=PolicyGradient(IDS, ONES[:2])),

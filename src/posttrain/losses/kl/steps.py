@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from posttrain.internals import compile_error
+from posttrain.internals import compile_error, version_counter
 from posttrain.losses.chunks import Projection
 from posttrain.losses.kl import rows as torch_rows
 from posttrain.losses.rows import block_height
@@ -138,8 +138,10 @@ class UserFunction:
         compiles = weight.device.type in _COMPILED_ON and code not in _uncompilable
         # Compiled code keeps few temporaries, so its blocks can be tall enough to fill a GPU.
         height = max(len(weight) // 16, 32) if compiles else block_height(student.products, scratch_buffers=8)
-        for start in range(0, len(weight), height):
-            rows = slice(start, start + height)
+        # Blocks are of near-equal height, because a last one of a single row would be compiled anew.
+        count = -(-len(weight) // height)
+        for index in range(count):
+            rows = slice(index * len(weight) // count, (index + 1) * len(weight) // count)
             block = student.rows(rows), teacher.rows(rows), None if grad is None else grad[rows]
             if compiles and code not in _uncompilable:
                 try:
@@ -155,8 +157,10 @@ class UserFunction:
         self, evaluate: Callable[..., Any], student: Logits, teacher: Logits, grad: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         leaf = student.products.detach().requires_grad_(grad is not None)
+        # A view would be compiled once as the first block of its buffer, and again as a later one.
+        teacher = teacher._replace(products=teacher.products.detach())
         # These hooks hide the small graph from an activation checkpoint around the loss, which would recompute for it.
-        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        hooks = torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
         with torch.set_grad_enabled(grad is not None), hooks:
             loss, entropy = evaluate(self.fn, student._replace(products=leaf), teacher)
         if not isinstance(loss, Tensor) or loss.shape != entropy.shape:
@@ -167,6 +171,18 @@ class UserFunction:
                 raise ValueError("fn must be differentiable in the student's logits, but its result has no gradient")
             grad.copy_(torch.autograd.grad(loss, leaf, torch.ones_like(loss))[0])
         return loss.detach(), entropy
+
+
+def _pack(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), version_counter(tensor)
+
+
+def _unpack(packed: tuple[Tensor, int]) -> Tensor:
+    """Under hooks, torch leaves out its own check."""
+    tensor, version = packed
+    if version_counter(tensor) != version:
+        raise ValueError("fn changes a tensor in place that its gradient needs; use x = x - y, not x -= y or x.sub_(y)")
+    return tensor
 
 
 def _evaluate(fn: LogitFunction, student: Logits, teacher: Logits) -> tuple[Tensor, Tensor]:
