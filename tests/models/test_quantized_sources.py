@@ -92,6 +92,12 @@ def test_fp8_that_a_wrappers_text_config_declares(tmp_path):
     torch.testing.assert_close(load_as_published(saved).state_dict(), expected.state_dict(), rtol=2**-8, atol=0)
 
 
+def test_a_teacher_whose_config_still_says_mxfp4_after_it_was_dequantized(tmp_path):
+    expected = load_as_published(save_tiny(tmp_path, "gpt_oss"))
+    edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
+    torch.testing.assert_close(load_model(ModelSpec(tmp_path), torch.float32, CPU).state_dict(), expected.state_dict())
+
+
 def test_a_streamed_teacher_in_fp8(tmp_path):
     expected = quantize_fp8(save_tiny(tmp_path, "deepseek_v3"), (24, 40))
     edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config=BLOCKS))

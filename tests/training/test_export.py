@@ -290,8 +290,9 @@ def test_qat_on_part_of_what_engines_join_is_refused_on_the_meta_device(tmp_path
         check("up_proj", "layers.0.mlp.*")
 
 
-def test_adding_tokens_keeps_the_class_and_the_files(tmp_path):
-    source = save_tiny(tmp_path / "source", "qwen3_5")
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma4"])
+def test_adding_tokens_keeps_the_class_and_the_files(kind, tmp_path):
+    source = save_tiny(tmp_path / "source", kind)
     tiny_tokenizer([*tiny_tokenizer().get_vocab(), *map(chr, range(300, 327))]).save_pretrained(source)
     (source / "preprocessor_config.json").write_text("{}")
     (source / "special_tokens_map.json").write_text('{"eos_token": "<end>"}')

@@ -63,7 +63,7 @@ def write_config(
     for section in config_sections(config):
         section.update({key: name for key in ("dtype", "torch_dtype") if section.get(key)})
     text = config.get("text_config", config)
-    for key in ("vocab_size", "eos_token_id"):  # adding tokens changes these
+    for key in ("vocab_size", "vocab_size_per_layer_input", "eos_token_id"):  # adding tokens changes these
         value = getattr(trained.get_text_config(), key, None)
         if value != getattr(source.config.get_text_config(), key, None):
             text[key] = value

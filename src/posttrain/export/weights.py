@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from posttrain.internals import reparametrize_module
@@ -20,7 +19,7 @@ from posttrain.models.loading.quantization import DENSE_DTYPES
 from posttrain.models.loading.rules import Rule, dense_rules
 from posttrain.models.loading.spec import ModelSpec
 from posttrain.quant import layouts, quantize
-from posttrain.quant.export import StoredGroup, WeightWriter, matrix_names
+from posttrain.quant.export import StoredGroup, WeightWriter, conversion_operations, matrix_names
 from posttrain.quant.qat import qat_setting
 from posttrain.quant.selection import join, named_modules
 from posttrain.quant.weights import Dense, Quantized, list_weights
@@ -64,19 +63,15 @@ class SourceWeights:
             raise ValueError(f"cannot save the student: {spec.source} has no place for {min(lost)}")
         if self.untied:
             rules += [Rule((self._source.name(name),), (name,), list) for name in sorted(unstored)]
-        self._groups = [self._group(rule) for rule in rules]
+        groups = [self._group(rule) for rule in rules]
 
-        weights: dict[str, Dense | Quantized] = {
-            name: _Merged(tensors[name], group.dtype, adapters[name])
-            if name in adapters
-            else Dense(tensors[name], group.dtype)
-            for group in self._groups
-            for name in group.names
-        }
+        dtypes = {name: group.dtype for group in groups for name in group.names}
+        weights: dict[str, Dense | Quantized] = {name: Dense(tensors[name], dtypes[name]) for name in dtypes}
+        weights |= {name: _Merged(tensors[name], dtypes[name], layers) for name, layers in adapters.items()}
         if any(map(qat_setting, model.modules())):
             weights |= {name: weight for name, weight in list_weights(model).items() if isinstance(weight, Quantized)}
         self.quantized = {name for name, weight in weights.items() if isinstance(weight, Quantized)}
-        self._writer = WeightWriter(self._bare, weights, self._groups, layout)
+        self._writer = WeightWriter(self._bare, weights, groups, layout)
 
     @contextmanager
     def tensors(self) -> Iterator[Iterator[tuple[str, Tensor]]]:
@@ -107,11 +102,14 @@ class SourceWeights:
             for key in rule.sources:
                 del self._stored[key]
             ((key, tensor),) = saved.items()
-            self._stored[key] = (tensor.mT if _is_published_transposed(self._bare) else tensor).to(dtype)
+            # Such stacks are published transposed, which transformers undoes on loading but forgets on saving.
+            if any(getattr(operation, "check_dims", False) for operation in conversion_operations(self._bare)):
+                tensor = tensor.mT
+            self._stored[key] = tensor.to(dtype)
 
     def _group(self, rule: Rule) -> StoredGroup:
         template = self._shapes[rule.targets[0]]
-        dtype = torch.float32 if self._is_kept_wide(rule.sources[0]) else template.dtype
+        dtype = torch.float32 if self._keeps_float32(rule.sources[0]) else template.dtype
         if rule.build is not list:
             inverted = rule.invert([self._shapes[name] for name in rule.targets])
             if [tensor.shape for tensor in inverted] != [self._stored[key].shape for key in rule.sources]:
@@ -122,7 +120,7 @@ class SourceWeights:
     def _source(self) -> SourceClass:
         return SourceClass(self._spec, self._dtype)
 
-    def _is_kept_wide(self, key: str) -> bool:
+    def _keeps_float32(self, key: str) -> bool:
         """Whether the source singles it out for float32, as many do with routers' biases and decay rates."""
         return key in self._stored and self._stored[key].dtype == torch.float32 != self._usual_dtype
 
@@ -141,7 +139,7 @@ class SourceWeights:
                 if layouts.must_pack(self._layout, key):
                     yield from layouts.packed_tensors(self._layout, key, key, quantize(tensor))
                 else:
-                    keeps_dtype = self._is_kept_wide(key) or not tensor.is_floating_point()
+                    keeps_dtype = self._keeps_float32(key) or not tensor.is_floating_point()
                     yield layouts.stored_key(self._layout, key), tensor if keeps_dtype else tensor.to(self._dtype)
 
 
@@ -170,13 +168,6 @@ class _Merged(Dense):
             with reparametrize_module(layer, factors):
                 total = layer.get_delta_weight(layer.active_adapters[0]).float().add_(total)
         return total
-
-
-def _is_published_transposed(model: Any) -> bool:
-    """Whether transformers transposes its experts on loading if they do not fit. It does not undo that on saving."""
-    steps = get_model_conversion_mapping(model)
-    operations = [operation for step in steps for operation in getattr(step, "operations", ())]
-    return any(getattr(operation, "check_dims", False) for operation in operations)
 
 
 def _plain_tensors(model: Any) -> dict[str, Tensor]:

@@ -108,15 +108,18 @@ def matrix_names(model: Any) -> set[str]:
     }
 
 
+def conversion_operations(model: Any) -> list[Any]:
+    """All that transformers may do to this architecture's tensors as it loads them."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return [operation for step in get_model_conversion_mapping(model) for operation in getattr(step, "operations", ())]
+
+
 def _joins_experts(model: Any) -> bool:
     """Whether transformers reads the architecture's experts one by one."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import MergeModulelist
 
-    steps = get_model_conversion_mapping(model)
-    return any(
-        isinstance(operation, MergeModulelist) for step in steps for operation in getattr(step, "operations", ())
-    )
+    return any(isinstance(operation, MergeModulelist) for operation in conversion_operations(model))
 
 
 def export_mxfp4(

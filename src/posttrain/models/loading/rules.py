@@ -157,8 +157,6 @@ def mxfp4_rules(model: Any, layout: str, stored: Mapping[str, Tensor]) -> list[R
             modules.setdefault(module, {})[attribute] = _template(module, attribute, target)
             rules.extend(_byte_rules(packed[key], target, stored))
 
-    if not modules and layout != "compressed-tensors":
-        raise ValueError("the config says MXFP4, but the checkpoint holds no packed weights")
     for module, weights in modules.items():
         if missing := set(weight_names(module)) - weights.keys():
             raise ValueError(f"the checkpoint lacks a packed {min(missing)} for {type(module).__name__}")

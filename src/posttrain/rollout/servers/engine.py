@@ -1,11 +1,13 @@
-"""What all server engines share: an event loop in a thread, and requests that go on wherever a server left off."""
+"""What all server engines share: an event loop in a thread, and requests that resume wherever a server left off."""
 
 import asyncio
 import contextlib
 import hashlib
 import math
+import os
 import queue
 import threading
+import uuid
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Sequence
@@ -22,8 +24,8 @@ import numpy as np
 from posttrain.rollout.engine import Tokens
 from posttrain.rollout.identity import ModelIdentity
 from posttrain.rollout.request import Request
+from posttrain.rollout.servers.fields import ExtraFields
 from posttrain.rollout.servers.http import Connection, ServerError
-from posttrain.rollout.servers.keeping import Keeping
 from posttrain.rollout.servers.replicas import Abilities, Replica, Replicas
 
 T = TypeVar("T")
@@ -64,14 +66,14 @@ class _Delivery(NamedTuple):
 
 
 def derived_seed(request: Request, offset: int) -> int:
-    """A 31-bit seed for going on at `offset`. A server that restarted the first seed would repeat its own noise."""
+    """A 31-bit seed for resuming at `offset`. A server that restarted the first seed would repeat its own noise."""
     return int.from_bytes(hashlib.sha256(b"%d %d" % (request.effective_seed, offset)).digest()[:4]) >> 1
 
 
 class ServerEngine(ABC):
     """`urls` are the roots of servers that hold the same model.
 
-    Only a stop id or the budget ends a request. After anything else it goes on from its last token, on any replica.
+    Only a stop id or the budget ends a request. After anything else it resumes from its last token, on any replica.
     It fails after `retries` further attempts in a row without a token; the waits start at `backoff` seconds and
     double. A server may be silent for `timeout` seconds. `max_in_flight` is the number of requests for each replica.
     `exact_logprobs=False` allows settings for which the server reports another distribution than it samples.
@@ -106,8 +108,8 @@ class ServerEngine(ABC):
         self.policy_version = policy_version
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._max_in_flight, self._retries, self._backoff, self._timeout = max_in_flight, retries, backoff, timeout
-        self._exact_logprobs, self._keeping = exact_logprobs, Keeping(keep_support, keep_routing, model)
-        self._padding_ids = padding_ids
+        self._exact_logprobs, self._padding_ids = exact_logprobs, padding_ids
+        self._fields = ExtraFields(keep_support, keep_routing, model)
         bias = {str(token): _LOWEST_BIAS for token in padding_ids[:_MOST_BIASES]}
         self._without_padding = {"logit_bias": bias} if bias else {}  # a sampling setting of vLLM and SGLang
         self._jobs: dict[str, _Job] = {}
@@ -136,7 +138,7 @@ class ServerEngine(ABC):
         return ModelIdentity(name, self.policy_version) if name else None
 
     def check(self, request: Request) -> None:
-        self._keeping.check(request)
+        self._fields.check(request)
         self._check_against(self.abilities(), request)
 
     def submit(self, request: Request, generated: Sequence[int] = ()) -> None:
@@ -304,13 +306,62 @@ class ServerEngine(ABC):
         return Burst(tokens, masks, burst.experts)
 
     def _deliver(self, job: _Job, burst: Burst) -> None:
-        request, keeping, left = job.request, self._keeping, job.request.max_new_tokens - len(job.generated)
+        request, left = job.request, job.request.max_new_tokens - len(job.generated)
         token_ids = [token for token, _ in burst.tokens]
         ends = (count for count, token in enumerate(token_ids, 1) if token in request.stop_ids or count >= left)
-        token_ids = token_ids[: (end := next(ends, None))]
-        support = keeping.support_field(request, token_ids, burst.masks) if keeping.support else None
+        end = next(ends, None)
+        token_ids = token_ids[:end]
+        support = self._fields.support_field(request, token_ids, burst.masks) if self._fields.support else None
         length = len(request.prompt_ids) + len(job.generated) + len(token_ids)
-        routing = keeping.routing_field(burst.experts, length - 1) if keeping.routing and end else None
+        routing = self._fields.routing_field(burst.experts, length - 1) if self._fields.routing and end else None
         job.generated += token_ids
         job.finished = end is not None
         self._arrived.put(_Delivery(job, burst.tokens[:end], self.policy_version, job.finished, None, support, routing))
+
+
+class ReloadingEngine(ServerEngine):
+    """For servers that take weight updates. No token is labelled with the wrong version."""
+
+    def __init__(self, urls: str | Sequence[str], **options: Any) -> None:
+        super().__init__(urls, **options)
+        self._folder: str | None = None
+        self._label = uuid.uuid4().hex  # new with each update, even if its folder and version were used before
+
+    @abstractmethod
+    async def _load(self, connection: Connection, folder: str, label: str) -> None:
+        """Load the weights, keep the old prefix cache from being used, and give the server the label."""
+
+    @abstractmethod
+    async def _loaded_label(self, connection: Connection) -> str: ...
+
+    def update_weights(self, folder: str | os.PathLike[str], version: int) -> None:
+        """Make all replicas load a folder that they can read. Requests under way resume with the new weights.
+
+        A replica that is down, or that restarts later, loads it before its next request, so the folder has to stay
+        until the next update. It raises if no replica could load it.
+        """
+        self._wait(self._interrupt())
+        self._folder, self.policy_version = os.path.abspath(folder), version  # noqa: PTH100 (the servers resolve links)
+        self._label = f"{version}-{uuid.uuid4().hex}"
+        try:
+            self._wait(self._prepare_all())
+        finally:
+            for job in self._jobs.values():
+                self._launch(job)
+
+    async def _prepare_all(self) -> None:
+        attempts = [self._replicas.use(replica, self._prepare) for replica in self._replicas.all]
+        results = await asyncio.gather(*attempts, return_exceptions=True)
+        errors = [result for result in results if isinstance(result, Exception)]
+        for error in errors:
+            if len(errors) == len(attempts) or not isinstance(error, ServerError):
+                raise error
+
+    async def _prepare(self, replica: Replica) -> Abilities:
+        abilities = await super()._prepare(replica)
+        # Asked before every attempt, because a server that restarted unseen is back on its first weights.
+        if self._folder is not None and await self._loaded_label(replica.connection) != self._label:
+            async with replica.preparing:
+                if await self._loaded_label(replica.connection) != self._label:
+                    await self._load(replica.connection, self._folder, self._label)
+        return abilities

@@ -109,7 +109,7 @@ async def _score(connection: Connection, request: Request, context: list[int], t
 
     async def likeliest(count: int) -> dict[int, float]:
         answer = await connection.json("/completion", body | {"n_probs": count, "post_sampling_probs": False})
-        return {each["id"]: each["logprob"] for each in answer["completion_probabilities"][0]["top_logprobs"]}
+        return {top["id"]: top["logprob"] for top in answer["completion_probabilities"][0]["top_logprobs"]}
 
     unchanged = not request.temperature or (request.temperature, request.top_k, request.top_p) == (1, None, 1)
     candidates = await likeliest(_FEW_CANDIDATES if unchanged else request.top_k or _WHOLE_VOCABULARY)

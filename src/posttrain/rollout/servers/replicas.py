@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TypeVar
 
 from posttrain.rollout.servers.http import Connection, ServerError
@@ -54,9 +55,9 @@ class Replicas:
         while True:
             healthy = [replica for replica in self.all if not replica.recently_failed()]
             if healthy:
-                replica = min(healthy, key=lambda each: each.attempts)
+                replica = min(healthy, key=attrgetter("attempts"))
             else:
-                replica = min(self.all, key=lambda each: each.failed_at)
+                replica = min(self.all, key=attrgetter("failed_at"))
             before = progress()
             try:
                 return await self.use(replica, attempt)

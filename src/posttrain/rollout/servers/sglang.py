@@ -7,9 +7,8 @@ from contextlib import aclosing
 import numpy as np
 
 from posttrain.rollout.request import Request
-from posttrain.rollout.servers.engine import Burst, derived_seed
+from posttrain.rollout.servers.engine import Burst, ReloadingEngine, derived_seed
 from posttrain.rollout.servers.http import Connection, ServerError
-from posttrain.rollout.servers.reloading import ReloadingEngine
 from posttrain.rollout.servers.replicas import Abilities
 
 
@@ -18,11 +17,11 @@ class SGLangEngine(ReloadingEngine):
 
     async def _inspect(self, connection: Connection) -> Abilities:
         info = await connection.json("/server_info")
-        self._keeping.check_server(connection.url, info)
+        self._fields.check_server(connection.url, info)
         return Abilities(
             # A little under the model's context: a request that is resumed near its end must still fit as an input.
             info["max_req_input_len"],
-            logprobs_after_truncation=bool(self._keeping.support),
+            logprobs_after_truncation=bool(self._fields.support),
             model=info.get("model_path"),
             dtype=info.get("dtype"),
         )
@@ -52,9 +51,9 @@ class SGLangEngine(ReloadingEngine):
             "logprob_start_len": -1,
             "stream": True,
         }
-        if masked := self._keeping.wants_support(request):
+        if masked := self._fields.wants_support(request):
             body["return_sampling_mask"] = True
-        if self._keeping.routing:
+        if self._fields.routing:
             body["return_routed_experts"] = True
         received = 0
         async with aclosing(connection.events("/generate", body)) as events:
@@ -77,14 +76,14 @@ class SGLangEngine(ReloadingEngine):
                     logprobs = meta["output_token_sampling_logprobs"][new]
                     if len(logprobs) != len(entries):
                         raise ServerError(f"{connection.url} sent other sampling masks than it counted")
-                if self._keeping.routing and meta.get("routed_experts"):
+                if self._fields.routing and meta.get("routed_experts"):
                     positions = len(request.prompt_ids) + len(generated) + count - 1
                     experts = self._experts(meta["routed_experts"], positions)
                 yield Burst(list(zip((entry[1] for entry in entries), logprobs, strict=True)), masks, experts)
 
     def _experts(self, encoded: str, positions: int) -> np.ndarray:
         """They come without their shape. Those that do not fit it stay flat, and are refused for that."""
-        flat, depth = np.frombuffer(base64.b64decode(encoded), "<i4"), self._keeping.depth
+        flat, depth = np.frombuffer(base64.b64decode(encoded), "<i4"), self._fields.depth
         return flat if len(flat) % (positions * depth) else flat.reshape(positions, depth, -1)
 
     async def _load(self, connection: Connection, folder: str, label: str) -> None:

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from posttrain.rollout.request import Request
-from posttrain.rollout.servers.engine import Burst, derived_seed
+from posttrain.rollout.servers.engine import Burst, ReloadingEngine, derived_seed
 from posttrain.rollout.servers.http import Connection, Refused, ServerError
-from posttrain.rollout.servers.reloading import ReloadingEngine
 from posttrain.rollout.servers.replicas import Abilities
 
 
@@ -25,10 +24,10 @@ class VLLMEngine(ReloadingEngine):
     def __init__(self, urls: str | Sequence[str], *, logprobs_mode: str = "raw_logprobs", **options: Any) -> None:
         super().__init__(urls, **options)
         # A server that sends sampling masks has to be in this mode.
-        self._logprobs_mode = "processed_logprobs" if self._keeping.support else logprobs_mode
+        self._logprobs_mode = "processed_logprobs" if self._fields.support else logprobs_mode
 
     def check(self, request: Request) -> None:
-        if self._keeping.support and not request.truncates:
+        if self._fields.support and not request.truncates:
             raise ValueError(f"request {request.id!r}: with keep_support, vLLM needs a top_k and a temperature above 0")
         super().check(request)
 
@@ -37,7 +36,7 @@ class VLLMEngine(ReloadingEngine):
         try:
             config = (await connection.json("/server_info?config_format=json"))["vllm_config"]
             settings = config["model_config"]
-            self._keeping.check_server(connection.url, config.get("aux_output_config", {}))
+            self._fields.check_server(connection.url, config.get("aux_output_config", {}))
         except Refused:
             settings = {"logprobs_mode": self._logprobs_mode}
         if (mode := settings["logprobs_mode"]) not in ("raw_logprobs", "processed_logprobs"):
@@ -77,7 +76,7 @@ class VLLMEngine(ReloadingEngine):
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
         prompt, received = [*request.prompt_ids, *generated], 0
-        if self._keeping.support or self._keeping.routing:
+        if self._fields.support or self._fields.routing:
             route = "/inference/v1/generate"
             body |= {"token_ids": prompt, "sampling_params": sampling}
         else:
@@ -107,7 +106,7 @@ class VLLMEngine(ReloadingEngine):
 
 def _logprobs(reported: dict[str, Any]) -> list[float]:
     """Each route has its own form."""
-    return [each["logprob"] for each in reported["content"]] if "content" in reported else reported["token_logprobs"]
+    return [item["logprob"] for item in reported["content"]] if "content" in reported else reported["token_logprobs"]
 
 
 def _array(encoded: str) -> np.ndarray:

@@ -12,7 +12,7 @@ from posttrain.rollout.servers.http import ServerError
 _LEAST_ROOM_FOR_TIES = 32
 
 
-class Keeping:
+class ExtraFields:
     """`model` is one of the served architecture. Only its structure is read, so it may be on the meta device."""
 
     def __init__(self, support: int | None = None, routing: bool = False, model: Any = None) -> None:
@@ -55,7 +55,7 @@ class Keeping:
             raise ValueError(
                 "the server sends no sampling masks, which keep_support needs (vLLM: --return-sampling-mask)"
             )
-        if len(masks) < len(token_ids) or any(a not in mask for a, mask in zip(token_ids, masks, strict=False)):
+        if len(masks) < len(token_ids) or any(token not in mask for token, mask in zip(token_ids, masks, strict=False)):
             raise ServerError("a server sent sampling masks that are not those of its tokens")
         for row, mask in zip(field, masks, strict=False):
             if len(mask) > self._width:  # sampling again would favour the tokens that come without ties
@@ -63,16 +63,16 @@ class Keeping:
             row[: len(mask)] = mask
         return field
 
-    def routing_field(self, experts: np.ndarray | None, rows: int) -> np.ndarray:
+    def routing_field(self, experts: np.ndarray | None, positions: int) -> np.ndarray:
         """From [positions, all layers or MoE layers, k]."""
         if experts is None:
             raise ValueError("the server sends no routing; start it with --enable-return-routed-experts")
-        if experts.ndim != 3 or len(experts) < rows or experts.shape[1] not in (self.depth, len(self._depths)):
+        if experts.ndim != 3 or len(experts) < positions or experts.shape[1] not in (self.depth, len(self._depths)):
             raise ValueError(
                 f"the server sent routing of the shape {list(experts.shape)}, "
-                f"which is not that of {rows} positions in a model of {self.depth} layers"
+                f"which is not that of {positions} positions in a model of {self.depth} layers"
             )
-        experts = experts[:rows, self._depths if experts.shape[1] == self.depth else slice(None)].astype(np.int16)
+        experts = experts[:positions, self._depths if experts.shape[1] == self.depth else slice(None)].astype(np.int16)
         if experts.shape[2] > 1:  # what a server did not capture stays zero, which no router would choose twice
             experts[~experts.any(2)] = -1
         return experts
