@@ -186,7 +186,7 @@ def test_a_damaged_checkpoint_is_refused(key, tensor, message, tmp_path):
     [
         ({"quant_method": "gptq"}, "quantized as gptq"),
         ({"quant_method": "fp8"}, "quantized as fp8"),
-        ({"quant_method": "mxfp4"}, "no packed weights"),
+        ({"quant_method": "mxfp4"}, r"lacks .*experts"),
         ({"config_groups": {"all": {"format": "nvfp4-pack-quantized"}}}, "nvfp4"),
         ({"transform_config": {"config_groups": {}}}, "transforms"),
     ],

@@ -70,9 +70,13 @@ class Recorder:
 
 def probe_routing(model: nn.Module, forward: Callable[[], Tensor]) -> tuple[int, int]:
     """MoE layers and experts per token, from two passes. Raises ValueError unless they can be recorded and replayed."""
-    _, routing = Recorder(model)(forward)
-    with replay_routing(model, routing.roll(1, 0)):
-        forward()
+    recorder = Recorder(model)
+    try:
+        _, routing = recorder(forward)
+        with replay_routing(model, routing.roll(1, 0)):
+            forward()
+    except ValueError as error:
+        raise ValueError(f"{error}. grpo trains such a model with --no-replay-routing") from error
     return routing.shape[1], routing.shape[2]
 
 
