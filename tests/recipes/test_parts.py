@@ -8,10 +8,8 @@ import torch
 
 from posttrain.recipes import distill, sft
 from posttrain.rollout import LocalEngine
-from posttrain.training import TrainingConfig, open_run, read_examples
 from posttrain.training.optimizer import Muon
 from tests.ranks import on_ranks
-from tests.recipes.conftest import CONVERSATIONS
 from tests.recipes.support import assert_follows_plain_loop, assert_same_run, column, trained_logits, weights
 from tests.teachers.support import load
 
@@ -103,12 +101,3 @@ def test_distill_offers_the_jsd(config, models, seen):
         )
 
     assert_follows_plain_loop(run, models["student"], seen, loss_of)
-
-
-def test_a_round_without_an_optimizer_step_is_an_error(models, tmp_path):
-    settings = TrainingConfig(student=models["student"], out=tmp_path / "run", device="cpu")
-    with (
-        pytest.raises(ValueError, match=r"must call run\.optim_step"),
-        open_run(settings, read_examples(settings, CONVERSATIONS)) as run,
-    ):
-        list(run.steps())

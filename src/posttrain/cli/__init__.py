@@ -9,8 +9,7 @@ from typing import Annotated
 import tyro
 
 from posttrain import recipes
-from posttrain.cli.config_file import with_config_file
-from posttrain.cli.training import RECIPES, run_recipe
+from posttrain.cli.training import RECIPES, run_recipe, with_config_file
 
 Folder = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
 

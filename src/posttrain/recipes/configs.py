@@ -1,19 +1,16 @@
 """The recipes' settings, which are also their commands' flags. This module loads no torch."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from posttrain.training.config import Reward, Rows, SamplingConfig, TrainingConfig
+from posttrain.training.config import Reward, Rows, SamplingConfig, TrainingConfig, support_width
 
 __all__ = ["DistillConfig", "GRPOConfig", "SFTConfig"]
 
 # The report gives no values. These cost a reply that fills its window a fifth, a tenth or a fiftieth of a right answer.
 EFFORT_PENALTIES = {"none": 0.2, "high": 0.1, "max": 0.02}
-# The support is stored with a fixed width, so a nucleus needs some bound.
-WIDEST_NUCLEUS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,25 +112,19 @@ class GRPOConfig(SamplingConfig):
 
     FREE: ClassVar[frozenset[str]] = SamplingConfig.FREE | {"reference_memory_gb", "reward_timeout", "reward_patience"}
     RECIPE: ClassVar[str] = "grpo"
-    PLAIN_NEW_TOKENS: ClassVar[int] = 256
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_counts(2, "group_size")
         self._require_counts(1, "top_k", "judge_votes", "judge_new_tokens", "reward_patience")
         self._require_amounts("clip_low", "clip_high", "beta", "reference_memory_gb", "reward_timeout")
-        self._require_amounts("length_penalty", "length_penalty_cap")
-        for effort, weight in self._by_effort("effort_length_penalties"):
-            if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-                raise ValueError(f"the length penalty of effort {effort!r} must be finite and not negative: {weight!r}")
+        self._require_amounts("length_penalty", "length_penalty_cap", "effort_length_penalties")
+        self._require("above 0 and at most 1", lambda value: 0 < value <= 1, "top_p")
+        self._require("at least 0", lambda value: value >= 0, "delta")
         if self.batch_size % self.group_size:
             raise ValueError(f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size})")
         if not self.temperature or self.top_k == 1:
             raise ValueError("greedy samples of a prompt are all the same, so GRPO would learn nothing from them")
-        if not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p!r}")
-        if not self.delta >= 0:
-            raise ValueError(f"delta must not be negative, got {self.delta!r}")
         if self.reference is not None and not self.beta:
             raise ValueError("reference needs a beta above zero")
         if isinstance(self.rewards, str) or not isinstance(self.rewards, Sequence | Mapping):
@@ -141,8 +132,7 @@ class GRPOConfig(SamplingConfig):
 
     @property
     def support_width(self) -> int | None:
-        """The most tokens that a sample is drawn from, or None for the whole vocabulary."""
-        return self.top_k or (WIDEST_NUCLEUS if self.top_p < 1 else None)
+        return support_width(self.top_k, self.top_p)
 
     def penalty_weight(self, effort: str | None) -> float:
         if effort is None:
@@ -171,8 +161,6 @@ class SFTConfig(TrainingConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_counts(2, "max_length")
-        self._require_amounts("epochs")
-        if self.epochs == 0:
-            raise ValueError("epochs must be above zero")
+        self._require_above_zero("epochs")
         if self.epochs and self.steps:
             raise ValueError("give steps or epochs, not both")

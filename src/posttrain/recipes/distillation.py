@@ -25,7 +25,7 @@ def distill(
     prompts = read(config, tools)
     with open_run(config, prompts, optimizer) as run:
         rollouts = Rollouts(run, engine=engine)
-        for step in run.steps(partial(held_out_kl, run, config, rollouts)):
+        for step in run.steps(partial(held_out_kl, run, config, rollouts) if prompts.held_out else None):
             if not step and not config.teacher_warmup_steps:
                 warn_of_unreachable_end_tokens(run, prompts)
 
@@ -107,11 +107,9 @@ def warn_of_unreachable_end_tokens(run: Run, prompts: Prompts) -> None:
     if not foreign:
         return
     question = "What is two plus two?"
+    prompt = [{"role": "user", "content": question}] if prompts.tokenizer.chat_template else question
     try:
-        ids = prompts.chat.prompt(
-            [{"role": "user", "content": question}] if prompts.tokenizer.chat_template else question
-        )
-        ids += prompts.chat.completion("Two plus two is four.")
+        ids = prompts.chat.prompt(prompt) + prompts.chat.completion("Two plus two is four.")
     except ValueError:  # a tokenizer or a template that is not made for such text
         ids = prompts.items[0].token_ids.tolist()
 
@@ -119,9 +117,8 @@ def warn_of_unreachable_end_tokens(run: Run, prompts: Prompts) -> None:
         ends = torch.tensor(list(foreign.values()), device=hidden.device)
         return fused_log_probs(hidden.expand(len(ends), -1), head, ends, vocab_size=size).exp().tolist()
 
-    (found,) = run.policy.forward(
-        [Sample.from_completion("probe", [id for id in ids if id < size], [0])], probabilities
-    )
+    probe = Sample.from_completion("probe", [id for id in ids if id < size], [0])
+    (found,) = run.policy.forward([probe], probabilities)
     for (name, end), probability in zip(foreign.items(), found, strict=True):
         if probability < _NEXT_TO_NOTHING:
             run.warn(

@@ -51,11 +51,9 @@ def grpo(
         )
         # Here the sampler's log-probabilities are the trainer's but for their last bits, which depend on what else it
         # decoded at the time. The trainer's own take their place, so that a resumed run has the same bits.
-        is_exact = not (engine or config.servers) and (run.world.device.type, run.policy.dtype) == (
-            "cpu",
-            torch.float32,
-        )
-        for step in run.steps(partial(held_out_rewards, run, config, rollouts)):
+        is_cpu_fp32 = run.world.device.type == "cpu" and run.policy.dtype == torch.float32
+        is_exact = is_cpu_fp32 and not engine and not config.servers
+        for step in run.steps(partial(held_out_rewards, run, config, rollouts) if prompts.held_out else None):
             if rollouts.are_due(step):
                 batches = run.distribute_steps(with_advantages(config, rollouts.generate(step)), config.batch_size)
                 old = own_log_probs(run, rollouts, batches) if is_exact else {}
@@ -65,9 +63,8 @@ def grpo(
             rewards.check(run, batch)
             check_advantages(prompts, batch)
             is_on_policy = is_exact and batch is batches[0]
-            sums = run.forward_backward(
-                batch, partial(loss, run, config, batch, None if is_on_policy else old, reference)
-            )
+            loss_fn = partial(loss, run, config, batch, None if is_on_policy else old, reference)
+            sums = run.forward_backward(batch, loss_fn)
             metrics = reward_metrics(batch.metadata) | {
                 "tokens": sum(sample["length"] for sample in batch.metadata if sample["reward"] is not None),
                 "no_advantage_share": fmean(not sample["advantage"] for sample in batch.metadata),
@@ -87,9 +84,8 @@ def read(config: GRPOConfig, tools: Sequence[Tool] = DEFAULT_TOOLS) -> tuple[Pro
 
 def with_advantages(config: GRPOConfig, trajectories: Sequence[Trajectory]) -> list[Sample]:
     penalties = [length_penalty(config, trajectory) for trajectory in trajectories]
-    returns = [
-        None if one.reward is None else one.reward - cost for one, cost in zip(trajectories, penalties, strict=True)
-    ]
+    rewards = [trajectory.reward for trajectory in trajectories]
+    returns = [None if reward is None else reward - penalty for reward, penalty in zip(rewards, penalties, strict=True)]
     advantages = group_advantages(returns, [trajectory.job.group for trajectory in trajectories])
     samples = []
     for trajectory, penalty, advantage in zip(trajectories, penalties, advantages, strict=True):
@@ -125,6 +121,7 @@ def loss(
     sampled = old_log_probs = trained(samples, hidden.device, "logprobs")
     if old and all(sample.id in old for sample in samples):
         old_log_probs = torch.cat([old[sample.id] for sample in samples])
+    delta = None if math.isinf(config.delta) else config.delta
     output = fused_grpo(
         hidden,
         head,
@@ -133,17 +130,12 @@ def loss(
         [sample.metadata["advantage"] for sample in samples],
         None if old is None else old_log_probs,
         torch.cat([reference[sample.id] for sample in samples]) if config.beta else None,
-        GRPOObjective(
-            config.clip_low, config.clip_high, config.beta, None if math.isinf(config.delta) else config.delta
-        ),
+        GRPOObjective(config.clip_low, config.clip_high, config.beta, delta),
         sequence_weight=[1 / sum(sample["reward"] is not None for sample in batch.metadata)] * len(samples),
         **run.distribution(samples),
     )
-    means = {
-        "entropy": output.entropy,
-        "clipped_share": output.clipped,
-        "logprob_gap": (output.log_probs - sampled).abs(),
-    }
+    gaps = (output.log_probs - sampled).abs()
+    means = {"entropy": output.entropy, "clipped_share": output.clipped, "logprob_gap": gaps}
     means |= {"kl": output.kl} if config.beta else {}
     metrics = {name: values.double() / batch.trained_tokens for name, values in means.items()}
     return output.loss, metrics | {"off_policy": output.masked.sum()}
@@ -169,11 +161,9 @@ def own_log_probs(run: Run, rollouts: Rollouts, batches: Sequence[Batch]) -> Log
 
 def check_advantages(prompts: Prompts, batch: Batch) -> None:
     largest = max(batch.metadata, key=lambda sample: abs(sample["advantage"] or 0))
-    if abs(largest["advantage"] or 0) > _LARGEST_ADVANTAGE:
+    if abs(advantage := largest["advantage"] or 0) > _LARGEST_ADVANTAGE:
         place = prompts.items[largest["number"]].place
-        raise FloatingPointError(
-            f"the gradient would overflow; the largest advantage is {largest['advantage']:g}, for {place}"
-        )
+        raise FloatingPointError(f"the gradient would overflow; the largest advantage is {advantage:g}, for {place}")
 
 
 def held_out_rewards(run: Run, config: GRPOConfig, rollouts: Rollouts) -> dict[str, float]:

@@ -21,7 +21,7 @@ def sft(config: SFTConfig, *, optimizer: Any = None) -> Path:
     with open_run(examples.config, examples, optimizer) as run:
         if examples.overlong:
             run.warn(f"{examples.overlong} sequences are too long, and overlong is {config.overlong}")
-        for step in run.steps(partial(held_out_loss, run, examples)):
+        for step in run.steps(partial(held_out_loss, run, examples) if examples.held_out else None):
             batch = run.distribute(examples.samples(step, run.world))
             run.forward_backward(batch, partial(cross_entropy, batch.trained_tokens))
             run.optim_step()
@@ -30,8 +30,9 @@ def sft(config: SFTConfig, *, optimizer: Any = None) -> Path:
 
 def read(config: SFTConfig) -> Examples:
     """Its config has the steps that the epochs take."""
-    options: dict[str, Any] = {"max_length": config.max_length, "overlong": config.overlong}
-    examples = read_examples(config, config.data, config.eval_data, **options)
+    examples = read_examples(
+        config, config.data, config.eval_data, max_length=config.max_length, overlong=config.overlong
+    )
     steps = config.steps or math.ceil((config.epochs or 1) * examples.training_count / config.batch_size)
     examples.config = replace(config, steps=steps, epochs=None)
     return examples

@@ -116,7 +116,7 @@ def _read_csv(path: Path, file: TextIO, columns: Sequence[str]) -> Placed:
     csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
     # The header names the separator. Prompts are prose, so their own punctuation says nothing.
     first = next((line for line in file if line.strip(",;|\t \n")), "")
-    separators = [each for each in ",;\t|" if _has_any(next(csv.reader([first], delimiter=each), []), columns)]
+    separators = [mark for mark in ",;\t|" if _has_any(next(csv.reader([first], delimiter=mark), []), columns)]
     if not separators:
         wanted = " or ".join(columns)
         raise ValueError(f"{path}: the first row must be a header with a {wanted} column, got {first.strip()[:60]!r}")
@@ -151,7 +151,7 @@ def _unpadded(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 

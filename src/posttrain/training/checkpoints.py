@@ -93,14 +93,11 @@ class Checkpoints:
                 reader = dcp.HuggingFaceStorageReader(str(path))
                 if state["format"] == 1:  # its adapters may cover fewer modules; new ones add zero
                     stored = reader.read_metadata().state_dict_metadata
-                    tensors = {
-                        name: tensor for name, tensor in tensors.items() if name in stored or ".lora_" not in name
-                    }
+                    tensors = {name: tensors[name] for name in tensors if name in stored or ".lora_" not in name}
                 dcp.load(tensors, storage_reader=reader, no_dist=not self._world.distributed)
         except (OSError, ValueError, SafetensorError) as error:
-            raise OSError(
-                f"cannot read the checkpoint {path} (remove it to go back to the one before): {error}"
-            ) from error
+            message = f"cannot read the checkpoint {path} (remove it to go back to the one before): {error}"
+            raise OSError(message) from error
 
     def _faults(self, step: int) -> Iterator[str]:
         """In this rank's share of the files."""
@@ -167,20 +164,19 @@ def find_start(config: TrainingConfig, folder: RunFolder, world: World) -> Start
     held = max(folder.choices.get("saved_step", 0), *(read_label(path).get("step", 0) for path in models))
     dtype = config.save_dtype or config.compute_dtype(world.device.type)
     is_saved = bool(world.max(world.is_main and all(_holds(path, config.steps, dtype) for path in models)))
-    if not held and all(path.exists() for path in models):  # they were saved without labels
+    unlabelled = [path for path in models if path.exists() and not read_label(path)]
+    if not held and unlabelled == models:  # as a run of format 1 saved them
         newest = max((path.stat().st_mtime for path in folder.path.glob(f"checkpoints/*/{_STATE}")), default=math.inf)
         is_last = folder.choices.get("horizon") == config.steps or model.stat().st_mtime >= newest
         is_saved = is_last and [row["step"] for row in read_metrics(folder.path)][-1:] == [config.steps]
-    if max(step, held) > config.steps:
-        raise ValueError(
-            f"the run in {folder.path} has done {max(step, held)} steps, more than the {config.steps} asked for"
-        )
+    if (done := max(step, held)) > config.steps:
+        raise ValueError(f"the run in {folder.path} has done {done} steps, more than the {config.steps} asked for")
     if is_saved and step < config.steps:
         if world.is_main:
             say(f"warning: {faults}" if faults else f"the run in {folder.path} has no checkpoint of its last step")
             say(f"{model} already holds step {config.steps}, and stays as it is")
         return Start(config.steps, True, has_checkpoint=False)
-    if not step and (held or any(path.exists() for path in models)):
+    if not step and (held or unlabelled):
         raise ValueError(
             f"{faults or f'the run in {folder.path} has no checkpoint'}, so it cannot resume or save its model again. "
             f"To train on, start a new run with --student {model}"
@@ -202,12 +198,11 @@ def save_models(
     dtype = config.save_dtype or config.compute_dtype(world.device.type)
     for name in export_names(config):
         if world.max(world.is_main and not _holds(folder.path / name, step, dtype)):
-            with _replacing_model(folder.path / name, step, dtype, world) as new:
+            with publishing(folder.path / name, world) as new:
                 export(name, new, policy, dataset, getattr(torch, dtype), world)
-    with world.barrier_after():
-        if world.is_main:  # so that the run stays finished even if its models are moved away
-            folder.choices["saved_step"] = step
-            folder.write_record()
+                world.on_main(_label, new, folder.path / name, step, dtype)
+    folder.choices["saved_step"] = step  # so that the run stays finished even if its models are moved away
+    world.on_main(folder.write_record)
 
 
 def export(name: str, folder: Path, policy: Policy, dataset: Dataset[Any], dtype: torch.dtype, world: World) -> None:
@@ -243,17 +238,11 @@ def _holds(folder: Path, step: int, dtype: str) -> bool:
     )
 
 
-@contextmanager
-def _replacing_model(folder: Path, step: int, dtype: str, world: World) -> Iterator[Path]:
-    """An empty folder for all ranks to fill."""
-    with publishing(folder, world) as new:
-        yield new
-        with world.barrier_after():
-            if world.is_main:
-                files = {name: checksum(new / name) for name in _names(new)}
-                _carry_over(folder, new)
-                label = {"format": _LABEL_FORMAT, "step": step, "dtype": dtype, "files": files}
-                (new / _LABEL).write_text(json.dumps(label, indent=2) + "\n")
+def _label(new: Path, old: Path, step: int, dtype: str) -> None:
+    files = {name: checksum(new / name) for name in _names(new)}
+    _carry_over(old, new)
+    label = {"format": _LABEL_FORMAT, "step": step, "dtype": dtype, "files": files}
+    (new / _LABEL).write_text(json.dumps(label, indent=2) + "\n")
 
 
 def _carry_over(old: Path, new: Path) -> None:
@@ -266,10 +255,7 @@ def _carry_over(old: Path, new: Path) -> None:
         source, target = old / name, new / name
         if name == _LABEL or (_WEIGHTS.fullmatch(name) and (written is None or name in written or target.exists())):
             continue
-        ours = [
-            *([written[name]] if written and name in written else []),
-            *([checksum(target)] if target.is_file() else []),
-        ]
+        ours = {(written or {}).get(name), checksum(target) if target.is_file() else None} - {None}
         if ours and source.is_file() and checksum(source) in ours:
             continue
         if target.exists() and written is None:
@@ -286,6 +272,5 @@ def _carry_over(old: Path, new: Path) -> None:
 
 
 def _names(folder: Path) -> list[str]:
-    return sorted(
-        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or path.is_file()
-    )
+    files = [path for path in folder.rglob("*") if path.is_symlink() or path.is_file()]
+    return sorted(path.relative_to(folder).as_posix() for path in files)

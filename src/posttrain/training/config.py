@@ -11,6 +11,13 @@ REFERENCE = "reference"  # the name of a reference model among a run's frozen on
 Rows = str | Path | Iterable[Mapping[str, Any]]
 # The contexts at which the DeepSeek-V4 report evaluates Non-think, Think High and Think Max.
 EFFORT_WINDOWS = {"none": 8 << 10, "high": 128 << 10, "max": 384 << 10}
+# The support is stored with a fixed width, so a nucleus needs some bound.
+_WIDEST_NUCLEUS = 1024
+
+
+def support_width(top_k: int | None, top_p: float) -> int | None:
+    """The most tokens that one is drawn from, or None for the whole vocabulary."""
+    return top_k or (_WIDEST_NUCLEUS if top_p < 1 else None)
 
 
 class Stopped(Exception):
@@ -108,12 +115,7 @@ class TrainingConfig:
 
     # Settings that may differ when a run resumes: they change its length, cost or reports, and at most its rounding.
     FREE: ClassVar[frozenset[str]] = frozenset(
-        {
-            "out",
-            "steps",
-            "device",
-            "save_dtype",
-        }
+        {"out", "steps", "device", "save_dtype"}
         | {"device_memory_gb", "micro_batch_tokens", "gradient_checkpointing", "offload_optimizer"}
         | {"eval_every", "checkpoint_every", "keep_checkpoints", "report_to"}
         | {"chat_prose"}  # it counts by the tokens that it gives, so the file may move
@@ -126,13 +128,9 @@ class TrainingConfig:
         self._require_counts(0, "lr_warmup_steps", "lora_rank")
         self._require_amounts("lr", "weight_decay")
         self._require_above_zero("device_memory_gb", "adam_eps")
-        if not (0 <= self.adam_beta1 < 1 and 0 <= self.adam_beta2 < 1):
-            raise ValueError(f"AdamW's betas must be at least 0 and below 1, got {self.adam_beta1}, {self.adam_beta2}")
-        for effort, window in self._by_effort("effort_windows"):
-            if not isinstance(window, int) or window < 2:
-                raise ValueError(f"the window of effort {effort!r} must be a whole number, at least 2; got {window!r}")
-        if not self.max_grad_norm > 0:
-            raise ValueError(f"max_grad_norm must be above zero, got {self.max_grad_norm!r}")
+        self._require_counts(2, "effort_windows")
+        self._require("at least 0 and below 1", lambda value: 0 <= value < 1, "adam_beta1", "adam_beta2")
+        self._require("above zero", lambda value: value > 0, "max_grad_norm")
         for setting in fields(self):
             value, kinds = getattr(self, setting.name), (setting.type, *get_args(setting.type))
             choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
@@ -158,32 +156,26 @@ class TrainingConfig:
     def window(self, effort: str) -> int:
         return self.effort_windows.get(effort, EFFORT_WINDOWS[effort])
 
-    def _by_effort(self, name: str) -> Iterable[tuple[str, Any]]:
-        values = getattr(self, name)
-        if not isinstance(values, Mapping) or set(values) - set(EFFORT_WINDOWS):
-            raise ValueError(f"{name} must have a value by effort ({', '.join(EFFORT_WINDOWS)}), got {values!r}")
-        return values.items()
-
     def _require_counts(self, least: int, *names: str) -> None:
-        for name, value in self._given(names):
-            if not isinstance(value, int) or value < least:
-                raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}")
+        wanted = f"a whole number, at least {least}"
+        self._require(wanted, lambda value: isinstance(value, int) and value >= least, *names)
 
     def _require_amounts(self, *names: str) -> None:
-        for name, value in self._given(names):
-            if not isinstance(value, int | float) or not 0 <= value < math.inf:
-                raise ValueError(f"{name} must be finite and not negative, got {value!r}")
+        self._require("finite and not negative", lambda value: 0 <= value < math.inf, *names)
 
     def _require_above_zero(self, *names: str) -> None:
-        for name, value in self._given(names):
-            if not isinstance(value, int | float) or not 0 < value < math.inf:
-                raise ValueError(f"{name} must be finite and above zero, got {value!r}")
+        self._require("finite and above zero", lambda value: 0 < value < math.inf, *names)
 
-    def _given(self, names: Iterable[str]) -> list[tuple[str, Any]]:
+    def _require(self, wanted: str, is_good: Callable[[float], bool], *names: str) -> None:
+        """Of numbers, or tables of them by effort. One that is None by default may stay so."""
         optional = {setting.name for setting in fields(self) if setting.default is None}
-        return [
-            (name, getattr(self, name)) for name in names if name not in optional or getattr(self, name) is not None
-        ]
+        for name in names:
+            value, by_effort = getattr(self, name), name.startswith("effort_")
+            if by_effort and (not isinstance(value, Mapping) or set(value) - set(EFFORT_WINDOWS)):
+                raise ValueError(f"{name} must have a value by effort ({', '.join(EFFORT_WINDOWS)}), got {value!r}")
+            numbers = value.values() if by_effort else [] if value is None and name in optional else [value]
+            if not all(isinstance(number, int | float) and is_good(number) for number in numbers):
+                raise ValueError(f"{name} must be {wanted}; got {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

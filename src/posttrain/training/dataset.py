@@ -10,7 +10,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,15 +20,7 @@ from posttrain.chat import DeepSeekFormat, Prose, add_special_tokens, chat_forma
 from posttrain.chat.interface import check_text_prompt
 from posttrain.data import Sample
 from posttrain.models.loading.spec import ModelSpec, share_vocabulary, student_spec
-from posttrain.rows.cells import (
-    as_messages,
-    at_place,
-    effort_of,
-    text_or_messages,
-    tools_of,
-    with_completion,
-    with_system_column,
-)
+from posttrain.rows import cells
 from posttrain.rows.tables import read_rows
 from posttrain.training.config import Rows, TrainingConfig
 from posttrain.training.distributed import World, first_value
@@ -40,20 +32,7 @@ _ROWS_WITHOUT_WORKERS = 4096  # so few are done before processes would have paid
 _ROWS_PER_CHUNK = 256
 _MOST_WORKERS = 32  # more would wait for the one process that reads
 
-
-class Item(Protocol):
-    """A row as tokens."""
-
-    @property
-    def place(self) -> str:
-        """Its file and line."""
-
-    @property
-    def longest(self) -> int:
-        """The most tokens of it that one micro-batch must hold."""
-
-
-T = TypeVar("T", bound=Item)
+T = TypeVar("T")  # a row as tokens, with its `place` and the `longest` that one micro-batch must hold of it
 
 
 class Dataset(Generic[T]):
@@ -104,9 +83,8 @@ class Dataset(Generic[T]):
         The ids sort in this order.
         """
         size, seed = self.training_count, self.config.seed
-        numbers = {
-            place: _epoch_order(size, seed, place // size)[place % size] for place in range(start, start + count)
-        }
+        places = range(start, start + count)
+        numbers = {place: _epoch_order(size, seed, place // size)[place % size] for place in places}
         return [(f"{place:012}-seed{seed}-prompt{number}", number) for place, number in numbers.items()]
 
     def record_rows(self, setting: str, content: Callable[[T], list[Any]]) -> None:
@@ -157,19 +135,17 @@ class Example(NamedTuple):
     def longest(self) -> int:
         return sum(len(ids) for ids, _ in self.sequences)
 
+    def digests(self) -> list[str]:
+        return [hashlib.sha256(ids.tobytes() + mask.tobytes()).hexdigest() for ids, mask in self.sequences]
+
     def samples(self, id: str, number: int) -> list[Sample]:
         """Several are one group, and their metadata gives the index of their `completion`."""
-        group = id if len(self.sequences) > 1 else None
-        return [
-            Sample(
-                f"{id}-{index}" if group else id,
-                torch.from_numpy(ids),
-                torch.from_numpy(mask),
-                group=group,
-                metadata={"number": number, "completion": index},
-            )
-            for index, (ids, mask) in enumerate(self.sequences)
-        ]
+        group, samples = id if len(self.sequences) > 1 else None, []
+        for index, sequence in enumerate(self.sequences):
+            ids, mask = map(torch.from_numpy, sequence)
+            metadata = {"number": number, "completion": index}
+            samples.append(Sample(f"{id}-{index}" if group else id, ids, mask, group=group, metadata=metadata))
+        return samples
 
 
 class Examples(Dataset[Example]):
@@ -215,10 +191,7 @@ def read_examples(
             where = f"{source}: " if isinstance(source, str | os.PathLike) else ""
             raise ValueError(where + ("every conversation is too long" if count else "there are no conversations"))
         dataset.training_count = dataset.training_count or len(dataset.items)
-    dataset.record_rows(
-        "data",
-        lambda item: [hashlib.sha256(ids.tobytes() + mask.tobytes()).hexdigest() for ids, mask in item.sequences],
-    )
+    dataset.record_rows("data", Example.digests)
     return dataset
 
 
@@ -227,8 +200,8 @@ def _examples(
 ) -> tuple[list[Example], int]:
     """A row's examples, and how many of its sequences were too long."""
     place, row = placed
-    with at_place(place):
-        effort = effort_of(row, dataset.config.effort)
+    with cells.at_place(place):
+        effort = cells.effort_of(row, dataset.config.effort)
         columns = [_sequences(dataset, row, column, len(completions) == 1, effort) for column in completions]
         if len(set(map(len, columns))) > 1:
             raise ValueError(f"{' and '.join(completions)} must have as many replies")
@@ -236,17 +209,16 @@ def _examples(
         contexts = {f"the context of {name!r}": teacher.context_length for name, teacher in dataset.teachers.items()}
         limits |= {name: context for name, context in contexts.items() if context}
         lengths = [len(ids) for sequences in columns for ids, _ in sequences]
-        name, limit = min(limits.items(), key=lambda item: item[1], default=("", max(lengths)))
-        if max(lengths) > limit and overlong == "refuse":
-            raise ValueError(
-                f"{max(lengths)} tokens do not fit {name} ({limit} tokens); set overlong to skip or truncate"
-            )
+        longest = max(lengths)
+        name, limit = min(limits.items(), key=lambda item: item[1], default=("", longest))
+        if longest > limit and overlong == "refuse":
+            raise ValueError(f"{longest} tokens do not fit {name} ({limit} tokens); set overlong to skip or truncate")
         examples = [
             Example(place, tuple((dataset.checked(ids[:limit]), np.array(mask[:limit], bool)) for ids, mask in group))
             for group in zip(*columns, strict=True)
             if all((len(ids) <= limit or overlong == "truncate") and any(mask[:limit]) for ids, mask in group)
         ]
-        if not examples and max(lengths) <= limit:
+        if not examples and longest <= limit:
             raise ValueError("there is no reply of the assistant's to train on")
         return examples, sum(length > limit for length in lengths)
 
@@ -255,21 +227,21 @@ def _sequences(
     dataset: Examples, row: Mapping[str, Any], column: str, takes_conversations: bool, effort: str | None
 ) -> list[Any]:
     if takes_conversations and ("messages" in row or "conversations" in row):
-        messages = text_or_messages(row.get("messages", row.get("conversations")), "conversation")
+        messages = cells.text_or_messages(row.get("messages", row.get("conversations")), "conversation")
         if isinstance(messages, str):
             raise ValueError("the conversation is not a JSON list of messages")
     elif column not in row:
         raise ValueError(f"a prompt needs a {column}")
     else:
-        prompt, completion = (text_or_messages(row[name], name) for name in ("prompt", column))
+        prompt, completion = (cells.text_or_messages(row[name], name) for name in ("prompt", column))
         if isinstance(prompt, str) and isinstance(completion, str):
-            check_text_prompt(tools_of(row))
-            prompt = with_system_column(row, prompt)
+            check_text_prompt(cells.tools_of(row))
+            prompt = cells.with_system_column(row, prompt)
             return [dataset.chat.text_sequence(prompt, completion, dataset.tokenizer.eos_token_id)]
-        messages = with_completion(as_messages("user", prompt), completion)
+        messages = cells.with_completion(cells.as_messages("user", prompt), completion)
     if effort != "none":
         check_answers(messages)
-    return dataset.chat.sequences(with_system_column(row, messages), tools_of(row), effort)
+    return dataset.chat.sequences(cells.with_system_column(row, messages), cells.tools_of(row), effort)
 
 
 def _parallel_map(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:

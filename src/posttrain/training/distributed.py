@@ -57,7 +57,6 @@ class World:
         return [item for part in parts for item in json.loads(part.cpu().numpy().tobytes())]
 
     def barrier(self) -> None:
-        """Wait for every rank to get here."""
         self.max(0)
 
     @contextmanager
@@ -70,6 +69,12 @@ class World:
             raise
         if failed := self.max(0):
             raise OSError(f"rank {self.rank} stops because rank {failed - 1} failed")
+
+    def on_main(self, function: Callable[..., object], *arguments: Any) -> None:
+        """The main rank makes the call, and the others wait for it."""
+        with self.barrier_after():
+            if self.is_main:
+                function(*arguments)
 
     def agrees(self, text: str) -> bool:
         """Whether all ranks pass the same."""

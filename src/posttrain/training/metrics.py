@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,53 +37,38 @@ _PANELS: dict[str, str | tuple[str, ...]] = {
 
 
 class MetricsLog:
-    """One row for each step. Only the main rank reads and writes."""
+    """One row for each step. It is for the main rank alone."""
 
-    def __init__(self, folder: Path, is_main: bool) -> None:
-        self._folder, self._is_main = folder, is_main
-        self._reports: list[Log] = []
-
-    def row(self, step: int) -> dict[str, float]:
-        return next((row for row in self._rows() if row["step"] == step), {})
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._path = folder, folder / NAME
 
     def keep_until(self, step: int) -> None:
         """Drop the rows of the later steps, which will be done again."""
-        path = self._folder / NAME
         # A last line that a kill cut short is no damage.
-        if self._is_main and any(line.endswith("\n") and _parse(line) is None for line in _lines(self._folder)):
-            copy = shutil.copy(path, f"{path}.damaged")
-            say(f"warning: dropped the damaged lines of {path}; {copy} has the file as it was")
-        self._write([row for row in self._rows() if row["step"] <= step])
+        if any(line.endswith("\n") and _parse(line) is None for line in _lines(self._folder)):
+            copy = shutil.copy(self._path, f"{self._path}.damaged")
+            say(f"warning: dropped the damaged lines of {self._path}; {copy} has the file as it was")
+        self._write(row for row in read_metrics(self._folder) if row["step"] <= step)
+
+    def start_reports(self, stack: ExitStack, config: TrainingConfig, run_id: str, step: int) -> None:
+        """Until the stack closes, rows go to the tracker and the console too."""
+        self._track = stack.enter_context(_tracker(config.report_to, self._folder, run_id, step + 1))
+        self._show = stack.enter_context(_progress(step, config.steps))
 
     def append(self, row: Mapping[str, float]) -> None:
-        if self._is_main:
-            with (self._folder / NAME).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(row) + "\n")
-            sync_path(self._folder / NAME)
-        for report in self._reports:
-            report(row)
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+        sync_path(self._path)
+        self._track(row)
+        self._show(row)
 
     def amend(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add to what an earlier start recorded for a step."""
-        self._write([{**row, **metrics} if row["step"] == step else row for row in self._rows()])
-        for track in self._reports[:1]:
-            track({"step": step, **metrics})
+        self._write({**row, **metrics} if row["step"] == step else row for row in read_metrics(self._folder))
+        self._track({"step": step, **metrics})
 
-    @contextmanager
-    def reporting(self, config: TrainingConfig, run_id: str, step: int) -> Iterator[None]:
-        """Rows go to the tracker and the console too."""
-        with ExitStack() as stack:
-            if self._is_main:
-                reports = _tracker(config.report_to, self._folder, run_id, step + 1), _progress(step, config.steps)
-                self._reports = [stack.enter_context(report) for report in reports]
-            yield
-
-    def _rows(self) -> list[dict[str, Any]]:
-        return read_metrics(self._folder) if self._is_main else []
-
-    def _write(self, rows: list[dict[str, Any]]) -> None:
-        if self._is_main:
-            write_atomically(self._folder / NAME, "".join(json.dumps(row) + "\n" for row in rows))
+    def _write(self, rows: Iterable[Mapping[str, float]]) -> None:
+        write_atomically(self._path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def read_metrics(folder: str | Path) -> list[dict[str, Any]]:

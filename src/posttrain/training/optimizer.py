@@ -41,7 +41,12 @@ class Optimizer:
         self._parameters, self._config, self._horizon = parameters, config, horizon
         self._optimizers = [make(list(parameters.items()))] if make else _from_config(parameters, config)
         self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        self._peaks = [group["lr"] for group in self._groups]
+        self.name = type(self._optimizers[0]).__name__
+        if not {weight for group in self._groups for weight in group["params"]} <= set(parameters.values()):
+            raise ValueError("the optimizer has parameters that are not the student's; a run would not save those")
+        if any(group.get("lr") is None for group in self._groups):
+            raise ValueError("each of the optimizer's groups needs an lr, which the schedule scales")
+        self._peaks = [float(group["lr"]) for group in self._groups]
         self._host: dict[str, Tensor] = {}
         self._offloaded: dict[str, tuple[Tensor, int, Tensor]] = {}  # an emptied tensor, its bytes, and its values
 
@@ -66,8 +71,9 @@ class Optimizer:
             _, (tensor, nbytes, values) = self._offloaded.popitem()
             tensor.untyped_storage().resize_(nbytes)
             tensor.copy_(values)
-        yield {f"weight.{name}": weight.detach() for name, weight in self._parameters.items()} | self._state(True)
-        for name, tensor in self._state(True).items() if self._config.offload_optimizer else ():
+        weights = {f"weight.{name}": weight.detach() for name, weight in self._parameters.items()}
+        yield weights | self._state(arrays=True)
+        for name, tensor in self._state(arrays=True).items() if self._config.offload_optimizer else ():
             # The storage is emptied and refilled, so that all views of it stay good.
             local = tensor.to_local() if is_sharded(tensor) else tensor
             if name not in self._host:
@@ -77,9 +83,8 @@ class Optimizer:
 
     def scalars(self) -> dict[str, Any]:
         """The rest of the state, as JSON. It is empty before the first update."""
-        state = {
-            name: value.item() if isinstance(value, Tensor) else value for name, value in self._state(False).items()
-        }
+        numbers = self._state(arrays=False).items()
+        state = {name: value.item() if isinstance(value, Tensor) else value for name, value in numbers}
         groups = [{key: value for key, value in group.items() if type(value) in (int, float)} for group in self._groups]
         return {"state": state, "groups": groups} if any(optimizer.state for optimizer in self._optimizers) else {}
 
@@ -117,25 +122,27 @@ class Optimizer:
 
 
 def _is_array(value: object) -> bool:
+    if not isinstance(value, Tensor | int | float | None):
+        raise ValueError(f"an optimizer's state must be tensors and numbers to be saved, got a {type(value).__name__}")
     return isinstance(value, Tensor) and value.ndim > 0
 
 
 def _from_config(parameters: Mapping[str, nn.Parameter], config: TrainingConfig) -> list[torch.optim.Optimizer]:
     """Muon takes the matrices inside the layers, and AdamW all else. Gains and biases are not pulled towards zero."""
-    hidden = {
-        weight
-        for name, weight in parameters.items()
-        if config.optimizer == "muon" and weight.ndim > 1 and min(weight.shape[-2:]) > 1
-        if any(part.isdigit() for part in name.split(".")) and "embed" not in name and not name.endswith("bias")
-    }
-    others = [weight for weight in parameters.values() if weight not in hidden]
+    uses_muon = config.optimizer == "muon"
+    matrices = [weight for name, weight in parameters.items() if uses_muon and _is_layer_matrix(name, weight)]
+    others = [weight for name, weight in parameters.items() if not (uses_muon and _is_layer_matrix(name, weight))]
     groups = [
         {"params": [weight for weight in others if weight.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [weight for weight in others if weight.ndim <= 1], "weight_decay": 0.0},
     ]
     adam = torch.optim.AdamW(groups, config.lr, (config.adam_beta1, config.adam_beta2), config.adam_eps, fused=True)
-    matrices = [weight for weight in parameters.values() if weight in hidden]
-    return [adam, *([Muon(matrices, config.lr, config.weight_decay)] if matrices else [])]
+    return [adam, Muon(matrices, config.lr, config.weight_decay)] if matrices else [adam]
+
+
+def _is_layer_matrix(name: str, weight: Tensor) -> bool:
+    in_layer = any(part.isdigit() for part in name.split(".")) and "embed" not in name
+    return in_layer and weight.ndim > 1 and min(weight.shape[-2:]) > 1 and not name.endswith("bias")
 
 
 class Muon(torch.optim.Optimizer):
@@ -150,9 +157,8 @@ class Muon(torch.optim.Optimizer):
             for weight in group["params"]:
                 if not (state := self.state[weight]):
                     state["momentum_buffer"] = torch.zeros_like(weight)
-                update = weight.grad.lerp(
-                    state["momentum_buffer"].lerp_(weight.grad, 1 - _MUON_MOMENTUM), _MUON_MOMENTUM
-                )
+                momentum = state["momentum_buffer"].lerp_(weight.grad, 1 - _MUON_MOMENTUM)
+                update = weight.grad.lerp(momentum, _MUON_MOMENTUM)  # Nesterov's
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 scale = -group["lr"] * 0.2 * math.sqrt(max(weight.shape[-2:]))
                 if not is_sharded(weight):
@@ -162,8 +168,8 @@ class Muon(torch.optim.Optimizer):
                 else:
                     from torch.distributed.tensor import distribute_tensor
 
-                    whole = _orthogonalized(update.bfloat16().full_tensor())
-                    own = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
+                    full = _orthogonalized(update.bfloat16().full_tensor())
+                    own = distribute_tensor(full, weight.device_mesh, weight.placements, src_data_rank=None)
                     weight.add_(own, alpha=scale)
 
 

@@ -1,6 +1,6 @@
 """The student in training: its fp32 masters under FSDP2 or autocast, and the copy that samples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -37,6 +37,8 @@ def compute_dtype(config: TrainingConfig, device: torch.device) -> torch.dtype:
 
 def trained(samples: Sequence[Sample], device: torch.device, field: str | None = None) -> Tensor:
     """The samples' trained tokens, or a field's values at them, in the order of the backbone's hidden states."""
+    if lacking := [sample.id for sample in samples if field and field not in sample.fields]:
+        raise ValueError(f"sample {lacking[0]!r} has no field {field!r}")
     values = [(sample.fields[field] if field else sample.token_ids)[sample.loss_mask] for sample in samples]
     return to_device(torch.cat(values or [torch.zeros(0, dtype=torch.float32 if field else torch.int32)]), device)
 
@@ -47,9 +49,8 @@ def adapt(model: Any, config: TrainingConfig) -> Any:
         experts = any(map(is_experts, model.modules()))
         if not experts and not config.qat_linears:
             raise ValueError("qat found no MoE experts in the student; name linear layers with qat_linears")
-        enable_qat(
-            model, experts=experts, linears=config.qat_linears or False, compute="fp8" if config.fp8 else "dequantized"
-        )
+        compute: Any = "fp8" if config.fp8 else "dequantized"
+        enable_qat(model, experts=experts, linears=config.qat_linears or False, compute=compute)
         if _has_indexer(model):
             attach_indexer(model, loss="sparse")
     return add_lora(model, config.lora_rank, config.lora_targets, config.seed) if config.lora_rank else None
@@ -96,10 +97,10 @@ class Policy:
                 checkpoint_layer(layer)
             shard(layer)
 
-        self.model, self.peft_model = self._load(torch.float32, world.device, take_in)
+        self.model, self.peft_model = self._load(torch.float32, take_in)
         choose_trained(self.model, self.model, config)
-        shard(root := _Root(self.model))
-        self._root = root
+        self._root = _Root(self.model)
+        shard(self._root)
         self._trains_indexer = config.qat and _has_indexer(self.model)
         self.backbone: Backbone = self._without_gradients(partial(Backbone, self.model, world.device))
         found = self._without_gradients(partial(probe_head, self.model, world.device))
@@ -109,7 +110,7 @@ class Policy:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def forward(self, samples: Sequence[Sample], function: Callable[[Tensor, Head, Sequence[Sample]], T]) -> list[T]:
-        """One pass without gradients: `[function(hidden, head, samples)]`, or nothing for an empty micro-batch."""
+        """Without gradients: `[function(hidden, head, samples)]`, or nothing for an empty micro-batch."""
 
         def call() -> list[T]:
             hidden = self.backbone.forward(samples)
@@ -125,9 +126,11 @@ class Policy:
 
         def loss() -> Tensor:
             hidden, head = self.backbone.forward(samples), self._head()
-            if samples:
-                total = loss_of(hidden, head)
-            else:  # FSDP2 reduces the gradients that exist, so they must be the same on all ranks
+            if self._world.distributed:  # a loss need not use the head
+                embedding = set(self.model.get_input_embeddings().parameters())
+                _fill_gradients_at(hidden, set(output_layer(self.model).parameters()) - embedding)
+            total = loss_of(hidden, head) if samples else torch.zeros(())
+            if not total.requires_grad:  # the other ranks' backward passes wait for this one's
                 used = (hidden, head.weight, head.bias)
                 total = torch.stack([tensor[:0].sum().float() for tensor in used if tensor is not None]).sum()
             if self._trains_indexer:
@@ -150,7 +153,7 @@ class Policy:
             return
         return_cached_memory(device)
         if self._sampler is None:
-            self._sampler = packed_copy(self.model, self.dtype) if config.qat else self._load(self.dtype, device)[0]
+            self._sampler = packed_copy(self.model, self.dtype) if config.qat else self._load(self.dtype)[0]
             for name, buffer in self._sampler.named_buffers():  # a view would keep its base's memory
                 owner, _, attribute = name.rpartition(".")
                 put(self._sampler.get_submodule(owner), attribute, buffer.data)
@@ -185,12 +188,8 @@ class Policy:
         with torch.autocast(self._world.device.type, self.dtype if self._casts else None, enabled=self._casts):
             return self._root(function)
 
-    def _load(
-        self,
-        dtype: torch.dtype,
-        device: torch.device,
-        on_layer: Callable[[nn.Module, nn.Module], None] = lambda *_: None,
-    ) -> tuple[Any, Any]:
+    def _load(self, dtype: torch.dtype, on_layer: Callable[..., None] = lambda model, layer: None) -> tuple[Any, Any]:
+        """The model, and peft's wrapper of it."""
         models, wrappers = [], []
 
         def prepare(bare: Any) -> None:
@@ -200,7 +199,9 @@ class Policy:
             models.append(bare)
             wrappers.append(adapt(bare, self._config))
 
-        model = load_model(self.spec, dtype, device, prepare=prepare, on_layer=lambda layer: on_layer(models[0], layer))
+        model = load_model(
+            self.spec, dtype, self._world.device, prepare=prepare, on_layer=lambda layer: on_layer(models[0], layer)
+        )
         return model, wrappers[0]
 
 
@@ -231,15 +232,15 @@ def _sharder(world: World, dtype: torch.dtype) -> Callable[[nn.Module], None]:
 
     def shard(module: nn.Module) -> None:
         if not isinstance(module, _Root):
-            module.register_forward_hook(_give_every_weight_a_gradient)
+            module.register_forward_hook(lambda layer, _, output: _fill_gradients_at(output, layer.parameters()))
         fully_shard(module, mesh=mesh, mp_policy=policy)
 
     return shard
 
 
-def _give_every_weight_a_gradient(layer: nn.Module, _: Any, output: Any) -> None:
+def _fill_gradients_at(output: Any, parameters: Iterable[nn.Parameter]) -> None:
     """FSDP2 reduces only the gradients that exist, and which do can depend on a rank's samples."""
-    parameters = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
 
     def fill(_: Tensor) -> None:
         for parameter in parameters:

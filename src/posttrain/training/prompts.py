@@ -16,16 +16,8 @@ from posttrain.columns import known_weights, weights_in
 from posttrain.data import Sample
 from posttrain.rewards import is_judging_row, judging_task
 from posttrain.rollout import Request, Rollout, to_sample
-from posttrain.rows.cells import (
-    Messages,
-    at_place,
-    effort_of,
-    text_or_messages,
-    tools_of,
-    with_completion,
-    with_system,
-    with_system_column,
-)
+from posttrain.rows import cells
+from posttrain.rows.cells import Messages, at_place
 from posttrain.rows.tables import read_rows
 from posttrain.training.config import REFERENCE, Rows, SamplingConfig
 from posttrain.training.dataset import Dataset
@@ -126,7 +118,7 @@ class Prompts(Dataset[Prompt]):
     def posed(self, number: int, seed: str) -> Prompt:
         """A judging row shows its responses in a new order for each seed, so that their places teach nothing."""
         prompt = self.items[number]
-        return prompt if prompt.best_position is None else self.encode(prompt.row, False, seed)
+        return prompt if prompt.best_position is None else self.encode(prompt.row, seed=seed)
 
     def given_sample(self, job: Job, completion: Sequence[int] | None = None) -> Sample:
         """Of tokens that the student did not draw: these, or the row's own. Their log-probabilities are NaN."""
@@ -154,7 +146,7 @@ class Prompts(Dataset[Prompt]):
         token_ids, loss_mask = sample.token_ids[start:], sample.loss_mask[start:]
         return Sample(sample.id, torch.cat([before, token_ids]), torch.cat([before < 0, loss_mask]))
 
-    def encode(self, row: Row, with_own_completion: bool, seed: str = "") -> Prompt:
+    def encode(self, row: Row, with_own_completion: bool = False, seed: str = "") -> Prompt:
         with at_place(row.place):
             best, is_agent = None, self._is_agent(row)
             if self._rewarded and is_judging_row(row.columns):
@@ -165,7 +157,7 @@ class Prompts(Dataset[Prompt]):
             teachers = {name: weight for name, weight in sorted(weights.items()) if weight}
             ids = self.checked(self.chat.prompt(row.prompt, tools, row.effort))
             own = {
-                name: self.checked(self.chat.prompt(with_system(row.prompt, text), tools, row.effort))
+                name: self.checked(self.chat.prompt(cells.with_system(row.prompt, text), tools, row.effort))
                 for name, text in self._system_prompts.items()
                 if name in teachers
             }
@@ -205,7 +197,7 @@ class Prompts(Dataset[Prompt]):
 
     def _completion(self, row: Row, tools: Any, teachers: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that `sft` would train."""
-        completion = text_or_messages(row.columns["completion"], "completion")
+        completion = cells.text_or_messages(row.columns["completion"], "completion")
         if isinstance(row.prompt, str):
             if not isinstance(completion, str):
                 raise ValueError("after a prompt that is text, the completion must be text")
@@ -213,7 +205,7 @@ class Prompts(Dataset[Prompt]):
             end = closing_ids.get(heaviest, self.tokenizer.eos_token_id)
             sequence = self.chat.text_sequence(row.prompt, completion, end)
         elif isinstance(completion, str) or len(completion) == 1:
-            [sequence] = self.chat.sequences(with_completion(row.prompt, completion), tools, row.effort)
+            [sequence] = self.chat.sequences(cells.with_completion(row.prompt, completion), tools, row.effort)
         else:
             raise ValueError(f"the completion must be text or one reply, got {len(completion)} messages")
         trained = self.checked(list(itertools.compress(sequence.token_ids, sequence.loss_mask)))
@@ -258,9 +250,8 @@ def read_prompts(
             weights = dict.fromkeys(teachers, 0.0) | _checked_weights(given, teachers)
     frozen = {REFERENCE: reference} if reference else teachers or {}
     prompts = Prompts(config, frozen, weights, teacher_system_prompts or {}, tools, rewarded)
-    prompts.items = [prompts.encode(row, completions) for row in rows] + [
-        prompts.encode(row, False) for row in held_out
-    ]
+    prompts.items = [prompts.encode(row, with_own_completion=completions) for row in rows]
+    prompts.items += [prompts.encode(row) for row in held_out]
     prompts.training_count = len(rows)
     prompts.record_rows("prompts", prompts.content)
     if not teachers:
@@ -272,10 +263,11 @@ def prompt_rows(source: Rows, default_effort: str | None = None) -> list[Row]:
     rows = []
     for place, row in read_rows(source, "prompt"):
         with at_place(place):
-            prompt = with_system_column(row, text_or_messages(row["prompt"], "prompt"))
+            prompt = cells.with_system_column(row, cells.text_or_messages(row["prompt"], "prompt"))
             if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant" and "task" not in prompt[-1]:
                 raise ValueError("the last message is the assistant's, so there is nothing to answer; remove it")
-            rows.append(Row(place, prompt, tools_of(row), effort_of(row, default_effort), row | {"prompt": prompt}))
+            tools, effort = cells.tools_of(row), cells.effort_of(row, default_effort)
+            rows.append(Row(place, prompt, tools, effort, row | {"prompt": prompt}))
     if not rows:
         raise ValueError(f"{source}: no prompts" if isinstance(source, str | os.PathLike) else "there are no prompts")
     return rows

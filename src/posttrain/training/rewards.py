@@ -12,7 +12,7 @@ from posttrain.columns import TableRow
 from posttrain.rewards import Attempt, Judge, JudgeConfig, Scorer, UnitTests, load_reward, unit_tests
 from posttrain.rollout import Request, Rollout
 from posttrain.training.config import Halted, Reward
-from posttrain.training.metrics import read_metrics, say
+from posttrain.training.metrics import say
 from posttrain.training.prompts import Prompts, Trajectory
 from posttrain.training.run import Batch, Run
 
@@ -61,7 +61,8 @@ class Rewards:
 
     def score(self, trajectories: Sequence[Trajectory], generate: Generate, state: TrainerState) -> list[list[Any]]:
         """Each one's reward, its parts by name, and the error if it has none. `generate` is the student's."""
-        lost = {one.job.id: one.episode.error for one in trajectories if one.episode and one.episode.error}
+        episodes = {trajectory.job.id: trajectory.episode for trajectory in trajectories}
+        lost = {id: episode.error for id, episode in episodes.items() if episode and episode.error}
         attempts = [self._attempt(trajectory) for trajectory in trajectories if trajectory.job.id not in lost]
         scores = self._scorer(generate).score(attempts, state)
         if errors := [*(f"the sandbox of {id} failed: {error}" for id, error in lost.items()), *scores.errors]:
@@ -76,19 +77,21 @@ class Rewards:
         """Before a step is trained. Raises Halted on all ranks if the reward keeps failing, or never varies."""
         if not self._has_history:
             self._has_history = True
-            for row in read_metrics(run.out):
-                self._count(row.get("reward"), row.get("reward_std", 1.0))
-        rewards = [sample["reward"] for sample in batch.metadata if sample["reward"] is not None]
-        self._count(*((fmean(rewards), pstdev(rewards)) if rewards else (None, 0.0)))
-        learns = any(sample.get("advantage", True) for sample in batch.metadata)
-        self._halt_if_dead(batch.metadata, run.step + 1, run.config.steps)
+            for row in run.logged_metrics():
+                if "failed_rewards" in row:
+                    self._count(row.get("reward"), row.get("reward_std", 1.0))
+        replies = [sample for sample in batch.metadata if "rewards" in sample]
+        metrics = reward_metrics(replies)
+        self._count(metrics.get("reward"), metrics.get("reward_std", 0.0))
+        learns = any(sample.get("advantage", True) for sample in replies)
+        self._halt_if_dead(replies, run.step + 1, run.config.steps)
         self._is_guarded &= self._constant > 1
         if learns and self._constant > 1 and not self._is_guarded:  # a length penalty alone would move the weights
             self._is_guarded = True
             run.save_checkpoint(prune=False)
-        self._idle = [] if learns else [*self._idle, batch.metadata]
-        if len(self._idle) == min(_IDLE_STEPS, run.config.steps):
-            samples = [sample for step in self._idle for sample in step]
+        self._idle = [] if learns else [*self._idle, replies]
+        samples = [sample for step in self._idle for sample in step]
+        if samples and len(self._idle) == min(_IDLE_STEPS, run.config.steps):
             run.warn(
                 f"nothing was learnt from the last {len(self._idle)} steps: no group had two different rewards. "
                 f"{fmean(sample['reward'] is None for sample in samples):.0%} of the rewards failed, "
@@ -100,9 +103,10 @@ class Rewards:
         self._failed = self._failed + 1 if mean is None else 0
         if mean is not None:
             means = self._means
+            # It has risen to its highest value.
             is_solved = min(means, default=mean) + 1e-9 < mean >= max(means) - 1e-9
-            is_as_before = self._constant and math.isclose(mean, means[-1])
-            self._constant = 0 if spread or is_solved else 1 + self._constant * bool(is_as_before)
+            streak = self._constant if self._constant and math.isclose(mean, means[-1]) else 0
+            self._constant = 0 if spread or is_solved else streak + 1
             means.append(mean)
 
     def _halt_if_dead(self, samples: Sequence[Metadata], step: int, steps: int) -> None:
@@ -123,12 +127,10 @@ class Rewards:
             )
 
     def _scorer(self, generate: Generate) -> Scorer:
-        def judge() -> Judge:
-            return Judge(
-                generate, self._prompts.chat, replace(self._judge, context=self._prompts.student.context_length)
-            )
-
-        rewards = {name: judge() if reward is None else reward for name, reward in self._rewards.items()}
+        rewards: dict[str, Any] = dict(self._rewards)
+        for name in (name for name, reward in self._rewards.items() if reward is None):
+            settings = replace(self._judge, context=self._prompts.student.context_length)
+            rewards[name] = Judge(generate, self._prompts.chat, settings)
         return Scorer(rewards, self._weights, self._timeout)
 
     def _check_rows(self) -> None:
@@ -202,6 +204,7 @@ def trainer_state(run: Run, step: int, prompts_per_step: int) -> TrainerState:
 def reward_metrics(samples: Sequence[Metadata]) -> dict[str, float]:
     """From `Batch.metadata`: means over the samples whose reward could be computed."""
     values: dict[str, list[float]] = {}
+    samples = [sample for sample in samples if "rewards" in sample]  # those that were sampled
     for sample in samples:
         if sample["reward"] is not None:
             named = {"reward": sample["reward"], **{f"reward/{name}": part for name, part in sample["rewards"].items()}}

@@ -5,8 +5,9 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from posttrain.disk import json_checksum, read_json, write_atomically
 from posttrain.memory import GIB
 from posttrain.models.routing import has_routing
 from posttrain.rollout import Engine, Preempted, Request, RolloutClient, WalBusy, WalDamaged
+from posttrain.training.config import SamplingConfig, support_width
 from posttrain.training.metrics import say
 from posttrain.training.prompts import Job, Prompts, Trajectory
 from posttrain.training.rewards import Rewards, trainer_state
@@ -56,25 +58,24 @@ class Rollouts:
     ) -> None:
         if not isinstance(run.dataset, Prompts):
             raise ValueError("rollouts need a run that was opened on the result of read_prompts")
-        self._run, self._prompts, self._config = run, run.dataset, run.dataset.config
+        self._run, self._prompts, self._config = run, run.dataset, cast(SamplingConfig, run.config)
         if self._config.batch_size % group_size:
             raise ValueError(f"batch_size ({self._config.batch_size}) must be a multiple of group_size ({group_size})")
         self._play, self._rewards, self._group_size = play or self.play, rewards, group_size
-        self._cuts: dict[str, Any] = {"top_k": top_k, "top_p": top_p}
-        self._kept: dict[str, Any] = {
-            "keep_support": top_k,
-            "keep_routing": keep_routing and has_routing(run.policy.model),
-        }
+        self._top_k, self._top_p = support_width(top_k, top_p), top_p
+        keep_routing = keep_routing and has_routing(run.policy.model)
+        self._kept: dict[str, Any] = {"keep_support": self._top_k, "keep_routing": keep_routing}
         is_made = hasattr(engine, "submit") and not isinstance(engine, type)
         self._engine: Any = engine if is_made else None
         self._make_engine: Any = None if is_made else engine or self._local_engine
         self._has_servers = hasattr(self._engine, "update_weights") or (not engine and self._config.engine != "local")
-        self._served_step: int | None = None
+        self._served_step: int | None = None  # whose weights the servers have
+        self._sampled_until = 0  # the last step of the latest rollout batch
         self._teacher_engines: dict[str, Engine] = {}
 
     def are_due(self, step: int) -> bool:
-        """Whether a rollout batch begins at this step, or the run has just resumed inside one."""
-        return step % self._config.steps_per_rollout == 0 or step == self._run.first_step
+        """Whether `generate` has yet to be called, since this start, for the rollout batch that `step` is in."""
+        return step >= self._sampled_until
 
     def jobs(self, step: int) -> list[Job]:
         """Those of all ranks, for the `steps_per_rollout` steps of the rollout batch that `step` is in."""
@@ -84,23 +85,9 @@ class Rollouts:
 
     def generate(self, step: int, jobs: Sequence[Job] | None = None) -> list[Trajectory]:
         """For `jobs(step)`, or some of them. With `rewards`, each is scored once, however often the run resumes."""
-        last_step = self._last_step(step)
-
-        def play_and_score(client: RolloutClient, own: Sequence[Job]) -> list[Trajectory]:
-            trajectories = self._play(client, own)
-            if self._rewards is None:
-                return trajectories
-            keys = [sample_key(trajectory.job.id, trajectory.response_ids) for trajectory in trajectories]
-            known = self.saved(step, "rewards")
-            if not all(key in known for key in keys):
-                scores = self._score(trajectories, client, last_step - self._config.steps_per_rollout)
-                known = dict(zip(keys, scores, strict=True)) | known
-                if any(reward is not None for reward, *_ in scores):  # a reward that was down may be mended
-                    self.save(step, "rewards", {key: known[key] for key in keys})
-            return _with_scores(trajectories, [known[key] for key in keys])
-
-        with self._run.timed("rollout", self._config.steps_per_rollout):
-            return self._from_student(last_step, _STUDENT, self.jobs(step) if jobs is None else jobs, play_and_score)
+        self._sampled_until, steps = self._last_step(step), self._config.steps_per_rollout
+        with self._run.timed("rollout", steps):
+            return self._from_student(step - step % steps, _STUDENT, self.jobs(step) if jobs is None else jobs)
 
     def held_out(self) -> list[Trajectory]:
         """With the same seeds every time, so that a change in a result is the student's."""
@@ -108,14 +95,7 @@ class Rollouts:
         jobs = [self._group(id, number, 1)[0] for id, number in zip(ids, self._prompts.held_out, strict=True)]
         # The log is named for its content, since held-out prompts may change between starts.
         content = zlib.crc32(b"".join(self._prompts.items[job.number].token_ids.tobytes() + b"|" for job in jobs))
-
-        def play_and_score(client: RolloutClient, own: Sequence[Job]) -> list[Trajectory]:
-            trajectories = self._play(client, own)
-            if self._rewards is None:
-                return trajectories
-            return _with_scores(trajectories, self._score(trajectories, client, self._run.step))
-
-        return self._from_student(self._run.step, f"eval{content:08x}", jobs, play_and_score)
+        return self._from_student(self._run.step, f"eval{content:08x}", jobs)
 
     def from_teacher(self, step: int, teacher: str, jobs: Sequence[Job]) -> list[Trajectory]:
         """One reply each from that teacher, which reads its own prompt and must fit on the device whole."""
@@ -132,7 +112,7 @@ class Rollouts:
             engine = self._teacher_engines.get(teacher) or self._local_engine(model, is_teacher=True)
             if run.teachers.is_resident(teacher):
                 self._teacher_engines[teacher] = engine
-            return self._share(self._last_step(step), log, engine, run.world.size, jobs, play)
+            return self._play_logged(self._last_step(step), log, engine, run.world.size, jobs, play)
 
     def play(self, client: RolloutClient, jobs: Sequence[Job]) -> list[Trajectory]:
         """The default: one reply, or for an agent's prompt an episode in a sandbox."""
@@ -142,7 +122,8 @@ class Rollouts:
         if agents:
             prompts = self._prompts
             episodes = run_agents(client, prompts.chat, list(map(_task, agents)), prompts.agents, prompts.tools)
-            trajectories += [Trajectory(job, one.turns, one) for job, one in zip(agents, episodes, strict=True)]
+            for job, episode in zip(agents, episodes, strict=True):
+                trajectories.append(Trajectory(job, episode.turns, episode))
             if not self._rewards and (errors := [episode.error for episode in episodes if episode.error]):
                 say(f"warning: {len(errors)} episodes were cut short, the first by: {errors[0]}")
         return trajectories
@@ -155,14 +136,14 @@ class Rollouts:
         if not values:  # ranks with no keys would write the same file
             return
         text = json.dumps({"format": _SAVED_FORMAT, "crc32": json_checksum(values), "values": values})
-        (folder,) = self._logs(self._last_step(step), _STUDENT)
-        write_atomically(folder / f"{name}-{json_checksum(sorted(values)):08x}.json", text)
+        if not (folders := self._logs(self._last_step(step), _STUDENT)):
+            raise ValueError(f"step {step} has no token log to save {name!r} beside; call generate first")
+        write_atomically(folders[0] / f"{name}-{json_checksum(sorted(values)):08x}.json", text)
 
     def saved(self, step: int, name: str) -> dict[str, Any]:
         """What all ranks gave to `save`."""
-        paths = (
-            path for folder in self._logs(self._last_step(step), _STUDENT) for path in folder.glob(f"{name}-*.json")
-        )
+        folders = self._logs(self._last_step(step), _STUDENT)
+        paths = [path for folder in folders for path in folder.glob(f"{name}-????????.json")]
         return {key: value for path in sorted(paths) for key, value in read_saved(path).items()}
 
     def _last_step(self, step: int) -> int:
@@ -176,39 +157,58 @@ class Rollouts:
     def _group(self, id: str, number: int, size: int) -> list[Job]:
         prompt, config = self._prompts.posed(number, id), self._config
         ids, stop_ids = prompt.token_ids.tolist(), self._prompts.end_ids
-        request = Request(id, ids, prompt.new_tokens, config.temperature, stop_ids=stop_ids, **self._cuts)
+        cuts: dict[str, Any] = {"top_k": self._top_k, "top_p": self._top_p}
+        request = Request(id, ids, prompt.new_tokens, config.temperature, stop_ids=stop_ids, **cuts)
         requests = [request] if size == 1 else [replace(request, id=f"{id}-{index:04}") for index in range(size)]
         return [Job(request, id, number, prompt) for request in requests]
 
-    def _score(self, trajectories: Sequence[Trajectory], client: RolloutClient, step: int) -> list[list[Any]]:
-        assert self._rewards is not None
-        state = trainer_state(self._run, step, self._config.batch_size // self._group_size)
-        return self._rewards.score(trajectories, client.generate, state)
+    def _play_and_score(self, step: int, saves: bool, client: RolloutClient, jobs: Sequence[Job]) -> list[Trajectory]:
+        trajectories = self._play(client, jobs)
+        turns = (turn for trajectory in trajectories for turn in trajectory.turns if turn.token_ids)
+        if self._top_k and any(turn.request.truncates and "support" not in turn.fields for turn in turns):
+            raise ValueError(
+                "training must know which tokens top_k and top_p left, and the engine did not say; "
+                f"make it with keep_support={self._top_k}, and remove {self._run.folder.logs}"
+            )
+        if self._rewards is None:
+            return trajectories
+        keys = [sample_key(trajectory.job.id, trajectory.response_ids) for trajectory in trajectories]
+        known = self.saved(step, "rewards") if saves else {}
+        if not all(key in known for key in keys):
+            state = trainer_state(self._run, step, self._config.batch_size // self._group_size)
+            scores = self._rewards.score(trajectories, client.generate, state)
+            known = dict(zip(keys, scores, strict=True)) | known
+            if saves and any(reward is not None for reward, *_ in scores):  # a reward that was down may be mended
+                self.save(step, "rewards", {key: known[key] for key in keys})
+        for trajectory, key in zip(trajectories, keys, strict=True):
+            trajectory.reward, trajectory.rewards, trajectory.error = known[key]
+        return trajectories
 
     def _local_engine(self, model: Any, is_teacher: bool = False) -> Engine:
         plan, kept = self._run.memory, {} if is_teacher else self._kept
         cache = plan.job.warm_up_cache(plan.choices) if is_teacher else plan.choices.kv_cache
         return rollout.LocalEngine(model, self._prompts.vocabulary.size, memory_gb=cache / GIB, **kept)
 
-    def _from_student(self, last_step: int, log: str, jobs: Sequence[Job], play: Play) -> list[Trajectory]:
-        run = self._run
+    def _from_student(self, step: int, log: str, jobs: Sequence[Job]) -> list[Trajectory]:
         if not jobs:
             return []
+        run, is_trained = self._run, log == _STUDENT
+        last_step, play = self._last_step(step) if is_trained else step, partial(self._play_and_score, step, is_trained)
         if self._has_servers:
             if run.step != self._served_step:
                 self._engine, self._served_step = update_servers(run, self._config, self._engine, self._kept), run.step
             # Servers do their own balancing, and must get each update once, so one rank speaks to them.
-            return self._share(last_step, log, self._engine, 1, jobs, play)
+            return self._play_logged(last_step, log, self._engine, 1, jobs, play)
         with run.policy.sampler() as model:
             engine = self._engine = self._engine or self._make_engine(model)
             if hasattr(engine, "weights_changed"):
                 engine.weights_changed(run.step)
-            trajectories = self._share(last_step, log, engine, run.world.size, jobs, play)
+            trajectories = self._play_logged(last_step, log, engine, run.world.size, jobs, play)
         counts = getattr(engine, "statistics", None)
         run.gauges |= {name: getattr(counts, name) for name in _GRAPH_COUNTS if hasattr(counts, name)}
         return trajectories
 
-    def _share(
+    def _play_logged(
         self, last_step: int, log: str, engine: Engine, ranks: int, jobs: Sequence[Job], play: Play
     ) -> list[Trajectory]:
         """A log is named for the last step that needs it and for its parts, one to each of the first `ranks` ranks.
@@ -262,11 +262,6 @@ def read_saved(path: Path) -> dict[str, Any]:
     if version != _SAVED_FORMAT:
         raise ValueError(f"{path} has format {version}, and this release reads {_SAVED_FORMAT}")
     return record["values"]
-
-
-def _with_scores(trajectories: Sequence[Trajectory], scores: Sequence[Sequence[Any]]) -> list[Trajectory]:
-    pairs = zip(trajectories, scores, strict=True)
-    return [replace(one, reward=reward, rewards=by_name, error=error) for one, (reward, by_name, error) in pairs]
 
 
 def _task(job: Job) -> Task:

@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, dataclass, replace
@@ -19,11 +19,11 @@ from posttrain.losses import Head, fused_log_probs, release_workspace
 from posttrain.memory import GIB, keeping_freed_memory, peak_bytes, return_cached_memory
 from posttrain.teachers import TeacherPool
 from posttrain.training.checkpoints import Checkpoints, Start, find_start, read_label, save_models
-from posttrain.training.config import Halted, Stopped, TrainingConfig
+from posttrain.training.config import Halted, SamplingConfig, Stopped, TrainingConfig
 from posttrain.training.dataset import Dataset
 from posttrain.training.distributed import StopSignal, World, join_world
 from posttrain.training.memory_plan import Limits, MemoryPlan, measure_limits, plan_memory
-from posttrain.training.metrics import MetricsLog, say
+from posttrain.training.metrics import MetricsLog, read_metrics, say
 from posttrain.training.optimizer import MakeOptimizer, Optimizer
 from posttrain.training.policy import Policy, trained
 from posttrain.training.run_folder import RunFolder
@@ -33,6 +33,7 @@ Metrics = Mapping[str, Tensor | float]
 LossFunction = Callable[[Tensor, Head, Sequence[Sample]], tuple[Tensor, Metrics]]
 
 _GAP_TOKENS = 32
+_ONE_STEP = "each round of the loop over run.steps() must call run.optim_step(), and only once"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,18 +59,18 @@ def open_run(config: TrainingConfig, dataset: Dataset[Any], optimizer: MakeOptim
     the last whole step saved. `optimizer(named_parameters)` makes a torch optimizer in place of the config's.
     """
     with join_world(config.device) as world:
-        settings = config.fixed_settings(world.device.type) | dataset.settings
-        folder = RunFolder(config.out, settings | ({"optimizer": "custom"} if optimizer else {}))
+        settings = config.fixed_settings(world.device.type)
+        if settings != dataset.config.fixed_settings(world.device.type):
+            raise ValueError("the rows were read with other settings; read them with the config that opens the run")
+        folder = RunFolder(config.out, settings | dataset.settings | ({"optimizer": "custom"} if optimizer else {}))
         with folder.claimed(world):
             start = find_start(config, folder, world)
             limits = Limits(*world.min(astuple(measure_limits(config, world.device))))
             memory = plan_memory(config, dataset, world, replace(limits, disk=math.inf) if start.is_saved else limits)
             run = Run(dataset, folder, world, memory, start, optimizer)
-            with run.supervised():
+            with run._supervised():
                 yield run
-            world.barrier()
-            if world.is_main:
-                shutil.rmtree(folder.samples, ignore_errors=True)
+            world.on_main(partial(shutil.rmtree, folder.samples, ignore_errors=True))
             if not start.is_saved:
                 save_models(folder, run.step, run.policy, dataset, run.config, world)
 
@@ -89,69 +90,60 @@ class Run:
         self.dataset, self.folder, self.world, self.memory = dataset, folder, world, memory
         self.config = config = memory.settings
         self.out, self.stop = folder.path, StopSignal(world)
-        self.step = self.first_step = self._saved_step = self._changed_step = start.step
+        self.step = self._saved_step = self._changed_step = start.step
         self.gauges = {"planned_memory_gb": memory.peak / GIB}  # they go into every row of the metrics
         self.policy = Policy(dataset.student, config, world)
-        folder.choices |= {"date": dataset.date.isoformat()} if dataset.date else {}
+        if dataset.date:
+            folder.choices["date"] = dataset.date.isoformat()
         horizon = folder.choices.setdefault("horizon", config.steps)
         self._optimizer = Optimizer(self.policy.trained_parameters(), config, horizon, optimizer)
+        if (
+            optimizer
+            and (first := folder.choices.setdefault("optimizer", self._optimizer.name)) != self._optimizer.name
+        ):
+            raise ValueError(f"the optimizer of the run in {self.out} was {first}, and is now {self._optimizer.name}")
         self._checkpoints, self._has_weights = Checkpoints(folder, world, config.keep_checkpoints), start.has_checkpoint
         if self.step and self._has_weights:
             self._checkpoints.load(self.step, self._optimizer)
-        self._log, self._stack = MetricsLog(folder.path, world.is_main), ExitStack()
-        self._evaluate: Callable[[], Mapping[str, float]] | None = None
+        self._log, self._stack = MetricsLog(folder.path), ExitStack()
+        self._temperature = config.temperature if isinstance(config, SamplingConfig) else 0.0
+        self._evaluate: Callable[[], Metrics] | None = None
         self._is_evaluating = False
-        self._seconds: dict[str, tuple[int, float]] = {}  # by phase: the step at which it was timed, and its time
+        self._open_step: int | None = None  # the last that `steps` gave
+        self._seconds: dict[int, Counter[str]] = defaultdict(Counter)  # by step and phase
         self._sums: Counter[str] = Counter()  # of this step's micro-batches, on all ranks
         self._row: dict[str, float] = {}  # what else is known of this step
-        self._losses: list[tuple[Sequence[Sample], Tensor, Metrics]] = []
+        self._losses: list[tuple[Sequence[Sample], dict[str, Tensor]]] = []  # this step's, with their metrics
 
     @cached_property
     def teachers(self) -> TeacherPool:
         """The dataset's teachers, or its reference."""
         settings = replace(self.memory.teacher_config, cache_dir=self.out)
-        options = {"device": self.world.device, "dtype": self.policy.dtype, "group": self.world.group}
+        options: dict[str, Any] = {"device": self.world.device, "dtype": self.policy.dtype, "group": self.world.group}
         view, vocab_size = getattr(self.dataset, "seen_by", None), self.dataset.vocabulary.size
-        pool = TeacherPool(self.dataset.teachers, settings, vocab_size=vocab_size, view=view, **options)  # type: ignore[arg-type]
+        pool = TeacherPool(self.dataset.teachers, settings, vocab_size=vocab_size, view=view, **options)
         return self._stack.enter_context(pool)
 
-    def steps(self, evaluate: Callable[[], Mapping[str, float]] | None = None) -> Iterator[int]:
-        """Gives `step` until the run has had `config.steps`. Each round of the loop must call `optim_step`.
+    def steps(self, evaluate: Callable[[], Metrics] | None = None) -> Iterator[int]:
+        """Gives `step` until the run has had `config.steps`. Each round of the loop must call `optim_step` once.
 
-        If there are held-out rows, `evaluate()` is called before the first step, every `eval_every` and after the last.
+        `evaluate()` is called before the first step, every `eval_every` and after the last.
         """
-        config, world, self._evaluate = self.config, self.world, evaluate
-        is_logged = self.step and world.max(any(name.startswith("eval_") for name in self._log.row(self.step)))
-        owes_evaluation = self._has_weights and self._evaluation_is_due() and not is_logged
-        has_work = self.step < config.steps or owes_evaluation
-        if has_work and self.dataset.teachers:
-            _ = self.teachers  # opening the pool checks them all, before anything is written
-        with world.barrier_after():
-            if world.is_main:
-                self.folder.write_record()
-            self._log.keep_until(self.step)
-        if not has_work:
-            return
-        if world.device.type == "cpu":
-            self._stack.enter_context(keeping_freed_memory())
-        self._stack.callback(release_workspace)
-        self._stack.enter_context(self.stop)
-        with world.barrier_after():
-            if world.is_main:
-                say(f"memory plan: {self.memory.summary()}")
-            if world.is_main and self.step:
-                say(f"resuming the run in {self.out} after step {self.step}")
-            self._stack.enter_context(self._log.reporting(config, self.folder.choices["id"], self.step))
+        self._evaluate = evaluate
+        logged = [name for row in self.logged_metrics() if row["step"] == self.step for name in row]
+        is_evaluated = any(name.startswith("eval_") for name in logged)
+        owes_evaluation = self._has_weights and self._evaluation_is_due() and not is_evaluated
+        if self._open_step is None and (self.step < self.config.steps or owes_evaluation):
+            self.world.on_main(self._start_reports)
         if owes_evaluation and self.step:  # an earlier start was stopped between this step and its evaluation
-            evaluation = self._evaluation()
-            with world.barrier_after():
-                self._log.amend(self.step, evaluation)
+            self.world.on_main(self._log.amend, self.step, self._evaluation("eval_"))
         elif owes_evaluation:
-            self._row = {f"initial_{name}": value for name, value in self._evaluation().items()}
-        while (step := self.step) < config.steps:
-            yield step
-            if self.step == step:
-                raise ValueError("each round of the loop over run.steps() must call run.optim_step()")
+            self._row = self._evaluation("initial_eval_")
+        while self.step < self.config.steps:
+            self._open_step = self.step
+            yield self.step
+            if self.step == self._open_step:
+                raise ValueError(_ONE_STEP)
 
     def distribute(self, samples: Sequence[Sample], *, whole_groups: bool = False) -> Batch:
         """Pool all ranks' samples as one step's, and balance them over the ranks in micro-batches.
@@ -165,25 +157,22 @@ class Run:
         self, samples: Sequence[Sample], batch_size: int | None, *, whole_groups: bool = False
     ) -> list[Batch]:
         """`distribute` for several steps of `batch_size` samples, taken in the order of their ids."""
-        world, backbone, began = self.world, self.policy.backbone, time.perf_counter()
-        folder = self.folder.samples / ("held-out" if self._is_evaluating else "training")
-        # Once all ranks are here, none reads the last batch any more.
+        world, backbone, store = self.world, self.policy.backbone, Store(self.folder.samples)
+        began = time.perf_counter()
         count, replies = world.sum([len(samples), sum("prompt_length" in sample.metadata for sample in samples)])
+        world.on_main(partial(shutil.rmtree, store.folder, ignore_errors=True))
         with world.barrier_after():
-            if world.is_main:
-                shutil.rmtree(folder, ignore_errors=True)
-        with world.barrier_after():
-            store = Store(folder)
             store.write(samples, durable=False)  # the token logs are what survives a crash
         with world.barrier_after():
-            metadata = store.metadata(["prompt_length"] * bool(replies)).sort_by("id")
+            metadata = store.metadata(["prompt_length"] if replies else []).sort_by("id")
             if len(metadata) != count:
                 raise ValueError(
                     f"rank {world.rank} sees {len(metadata)} of {count:.0f} samples; "
                     f"all ranks must share the folder {self.out}"
                 )
         # The replies to one prompt begin alike, unless a server routed the prompt anew for each.
-        is_rerouted = getattr(self.config, "servers", ()) and world.max(any("routing" in one.fields for one in samples))
+        has_routing = any("routing" in sample.fields for sample in samples)
+        is_rerouted = getattr(self.config, "servers", ()) and world.max(has_routing)
         has_prompts = replies == count and len(metadata["group"].unique()) < count
         plan = Plan(
             metadata,
@@ -200,15 +189,11 @@ class Run:
         )
         batches = []
         for step in plan:
-            # A sample of one token keeps its place in the step, and costs no pass.
-            own = (
-                [sample for sample in store.read(rows) if len(sample) > 1] for rows in step.micro_batches(world.rank)
-            )
-            micro_batches = list(filter(None, own))
+            micro_batches = list(filter(None, (_read(store, rows) for rows in step.micro_batches(world.rank))))
             micro_batches += [[] for _ in range(world.max(len(micro_batches)) - len(micro_batches))]
             all_ranks = [json.loads(text or "{}") for text in step.samples()["metadata"].to_pylist()]
             batches.append(Batch(micro_batches, all_ranks, step.tokens, step.trained_tokens))
-        self._add_seconds("data", (time.perf_counter() - began) / max(1, len(batches)))
+        self._add_seconds("data", time.perf_counter() - began, len(batches))
         return batches
 
     def forward_backward(self, batch: Batch, loss_fn: LossFunction) -> dict[str, float]:
@@ -221,9 +206,8 @@ class Run:
         gaps: list[float] = []
 
         def micro_batch_loss(samples: Sequence[Sample], hidden: Tensor, head: Head) -> Tensor:
-            loss, metrics = loss_fn(hidden, head, samples)
-            metrics = {name: torch.as_tensor(value).detach() for name, value in metrics.items()}
-            self._losses.append((samples, loss.detach(), metrics))
+            loss, metrics = _loss_and_metrics(loss_fn(hidden, head, samples))
+            self._losses.append((samples, metrics))
             if not gaps and "logprob_gap" not in metrics:
                 gaps.extend(self._logprob_gaps(hidden, head, samples))
             return loss
@@ -233,10 +217,10 @@ class Run:
             for samples in batch.micro_batches:
                 self.stop.check()
                 self.policy.backward(samples, partial(micro_batch_loss, samples), batch.tokens)
-            sums = self._sum([{"loss": loss, **metrics} for _, loss, metrics in self._losses[first:]])
+            sums = self._sum([metrics for _, metrics in self._losses[first:]])
             if gaps := self.world.gather(gaps):
                 self._row["logprob_gap"] = sum(gaps) / len(gaps)
-        self._sums.update({"loss": 0.0, "tokens": batch.trained_tokens} | sums)
+        self._sums.update({"tokens": batch.trained_tokens} | sums)
         self._row |= _length_metrics(batch.metadata)
         return sums
 
@@ -250,22 +234,27 @@ class Run:
 
     def measure(self, batch: Batch, loss_fn: LossFunction) -> dict[str, float]:
         """What `forward_backward` returns, without gradients and without a place in the step's metrics."""
-        return self._sum([{"loss": loss, **metrics} for loss, metrics in self.forward(batch, loss_fn)])
+        return self._sum([_loss_and_metrics(result)[1] for result in self.forward(batch, loss_fn)])
 
     def teacher_log_probs(self, teacher: str, batches: Sequence[Batch], **options: Any) -> dict[str, Tensor]:
         """By id, for this rank's samples: that frozen model's log-probabilities of their trained tokens.
 
         The options go to `fused_log_probs`. A sample with the field "support" is scored within it.
         """
-        pool, device, log_probs = self.teachers, self.world.device, dict[Sample, Tensor]()
+        pool, log_probs = self.teachers, dict[Sample, Tensor]()
+        micro_batches = [
+            [replace(sample, teachers={teacher: 1.0}) for sample in samples]
+            for batch in batches
+            for samples in filter(None, batch.micro_batches)
+        ]
         with self.timed(teacher, len(batches)), torch.no_grad():
-            micro_batches = [samples for batch in batches for samples in batch.micro_batches if samples]
-            pool.score(replace(sample, teachers={teacher: 1.0}) for samples in micro_batches for sample in samples)
+            pool.score(sample for samples in micro_batches for sample in samples)
             head = pool.head(teacher)
             for samples in micro_batches:
-                states = [pool.hidden_states(teacher, replace(one, teachers={teacher: 1.0})) for one in samples]
-                values = self.log_probs(torch.cat(states).to(device), head, samples, **options)
-                log_probs |= dict(zip(samples, values.split([one.trained_tokens for one in samples]), strict=True))
+                states = [pool.hidden_states(teacher, sample) for sample in samples if sample.trained_tokens]
+                hidden = torch.cat(states).to(self.world.device) if states else head.weight[:0]
+                values = self.log_probs(hidden, head, samples, **options)
+                log_probs.update(zip(samples, values.split([sample.trained_tokens for sample in samples]), strict=True))
             pool.clear()
         broken = [self._place(sample) for sample, values in log_probs.items() if not values.isfinite().all()]
         if broken := self.world.gather(broken[:1]):
@@ -278,31 +267,34 @@ class Run:
 
     def distribution(self, samples: Sequence[Sample]) -> dict[str, Any]:
         """The arguments that make a fused loss score the distribution that the samples were drawn from."""
-        support = trained(samples, self.world.device, "support") if "support" in samples[0].fields else None
-        temperature = getattr(self.config, "temperature", 1.0) or 1.0
-        return {"temperature": temperature, "support": support, "vocab_size": self.dataset.vocabulary.size}
+        has_support = any("support" in sample.fields for sample in samples)
+        support = trained(samples, self.world.device, "support") if has_support else None
+        return {"temperature": self._temperature or 1.0, "support": support, "vocab_size": self.dataset.vocabulary.size}
 
-    def optim_step(self, metrics: Mapping[str, float] | None = None, *, checkpoint: bool = True) -> None:
+    def optim_step(self, metrics: Metrics | None = None, *, checkpoint: bool = True) -> None:
         """End a step: apply the gradients, evaluate if it is time, and record `metrics` with those gathered so far.
 
         Without `checkpoint`, one that is due waits for a later step.
         """
-        row = {"loss": 0.0, "tokens": 0, **self._sums, **self._row, **(metrics or {})}
+        if self.step != self._open_step:
+            raise ValueError(_ONE_STEP)
+        row = {"step": 0, "loss": 0.0, "tokens": 0, **self._sums, **self._row, **_numbers(metrics or {})}
         with self.timed("update"):
             lr, grad_norm = self._optimizer.step(row["loss"], self.step + 1)
+        seconds = self._seconds.pop(self.step)
         self.step += 1
-        self._changed_step = self.step if grad_norm else self._changed_step
+        if grad_norm:
+            self._changed_step = self.step
         self._sums, self._row, self._losses = Counter(), {}, []
-        seconds = {f"seconds_{phase}": spent for phase, (_, spent) in self._seconds.items()}
         self.gauges["peak_memory_gb"] = self.world.max(peak_bytes(self.world.device)) / GIB
-        row = {"step": self.step, **row, "lr": lr, "grad_norm": grad_norm, "seconds": sum(seconds.values())}
-        row |= seconds | self.gauges
+        row |= {"step": self.step, "lr": lr, "grad_norm": grad_norm, "seconds": seconds.total()} | seconds | self.gauges
         try:
-            row |= self._evaluation() if self._evaluation_is_due() else {}
-        except Stopped:
-            self._record(row)
+            if self._evaluation_is_due():
+                row |= self._evaluation("eval_")
+        except (Stopped, Halted, FloatingPointError):  # these save the step, so it needs its row
+            self.world.on_main(self._log.append, row)
             raise
-        self._record(row)
+        self.world.on_main(self._log.append, row)
         every = self.config.checkpoint_every
         if checkpoint and self.step // every > self._saved_step // every:
             self.save_checkpoint()
@@ -317,21 +309,33 @@ class Run:
 
     @contextmanager
     def timed(self, phase: str, steps: int = 1) -> Iterator[None]:
-        """Counts towards the seconds of each step until a later step times the phase again. `steps` share the time."""
+        """Counts towards this step's seconds, or in equal parts towards those of `steps` steps."""
         start = time.perf_counter()
         yield
         if self.world.device.type == "cuda":
             torch.cuda.synchronize(self.world.device)
-        self._add_seconds(phase, (time.perf_counter() - start) / max(1, steps))
+        self._add_seconds(phase, time.perf_counter() - start, steps)
+
+    def logged_metrics(self) -> list[dict[str, Any]]:
+        """The rows of the steps so far, also from earlier starts."""
+        return self.world.gather(read_metrics(self.out) if self.world.is_main else [])
 
     def warn(self, message: str) -> None:
         if self.world.is_main:
             say(f"warning: {message}")
 
     @contextmanager
-    def supervised(self) -> Iterator[None]:
+    def _supervised(self) -> Iterator[None]:
         """Saves the last whole step when the block ends, unless it ends on an error that may have reached one rank."""
-        with self._stack:
+        with self._stack as stack:
+            if self.dataset.teachers and self.step < self.config.steps:
+                _ = self.teachers  # opening the pool checks them all, before anything is written
+            self.world.on_main(self.folder.write_record)
+            self.world.on_main(self._log.keep_until, self.step)
+            if self.world.device.type == "cpu":
+                stack.enter_context(keeping_freed_memory())
+            stack.callback(release_workspace)
+            stack.enter_context(self.stop)
             try:
                 yield
                 self.save_checkpoint()
@@ -339,95 +343,119 @@ class Run:
             except Stopped:
                 self.save_checkpoint()
                 held = read_label(self.out / "model").get("step", self.step)
-                older = f", and model/ still holds step {held}" * (held != self.step)
+                older = f", and model/ still holds step {held}" if held != self.step else ""
                 raise Stopped(f"stopped after step {self.step}{older}; the same command resumes the run") from None
             except Halted as halt:
                 self._halt(self.step - halt.wasted_steps)
                 raise
             except FloatingPointError as error:
                 self.save_checkpoint()
-                where = "".join(f", first in {name}" for name in self.world.gather(self._culprits()[:1])[:1])
+                culprits = self.world.gather(self._culprit())
+                where = f", first in {culprits[0]}" if culprits else ""
                 message = f"step {self.step + 1}: {error}{where}; the weights were left as they were"
                 raise FloatingPointError(message) from error
 
-    def _add_seconds(self, phase: str, seconds: float) -> None:
-        if not self._is_evaluating:
-            step, earlier = self._seconds.get(phase, (None, 0.0))
-            self._seconds[phase] = self.step, seconds + earlier * (step == self.step)
+    def _start_reports(self) -> None:
+        say(f"memory plan: {self.memory.summary()}")
+        if self.step:
+            say(f"resuming the run in {self.out} after step {self.step}")
+        self._log.start_reports(self._stack, self.config, self.folder.choices["id"], self.step)
 
-    def _sum(self, parts: Sequence[Metrics]) -> dict[str, float]:
+    def _add_seconds(self, phase: str, seconds: float, steps: int) -> None:
+        for step in () if self._is_evaluating else range(self.step, self.step + steps):
+            self._seconds[step].update({f"seconds_{phase}": seconds / steps})
+
+    def _sum(self, parts: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
         """Waits once for the device. Ranks may have different names, or none."""
-        named = [(name, torch.as_tensor(value)) for metrics in parts for name, value in metrics.items()]
-        totals = [value.sum(dtype=torch.float64).to(self.world.device) for _, value in named]
+        names = [name for metrics in parts for name in metrics]
+        totals = [value.sum().to(self.world.device) for metrics in parts for value in metrics.values()]
         values, sums = torch.stack(totals).tolist() if totals else [], dict[str, float]()
-        for name, value in self.world.gather([(name, value) for (name, _), value in zip(named, values, strict=True)]):
+        for name, value in self.world.gather(list(zip(names, values, strict=True))):
             sums[name] = sums.get(name, 0.0) + value
         return sums
 
     @torch.no_grad()
     def _logprob_gaps(self, hidden: Tensor, head: Head, samples: Sequence[Sample]) -> list[float]:
         """|sampler's - trainer's| log-probability, for a few evenly spaced tokens that the student sampled."""
-        if "logprobs" not in samples[0].fields or not getattr(self.config, "temperature", 0):
+        if not self._temperature or not all("logprobs" in sample.fields for sample in samples):
             return []
         host, options = torch.device("cpu"), self.distribution(samples)
         token_ids, sampled = trained(samples, host), trained(samples, host, "logprobs")
         chosen = (sampled.isfinite() & (token_ids < options["vocab_size"])).nonzero().squeeze(1)
-        chosen = chosen[:: max(1, -(-len(chosen) // _GAP_TOKENS))]
-        rows = chosen.to(hidden.device)
-        options |= {} if options["support"] is None else {"support": options["support"][rows]}
-        own = fused_log_probs(hidden[rows], head, token_ids[chosen].to(hidden.device), **options)
+        chosen = chosen[:: max(1, math.ceil(len(chosen) / _GAP_TOKENS))]
+        tokens = chosen.to(hidden.device)
+        if options["support"] is not None:
+            options["support"] = options["support"][tokens]
+        own = fused_log_probs(hidden[tokens], head, token_ids[chosen].to(hidden.device), **options)
         return (own.cpu() - sampled[chosen]).abs().tolist()
 
     def _evaluation_is_due(self) -> bool:
-        is_time = self.step % self.config.eval_every == 0 or self.step == self.config.steps
-        return is_time and self._evaluate is not None and bool(self.dataset.held_out)
+        return bool(self._evaluate) and (self.step % self.config.eval_every == 0 or self.step == self.config.steps)
 
-    def _evaluation(self) -> dict[str, float]:
+    def _evaluation(self, prefix: str) -> dict[str, float]:
         assert self._evaluate is not None
         self._is_evaluating = True
         try:
-            return {f"eval_{name}": value for name, value in self._evaluate().items()}
+            return {prefix + name: value for name, value in _numbers(self._evaluate()).items()}
         finally:
             self._is_evaluating = False
 
-    def _record(self, row: Mapping[str, float]) -> None:
-        with self.world.barrier_after():
-            self._log.append(row)
-
     def _place(self, sample: Sample) -> str:
-        number = sample.metadata.get("number")
-        return f"sample {sample.id!r}" if number is None else self.dataset.items[number].place
+        number, items = sample.metadata.get("number"), self.dataset.items
+        return items[number].place if isinstance(number, int) and 0 <= number < len(items) else f"sample {sample.id!r}"
 
-    def _culprits(self) -> list[str]:
-        """The rows whose loss is not finite, with their teachers."""
-        culprits = []
-        for samples, loss, metrics in self._losses:
+    def _culprit(self) -> list[str]:
+        """The first of this rank's rows whose loss is not finite, with its teachers; or nothing."""
+        for samples, metrics in self._losses:
             counts = [sample.trained_tokens for sample in samples]
-            per_token = [
-                value for value in metrics.values() if isinstance(value, Tensor) and value.shape == (sum(counts),)
-            ]
-            broken = torch.stack([~value.isfinite().cpu() for value in per_token]).any(0) if per_token else None
-            if broken is not None and broken.any():
-                sample = next(one for one, flags in zip(samples, broken.split(counts), strict=True) if flags.any())
-                teachers = sample.teachers and self.teachers.not_finite.get(sample.id, sample.teachers)
-                scored = f", scored by teacher {', '.join(map(repr, teachers))}" if teachers else ""
-                culprits.append(self._place(sample) + scored)
-            elif not loss.isfinite():
-                culprits.append(f"the micro-batch of {', '.join(dict.fromkeys(map(self._place, samples[:5])))}")
-        return culprits
+            per_token = [values.split(counts) for values in metrics.values() if values.shape == (sum(counts),)]
+            for index, sample in enumerate(samples):
+                if not all(values[index].isfinite().all() for values in per_token):
+                    teachers = sample.teachers and self.teachers.not_finite.get(sample.id, sample.teachers)
+                    scored = f", scored by teacher {', '.join(map(repr, teachers))}" if teachers else ""
+                    return [self._place(sample) + scored]
+            if not metrics["loss"].isfinite().all():
+                return [f"the micro-batch of {', '.join(dict.fromkeys(map(self._place, samples[:5])))}"]
+        return []
 
     def _halt(self, step: int) -> None:
         """With a mended reward the next batch is scored afresh. The weights then move, so later ones are drawn anew."""
-        is_intact = self._changed_step <= step  # or else the weights of that step are gone
-        self.step = step = max(self._saved_step, step * is_intact)
-        if is_intact:
+        if self._changed_step <= step:
+            self.step = max(self._saved_step, step)
             self.save_checkpoint(prune=False)
-        ahead = getattr(self.config, "steps_per_rollout", 1)
-        self.folder.delete_logs(self.world, lambda last_step: last_step > step + ahead)
-        with self.world.barrier_after():
-            self._log.keep_until(step)
-            for path in self.folder.logs.glob("*/rewards-*.json") if self.world.is_main else ():
-                path.unlink()
+        else:  # the weights of that step are gone
+            self.step = self._saved_step
+        next_batch_ends = self.step + getattr(self.config, "steps_per_rollout", 1)
+        self.folder.delete_logs(self.world, lambda last_step: last_step > next_batch_ends)
+        for path in self.folder.logs.glob("*/rewards-*.json") if self.world.is_main else ():
+            path.unlink()
+        self.world.on_main(self._log.keep_until, self.step)
+
+
+def _read(store: Store, rows: Any) -> list[Sample]:
+    """Copies, since a batch may outlive the store's files. A sample of one token only kept its place in the step."""
+    samples = []
+    for sample in store.read(rows):
+        ids, mask = sample.token_ids.clone(), sample.loss_mask.clone()
+        fields = {name: values.clone() for name, values in sample.fields.items()}
+        samples.append(replace(sample, token_ids=ids, loss_mask=mask, fields=fields))
+    return [sample for sample in samples if len(sample) > 1]
+
+
+def _loss_and_metrics(result: object) -> tuple[Tensor, dict[str, Tensor]]:
+    """The metrics have the loss too, unless the function gave its own "loss"."""
+    match result:
+        case ((Tensor(ndim=0) | int() | float()) as loss, {**metrics}):
+            named = {"loss": loss, **metrics}.items()
+            return torch.as_tensor(loss), {
+                name: torch.as_tensor(value, dtype=torch.float64).detach() for name, value in named
+            }
+    raise ValueError("a loss function must return a pair: the loss, summed to one number, and a dict of metrics")
+
+
+def _numbers(metrics: Metrics) -> dict[str, float]:
+    """Python's own, which JSON and the trackers take."""
+    return {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}
 
 
 def _length_metrics(samples: Sequence[Mapping[str, Any]]) -> dict[str, float]:

@@ -39,9 +39,7 @@ class RunFolder:
         if record := read_record(self.path):
             self._compare(record)
             self.choices |= record["choices"]
-        elif self.path.exists() and (
-            not self.path.is_dir() or {path.name for path in self.path.iterdir()} - {RECORD + UNFINISHED}
-        ):
+        elif self.path.is_file() or any(path.name != RECORD + UNFINISHED for path in self.path.glob("*")):
             raise ValueError(f"{self.path} holds something that is not a run; choose a new or empty folder")
 
     @contextmanager
@@ -50,9 +48,7 @@ class RunFolder:
         if not world.agrees(json.dumps(self._settings, sort_keys=True)):
             raise ValueError("the ranks were given different settings, models or prompts")
         with ExitStack() as stack:
-            with world.barrier_after():
-                if world.is_main:
-                    self._lock(stack)
+            world.on_main(self._lock, stack)
             yield
 
     def write_record(self) -> None:
@@ -62,16 +58,14 @@ class RunFolder:
     def delete_logs(self, world: World, is_chosen: Callable[[int], bool]) -> None:
         """Token logs, chosen by the last step that needs them, and their episodes' trajectory logs."""
         chosen = [path for path in self.logs.glob("step-*") if is_chosen(int(path.name.split("-")[1]))]
-        with world.barrier_after():  # the token logs hold the sandboxes' names, so they go last
-            # Each machine has an edge of its own.
-            for path in (
-                chosen if self._settings.get("agent_turns") and os.environ.get("LOCAL_RANK", "0") == "0" else ()
-            ):
+        has_sandboxes = self._settings.get("agent_turns") and os.environ.get("LOCAL_RANK", "0") == "0"
+        with world.barrier_after():  # each machine has an edge of its own
+            for path in chosen if has_sandboxes else ():
                 try:
                     forget_sandboxes(path)
                 except SandboxError as error:
                     raise OSError(str(error)) from error
-        for path in chosen if world.is_main else ():
+        for path in chosen if world.is_main else ():  # last, since they hold the sandboxes' names
             shutil.rmtree(path)
 
     def _lock(self, stack: ExitStack) -> None:

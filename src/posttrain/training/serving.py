@@ -32,7 +32,8 @@ def update_servers(run: Run, config: SamplingConfig, engine: Any, kept: dict[str
     with run.world.barrier_after():
         if run.world.is_main:
             engine = engine or _connect(run, config, kept, start if reason else None, reason)
-            packed = packed or (config.qat and engine.abilities().quantization in _MXFP4_METHODS)
+            if config.qat and not packed and hasattr(engine, "abilities"):  # the user's own engine may have none
+                packed = engine.abilities().quantization in _MXFP4_METHODS
 
     folder = start.with_name(f"step-{run.step:06}")
     _save(run, folder, bool(run.world.max(packed)))
