@@ -69,7 +69,7 @@ def measure(folder, rows, log):
             return None
 
     right = sum(answer(rollout) == row["answer"] for rollout, row in zip(rollouts, rows, strict=True))
-    return {"accuracy": right / len(rows), "tokens": sum(len(each.token_ids) for each in rollouts) / len(rows)}
+    return {"accuracy": right / len(rows), "tokens": sum(len(reply.token_ids) for reply in rollouts) / len(rows)}
 
 
 def plot(out, runs):
@@ -122,7 +122,7 @@ def main():
     }
     (out / "results.json").write_text(json.dumps(results, indent=2) + "\n")
     for name, by_task in results.items():
-        cells = (f"{task} {each['accuracy']:4.0%} in {each['tokens']:4.1f} tokens" for task, each in by_task.items())
+        cells = (f"{task} {got['accuracy']:4.0%} in {got['tokens']:4.1f} tokens" for task, got in by_task.items())
         print(f"{name:12}", *cells, sep="   ")
 
 

@@ -129,7 +129,7 @@ def test_a_mistake_in_the_loop_is_named(own_config, options, optimizer, message)
 def test_another_optimizer_or_config_is_refused(own_config):
     with opened(config := own_config(), sgd) as run:
         train(run)
-    with pytest.raises(ValueError, match="was SGD, and is now Adam"), opened(config, torch.optim.Adam):
+    with pytest.raises(ValueError, match="was SGD, not Adam"), opened(config, torch.optim.Adam):
         pass
     examples = read_examples(config, CONVERSATIONS)
     with pytest.raises(ValueError, match="read with other settings"), open_run(replace(config, seed=1), examples):

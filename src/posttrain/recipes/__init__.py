@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from posttrain.recipes.configs import DistillConfig, GRPOConfig, SFTConfig
-from posttrain.training.config import Halted, Stopped
+from posttrain.training import Halted, Stopped
 
 if TYPE_CHECKING:
     from posttrain.training.memory_plan import MemoryPlan

@@ -149,7 +149,7 @@ class SFTConfig(TrainingConfig):
     steps: int | None = None  # type: ignore[assignment]
     """Optimizer steps in all, in place of epochs."""
     epochs: float | None = None
-    """Passes over the data, by default one. Raise it to continue a finished run."""
+    """Passes over the data, by default one. Raise it to resume a finished run."""
     max_length: int | None = None
     """The most tokens in a sequence. The model's context and the effort's window always apply."""
     overlong: Literal["refuse", "skip", "truncate"] = "refuse"

@@ -218,8 +218,8 @@ def accuracy(model: Any, task: str, inputs: Sequence[str]) -> float:
 
 
 def _examples(task: str, inputs: Sequence[str]) -> Tensor:
-    rows = ([task, *digits, "=", *_ANSWERS[task](digits), "<end>"] for digits in inputs)
-    return torch.tensor([[_IDS[token] for token in row] for row in rows])
+    examples = ([task, *digits, "=", *_ANSWERS[task](digits), "<end>"] for digits in inputs)
+    return torch.tensor([[_IDS[token] for token in example] for example in examples])
 
 
 def _predict(model: Any, examples: Tensor) -> tuple[Tensor, Tensor]:

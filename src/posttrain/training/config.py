@@ -40,7 +40,7 @@ class TrainingConfig:
     """A folder for the run. If it holds an unfinished run with the same settings, that run resumes."""
 
     steps: int = 100
-    """Optimizer steps in all. Raise it to continue a finished run."""
+    """Optimizer steps in all. Raise it to resume a finished run."""
     batch_size: int = 8
     """Samples per step, over all ranks."""
     seed: int = 0

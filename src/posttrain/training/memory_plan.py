@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -80,9 +80,7 @@ class MemoryPlan:
             offload=choices.offload_teachers,
             resident_heads=choices.teacher_heads if take_turns else _flag(self.job.config, "resident_heads"),
             cache_gb=choices.teacher_cache / GIB,
-            batch_tokens=min(
-                choices.micro_batch_tokens, self.capacity * self.job.rollout_tokens // self.job.step_tokens
-            ),
+            batch_tokens=min(choices.micro_batch_tokens, self.capacity * self.job.steps_per_rollout),
             wave_tokens=choices.wave_tokens,
         )
 
@@ -118,7 +116,7 @@ class MemoryPlan:
         """How many sets of teachers can take turns on a rank without their heads being loaded again."""
         teachers, held = self.job.footprint.teachers, self.choices.teacher_heads
         if teachers is None or held >= teachers.heads:
-            return self.job.config.batch_size * getattr(self.job.config, "steps_per_rollout", 1)
+            return self.job.config.batch_size * self.job.steps_per_rollout
         return max(1, held // teachers.per_sample)
 
     def with_choices(self, **choices: Any) -> "MemoryPlan":
@@ -126,12 +124,11 @@ class MemoryPlan:
 
     def summary(self) -> str:
         choices, job, teachers = self.choices, self.job, self.job.footprint.teachers
-        is_offloaded = teachers and (choices.offload_teachers or choices.teacher_budget < teachers.resident)
         parts = [
             f"micro-batches of {choices.micro_batch_tokens:,} tokens",
             f"gradient checkpointing {'on' if choices.gradient_checkpointing else 'off'}",
             *[f"a KV cache of {_gib(self.phases.get('rollout', {}).get('KV cache', 0))}"] * job.has_sampler,
-            *["teachers offloaded" if is_offloaded else "teachers resident"] * bool(teachers),
+            *["teachers offloaded" if job.offloads_teachers(choices) else "teachers resident"] * bool(teachers),
             *["optimizer state offloaded"] * choices.offload_optimizer,
         ]
         summary = f"{_gib(self.peak)} of {_gib(self.limits.device)} at the peak, with {', '.join(parts)}"
@@ -145,13 +142,13 @@ class MemoryPlan:
     def table(self) -> str:
         job, phases = self.job, self.phases
         uses = dict.fromkeys(use for phase in phases.values() for use, size in phase.items() if size)
-        rows = {use: [phase.get(use, 0) for phase in phases.values()] for use in uses}
-        rows["total"] = [sum(phase.values()) for phase in phases.values()]
+        table = {use: [phase.get(use, 0) for phase in phases.values()] for use in uses}
+        table["total"] = [sum(phase.values()) for phase in phases.values()]
         lines = [
             f"GiB on each of {job.ranks} {job.device.type} ranks, in {str(job.dtype).removeprefix('torch.')}, "
             f"for samples of up to {job.footprint.longest:,} tokens:",
             "".join(f"{name:>10}" for name in phases),
-            *("".join(f"{size / GIB:10.2f}" for size in sizes) + f"  {use}" for use, sizes in rows.items()),
+            *("".join(f"{size / GIB:10.2f}" for size in sizes) + f"  {use}" for use, sizes in table.items()),
             f"Plan: {self.summary()}.",
             *[f"Host memory of a rank: {_listed(self.host)}."] * job.on_gpu,
             f"Disk: {_listed(self.disk)}.",
@@ -164,13 +161,10 @@ class MemoryPlan:
 def plan_memory(config: TrainingConfig, dataset: Dataset[Any], world: World, limits: Limits) -> MemoryPlan:
     """Raises ValueError if the job cannot fit."""
     dtype = compute_dtype(config, world.device)
-    footprint = measure_footprint(config, dataset, dtype, world.device)
+    footprint = measure_footprint(config, dataset, dtype, on_gpu=world.device.type == "cuda")
     plan = _leanest(Job(config, footprint, world.device, dtype, world.size, world.distributed), limits)
-    if (
-        (teachers := footprint.teachers)
-        and teachers.sample_themselves
-        and plan.choices.teacher_budget < teachers.largest
-    ):
+    teachers = footprint.teachers
+    if teachers and teachers.sample_themselves and plan.choices.teacher_budget < teachers.largest:
         raise ValueError(
             "the warm-up would sample from a teacher that does not fit in teacher_memory_gb; "
             "raise that, or give each row a completion"
@@ -221,11 +215,7 @@ def _flag(config: TrainingConfig, *names: str) -> Any:
 def _leanest(job: Job, limits: Limits) -> MemoryPlan:
     """The choices that need the least, as far as the flags leave them open. They may still not fit."""
     config, teachers = job.config, job.footprint.teachers
-    budget, cache, heads = (
-        _flag(config, *names)
-        for names in (("teacher_memory_gb", "reference_memory_gb"), ("teacher_cache_gb",), ("resident_heads",))
-    )
-    kv_cache = _flag(config, "kv_cache_gb")
+    budget, kv_cache = _flag(config, "teacher_memory_gb", "reference_memory_gb"), _flag(config, "kv_cache_gb")
     choices = Choices(
         gradient_checkpointing=config.gradient_checkpointing is not False,
         micro_batch_tokens=config.micro_batch_tokens or job.footprint.longest,
@@ -233,9 +223,9 @@ def _leanest(job: Job, limits: Limits) -> MemoryPlan:
         offload_optimizer=False,
         offload_teachers=False,
         teacher_budget=math.inf if budget is None else budget * GIB,
-        teacher_heads=min(heads or 1, teachers.heads) if teachers else 0,
+        teacher_heads=min(_flag(config, "resident_heads") or 1, teachers.heads) if teachers else 0,
         wave_tokens=job.footprint.longest,
-        teacher_cache=(cache or 0) * GIB,
+        teacher_cache=(_flag(config, "teacher_cache_gb") or 0) * GIB,
     )
     # On a CPU, the host's memory is the device's.
     optimizer = {False, job.on_gpu} if config.offload_optimizer is None else {config.offload_optimizer}
@@ -266,9 +256,8 @@ def _use_what_is_left(plan: MemoryPlan) -> MemoryPlan:
                 return
 
     def room_for_cache() -> float:
-        return (
-            plan.usable - sum(plan.with_choices(kv_cache=0).phases.get("rollout", plan.phases["update"]).values()) - 1
-        )
+        without_cache = plan.with_choices(kv_cache=0).phases.get("rollout", plan.phases["update"])
+        return plan.usable - sum(without_cache.values()) - 1
 
     if job.samples_here:  # the cache decides how many sequences decode together, and rollouts take most of a step
         attempt("kv_cache", [min(job.kv_cache(), room_for_cache())], "kv_cache_gb")
@@ -322,7 +311,8 @@ def _remedies(plan: MemoryPlan) -> Iterator[str]:
     doubled = [job.ranks << power for power in range(1, 11)]
     if ranks := next((ranks for ranks in doubled if fits(ranks=ranks, sharded=True)), None):
         yield f"on {ranks} ranks" + ("" if job.on_gpu else " with this much memory each")
-    if length := _largest(range(1, footprint.longest), lambda length: fits(footprint=cut(length))):
+    # Lengths count from 1, so the number that fit is also the longest of them.
+    if length := bisect_left(range(1, footprint.longest), True, key=lambda length: not fits(footprint=cut(length))):
         flag = "--max-length" if not hasattr(config, "prompts") else "--max-new-tokens, or --effort-window"
         yield f"with samples of up to {length:,} tokens ({flag})"
     if job.has_sampler and fits(config=replace(config, engine="vllm", servers=["URL"])):  # type: ignore[call-arg]
@@ -331,11 +321,6 @@ def _remedies(plan: MemoryPlan) -> Iterator[str]:
         yield f"with {_gib((plan.peak + _CUDA_CONTEXT * job.on_gpu) / (1 - _GAPS) * 1.005)} for each rank"
     else:
         yield f"with {_gib(sum(plan.host.values()))} of host memory for each rank"
-
-
-def _largest(values: range, fits: Callable[[int], bool]) -> int | None:
-    count = bisect_left(values, True, key=lambda value: not fits(value))
-    return values[count - 1] if count else None
 
 
 def _gib(size: float, unit: str = " GiB") -> str:

@@ -95,25 +95,21 @@ class Footprint:
     typical: float  # the mean of a step's samples, if they are the longest that there are
 
 
-def measure_footprint(
-    config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, device: torch.device
-) -> Footprint:
-    lengths, rows = [item.longest for item in dataset.items], config.batch_size // getattr(config, "group_size", 1)
-    typical = fmean(heapq.nlargest(rows, lengths[: dataset.training_count]))
+def measure_footprint(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, on_gpu: bool) -> Footprint:
+    lengths, examples = [item.longest for item in dataset.items], config.batch_size // getattr(config, "group_size", 1)
+    typical = fmean(heapq.nlargest(examples, lengths[: dataset.training_count]))
     teachers = _teachers(config, dataset, dtype) if dataset.teachers else None
-    return Footprint(_student(config, dataset, dtype, device), teachers, max(lengths), typical)
+    return Footprint(_student(config, dataset, dtype, on_gpu), teachers, max(lengths), typical)
 
 
-def _student(
-    config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, device: torch.device
-) -> StudentFootprint:
+def _student(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, on_gpu: bool) -> StudentFootprint:
     meta_model = MetaModel(dataset.student.weights, dataset.student.config, dtype, _META)
     model, layers = meta_model.model, meta_model.layer_modules
     # Quantizers read their weights' values, and what they add is counted apart.
     if not config.qat:
         adapt(model, config)
     choose_trained(model, model, config)
-    activations = measure_activations(model, layers, expands_kv=device.type == "cuda")
+    activations = measure_activations(model, layers, expands_kv=on_gpu)
     if config.qat:
         adapt(model, config)
     check_export(model, dataset.student, config.qat)
@@ -206,8 +202,17 @@ class Job:
         return max(self.footprint.longest, math.ceil(samples * self.footprint.typical))
 
     @property
+    def steps_per_rollout(self) -> int:
+        return getattr(self.config, "steps_per_rollout", 1)
+
+    @property
     def rollout_tokens(self) -> int:
-        return self.step_tokens * getattr(self.config, "steps_per_rollout", 1)
+        return self.step_tokens * self.steps_per_rollout
+
+    def offloads_teachers(self, choices: Choices) -> bool:
+        """Whether any of their weights are loaded for each use."""
+        teachers = self.footprint.teachers
+        return teachers is not None and (choices.offload_teachers or choices.teacher_budget < teachers.resident)
 
     def kv_cache(self, sequences: int | None = None) -> float:
         """For so many of the longest samples, by default as many as the engine would decode together."""
@@ -243,7 +248,9 @@ class Job:
             always[self._frozen] = min(teachers.resident, max(choices.teacher_budget, teachers.head))
         if not self.on_gpu:
             always |= self._host_at_all_times(choices)
-            always["loss workspace"] = self._loss_workspace(self._pass_tokens(choices))  # a CPU keeps it between calls
+            always["loss workspace"] = self._loss_workspace(
+                self._micro_batch_tokens(choices)
+            )  # a CPU keeps it between calls
         return {name: always | uses for name, uses in phases.items()}
 
     def host(self, choices: Choices) -> Uses:
@@ -252,9 +259,8 @@ class Job:
         if not self.on_gpu:
             return {"the plan's peak": max(sum(uses.values()) for uses in self.phases(choices).values())}
         loading = max(student.largest_part, 2 * teachers.largest_part if teachers else 0)
-        saving = max(
-            3 * (FILE_BYTES + 4 * student.largest_tensor / self.ranks), SHARD_BYTES + 4 * student.largest_tensor
-        )
+        largest = 4 * student.largest_tensor
+        saving = max(3 * (FILE_BYTES + largest / self.ranks), SHARD_BYTES + largest)
         moments = 8 * student.whole.trained / self.ranks if choices.offload_optimizer else 0
         return self._host_at_all_times(choices) | {"optimizer state": moments, "files in transit": max(loading, saving)}
 
@@ -298,7 +304,7 @@ class Job:
         return 20 + 4 * (getattr(self.config, "support_width", None) or 0) + 2 * routes
 
     def _decoded_together(self) -> int:
-        samples = math.ceil(self.config.batch_size * getattr(self.config, "steps_per_rollout", 1) / self.ranks)
+        samples = math.ceil(self.config.batch_size * self.steps_per_rollout / self.ranks)
         return min(samples, (GPU_DEFAULTS if self.on_gpu else CPU_DEFAULTS)[0])
 
     def _sampler_weights(self) -> float:
@@ -315,30 +321,29 @@ class Job:
 
     def _warm_up_weights(self, choices: Choices) -> float:
         teachers = self.footprint.teachers
-        is_offloaded = teachers and (choices.offload_teachers or choices.teacher_budget < teachers.resident)
-        return teachers.largest if teachers and is_offloaded else 0
+        return teachers.largest if teachers and self.offloads_teachers(choices) else 0
 
     def _rollout(self, weights: float, cache: float) -> Uses:
         student, longest = self.footprint.student, self.footprint.longest
-        rows = self._decoded_together()
-        prefill = min((GPU_DEFAULTS if self.on_gpu else CPU_DEFAULTS)[1], rows * longest)
-        graphs = 8 * rows * (student.vocab_size * self.dtype.itemsize + self._forward_pass(1)) if self.on_gpu else 0
+        sequences = self._decoded_together()
+        prefill = min((GPU_DEFAULTS if self.on_gpu else CPU_DEFAULTS)[1], sequences * longest)
+        graphs = self.on_gpu * 8 * sequences * (student.vocab_size * self.dtype.itemsize + self._forward_pass(1))
         # A chunk of a long prompt attends through a mask, to keys and values that are gathered for it.
         attention = longest * (11 * min(prefill, longest) + 3 * student.width * self.dtype.itemsize)
         # A pool that could reach a quarter of its budget is allocated whole; a CPU backs only the pages in use.
         is_whole = self.on_gpu and 4 * self.kv_cache() > cache
+        logits = 16 * sequences * student.vocab_size
         return {
             "sampler's weights": weights,
             "KV cache": cache if is_whole else min(cache, self.kv_cache()),
-            "activations": self._forward_pass(prefill + rows) + attention + graphs + 16 * rows * student.vocab_size,
+            "activations": self._forward_pass(prefill + sequences) + attention + graphs + logits,
         }
 
     def _scoring(self, choices: Choices, teachers: TeachersFootprint) -> Uses:
-        activations = _FORWARD_TENSORS * teachers.activations.one_tensor.at(
-            self._pass_tokens(choices, self.rollout_tokens), self.footprint.longest
-        )
-        if choices.offload_teachers or choices.teacher_budget < teachers.resident:
-            # A pass that waits for the next layer holds its embeddings and the last layer's output.
+        tokens = self._micro_batch_tokens(choices, self.rollout_tokens)
+        activations = _FORWARD_TENSORS * teachers.activations.one_tensor.at(tokens, self.footprint.longest)
+        if self.offloads_teachers(choices):
+            # A micro-batch that waits for the next layer holds its embeddings and the last layer's output.
             activations += 2 * min(choices.wave_tokens, self.rollout_tokens) * teachers.width * self.dtype.itemsize
         weights = min(choices.teacher_budget, teachers.resident)
         if choices.offload_teachers:
@@ -348,14 +353,14 @@ class Job:
             weights = max(weights, teachers.largest_part - activations)
         return {self._frozen: weights, "activations": activations}
 
-    def _pass_tokens(self, choices: Choices, of: int | None = None) -> int:
+    def _micro_batch_tokens(self, choices: Choices, of: int | None = None) -> int:
         return max(self.footprint.longest, min(choices.micro_batch_tokens, of or self.step_tokens))
 
     def _training(self, choices: Choices) -> list[Uses]:
         """At each of the moments at which a micro-batch may peak."""
         student, teachers, size = self.footprint.student, self.footprint.teachers, self.dtype.itemsize
         whole, layer, root, head = student.whole, student.layer, student.root, student.head
-        tokens, casts = self._pass_tokens(choices), not self.sharded and size < 4
+        tokens, casts = self._micro_batch_tokens(choices), not self.sharded and size < 4
         all_layers, inputs, one_layer, one_tensor, _ = (
             growth.at(tokens, self.footprint.longest) * (_AUTOCAST_GROWTH if casts else 1)
             for growth in student.activations
@@ -402,5 +407,5 @@ class Job:
         student = self.footprint.student
         buffers = [torch.float32] * (2 if self._distills else 1) + [self.dtype] * self.on_gpu
         budget = CUDA_BUDGET if self.on_gpu else default_budget(self.device)
-        rows = min(tokens, chunk_height(budget, student.vocab_size, student.width, buffers, self.device))
-        return rows * padded(student.vocab_size) * sum(dtype.itemsize for dtype in buffers)
+        chunk = min(tokens, chunk_height(budget, student.vocab_size, student.width, buffers, self.device))
+        return chunk * padded(student.vocab_size) * sum(dtype.itemsize for dtype in buffers)

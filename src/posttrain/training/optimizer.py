@@ -1,6 +1,7 @@
 """The optimizer step on fp32 master weights: AdamW, Muon or the user's own, with clipping and a schedule."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ MakeOptimizer = Callable[[list[tuple[str, nn.Parameter]]], torch.optim.Optimizer
 _FINAL_SHARE = 0.1
 _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
 _MUON_MOMENTUM = 0.95
+_UNSHARDABLE = re.compile("DTensor|sharding", re.I)
 
 
 def learning_rate(config: TrainingConfig, peak: float, step: int, horizon: int) -> float:
@@ -110,7 +112,12 @@ class Optimizer:
         for group, rate in zip(self._groups, rates, strict=True):
             group["lr"] = rate
         for optimizer in self._optimizers:
-            optimizer.step()
+            try:
+                optimizer.step()
+            except RuntimeError as error:
+                if not _UNSHARDABLE.search(str(error)):
+                    raise
+                raise ValueError(f"{self.name} cannot take the sharded parameters of several ranks: {error}") from error
 
     def _states(self) -> list[tuple[str, dict[str, Any]]]:
         states = {weight: state for optimizer in self._optimizers for weight, state in optimizer.state.items()}

@@ -86,18 +86,18 @@ class Policy:
     def __init__(self, spec: ModelSpec, config: TrainingConfig, world: World) -> None:
         self.spec, self._config, self._world = spec, config, world
         self.dtype = compute_dtype(config, world.device)
-        # Sharded weights arrive in the compute dtype; whole ones are cast as they are used.
+        # Sharded weights arrive in the compute dtype; others are cast as they are used.
         self._casts = not world.distributed and self.dtype != torch.float32
         self._sampler: Any = None
         shard = _sharder(world, self.dtype)
 
-        def take_in(model: nn.Module, layer: nn.Module) -> None:
+        def prepare_layer(model: nn.Module, layer: nn.Module) -> None:
             choose_trained(model, layer, config)
             if config.gradient_checkpointing:
                 checkpoint_layer(layer)
             shard(layer)
 
-        self.model, self.peft_model = self._load(torch.float32, take_in)
+        self.model, self.peft_model = self._load(torch.float32, prepare_layer)
         choose_trained(self.model, self.model, config)
         self._root = _Root(self.model)
         shard(self._root)
@@ -177,12 +177,11 @@ class Policy:
         return replace(linear_part(output_layer(self.model)), scale=self._scale, softcap=self._softcap)
 
     def _without_gradients(self, function: Callable[[], T]) -> T:
-        results = []
         with torch.no_grad():
-            self._run(lambda: results.append(function()))
+            result = self._run(function)
         if self._world.distributed:
             self._root.reshard()  # type: ignore[operator]
-        return results[0]
+        return result
 
     def _run(self, function: Callable[[], T]) -> T:
         with torch.autocast(self._world.device.type, self.dtype if self._casts else None, enabled=self._casts):

@@ -138,6 +138,8 @@ class Prompts(Dataset[Prompt]):
         """All that follows the prompt, after the teacher's own prompt."""
         if teacher not in self._system_prompts:
             return sample
+        if "number" not in sample.metadata:
+            raise ValueError(f"teacher {teacher!r} has a system prompt, and sample {sample.id!r} is of no prompt's job")
         prompt = self.items[sample.metadata["number"]]
         own = prompt.teacher_ids[teacher]
         # A token that spans the prompt and a given completion takes the place of the prompt's last ones.

@@ -128,7 +128,7 @@ class Rewards:
 
     def _scorer(self, generate: Generate) -> Scorer:
         rewards: dict[str, Any] = dict(self._rewards)
-        for name in (name for name, reward in self._rewards.items() if reward is None):
+        for name in [name for name, reward in rewards.items() if reward is None]:
             settings = replace(self._judge, context=self._prompts.student.context_length)
             rewards[name] = Judge(generate, self._prompts.chat, settings)
         return Scorer(rewards, self._weights, self._timeout)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,11 +18,11 @@ from posttrain.data import Plan, Sample, Store
 from posttrain.losses import Head, fused_log_probs, release_workspace
 from posttrain.memory import GIB, keeping_freed_memory, peak_bytes, return_cached_memory
 from posttrain.teachers import TeacherPool
-from posttrain.training.checkpoints import Checkpoints, Start, find_start, read_label, save_models
+from posttrain.training.checkpoints import Checkpoints, find_start, read_label, save_models
 from posttrain.training.config import Halted, SamplingConfig, Stopped, TrainingConfig
 from posttrain.training.dataset import Dataset
 from posttrain.training.distributed import StopSignal, World, join_world
-from posttrain.training.memory_plan import Limits, MemoryPlan, measure_limits, plan_memory
+from posttrain.training.memory_plan import Limits, measure_limits, plan_memory
 from posttrain.training.metrics import MetricsLog, read_metrics, say
 from posttrain.training.optimizer import MakeOptimizer, Optimizer
 from posttrain.training.policy import Policy, trained
@@ -63,31 +63,20 @@ def open_run(config: TrainingConfig, dataset: Dataset[Any], optimizer: MakeOptim
         if settings != dataset.config.fixed_settings(world.device.type):
             raise ValueError("the rows were read with other settings; read them with the config that opens the run")
         folder = RunFolder(config.out, settings | dataset.settings | ({"optimizer": "custom"} if optimizer else {}))
-        with folder.claimed(world):
-            start = find_start(config, folder, world)
-            limits = Limits(*world.min(astuple(measure_limits(config, world.device))))
-            memory = plan_memory(config, dataset, world, replace(limits, disk=math.inf) if start.is_saved else limits)
-            run = Run(dataset, folder, world, memory, start, optimizer)
-            with run._supervised():
-                yield run
-            world.on_main(partial(shutil.rmtree, folder.samples, ignore_errors=True))
-            if not start.is_saved:
-                save_models(folder, run.step, run.policy, dataset, run.config, world)
+        with folder.claimed(world), Run(config, dataset, folder, world, optimizer)._opened() as run:
+            yield run
 
 
 class Run:
     """Made by `open_run`. `step` counts the optimizer steps in the weights. All ranks call each method together."""
 
     def __init__(
-        self,
-        dataset: Dataset[Any],
-        folder: RunFolder,
-        world: World,
-        memory: MemoryPlan,
-        start: Start,
-        optimizer: MakeOptimizer | None,
+        self, config: TrainingConfig, dataset: Dataset[Any], folder: RunFolder, world: World, make: MakeOptimizer | None
     ) -> None:
-        self.dataset, self.folder, self.world, self.memory = dataset, folder, world, memory
+        start = find_start(config, folder, world)
+        limits = Limits(*world.min(astuple(measure_limits(config, world.device))))
+        memory = plan_memory(config, dataset, world, replace(limits, disk=math.inf) if start.is_saved else limits)
+        self.dataset, self.folder, self.world, self.memory, self._start = dataset, folder, world, memory, start
         self.config = config = memory.settings
         self.out, self.stop = folder.path, StopSignal(world)
         self.step = self._saved_step = self._changed_step = start.step
@@ -96,14 +85,12 @@ class Run:
         if dataset.date:
             folder.choices["date"] = dataset.date.isoformat()
         horizon = folder.choices.setdefault("horizon", config.steps)
-        self._optimizer = Optimizer(self.policy.trained_parameters(), config, horizon, optimizer)
-        if (
-            optimizer
-            and (first := folder.choices.setdefault("optimizer", self._optimizer.name)) != self._optimizer.name
-        ):
-            raise ValueError(f"the optimizer of the run in {self.out} was {first}, and is now {self._optimizer.name}")
-        self._checkpoints, self._has_weights = Checkpoints(folder, world, config.keep_checkpoints), start.has_checkpoint
-        if self.step and self._has_weights:
+        self._optimizer = Optimizer(self.policy.trained_parameters(), config, horizon, make)
+        kind = self._optimizer.name
+        if make and folder.choices.setdefault("optimizer", kind) != kind:
+            raise ValueError(f"the optimizer of the run in {self.out} was {folder.choices['optimizer']}, not {kind}")
+        self._checkpoints = Checkpoints(folder, world, config.keep_checkpoints)
+        if self.step and start.has_checkpoint:
             self._checkpoints.load(self.step, self._optimizer)
         self._log, self._stack = MetricsLog(folder.path), ExitStack()
         self._temperature = config.temperature if isinstance(config, SamplingConfig) else 0.0
@@ -132,7 +119,7 @@ class Run:
         self._evaluate = evaluate
         logged = [name for row in self.logged_metrics() if row["step"] == self.step for name in row]
         is_evaluated = any(name.startswith("eval_") for name in logged)
-        owes_evaluation = self._has_weights and self._evaluation_is_due() and not is_evaluated
+        owes_evaluation = self._start.has_checkpoint and self._evaluation_is_due() and not is_evaluated
         if self._open_step is None and (self.step < self.config.steps or owes_evaluation):
             self.world.on_main(self._start_reports)
         if owes_evaluation and self.step:  # an earlier start was stopped between this step and its evaluation
@@ -325,7 +312,7 @@ class Run:
             say(f"warning: {message}")
 
     @contextmanager
-    def _supervised(self) -> Iterator[None]:
+    def _opened(self) -> Iterator[Self]:
         """Saves the last whole step when the block ends, unless it ends on an error that may have reached one rank."""
         with self._stack as stack:
             if self.dataset.teachers and self.step < self.config.steps:
@@ -337,7 +324,7 @@ class Run:
             stack.callback(release_workspace)
             stack.enter_context(self.stop)
             try:
-                yield
+                yield self
                 self.save_checkpoint()
                 self.stop.check()  # a signal during the last step must not be lost
             except Stopped:
@@ -354,6 +341,9 @@ class Run:
                 where = f", first in {culprits[0]}" if culprits else ""
                 message = f"step {self.step + 1}: {error}{where}; the weights were left as they were"
                 raise FloatingPointError(message) from error
+        self.world.on_main(partial(shutil.rmtree, self.folder.samples, ignore_errors=True))
+        if not self._start.is_saved:
+            save_models(self.folder, self.step, self.policy, self.dataset, self.config, self.world)
 
     def _start_reports(self) -> None:
         say(f"memory plan: {self.memory.summary()}")
@@ -446,10 +436,9 @@ def _loss_and_metrics(result: object) -> tuple[Tensor, dict[str, Tensor]]:
     """The metrics have the loss too, unless the function gave its own "loss"."""
     match result:
         case ((Tensor(ndim=0) | int() | float()) as loss, {**metrics}):
-            named = {"loss": loss, **metrics}.items()
-            return torch.as_tensor(loss), {
-                name: torch.as_tensor(value, dtype=torch.float64).detach() for name, value in named
-            }
+            named: dict[Any, Any] = {"loss": loss, **metrics}
+            tensors = {name: torch.as_tensor(value, dtype=torch.float64).detach() for name, value in named.items()}
+            return torch.as_tensor(loss), tensors
     raise ValueError("a loss function must return a pair: the loss, summed to one number, and a dict of metrics")
 
 
