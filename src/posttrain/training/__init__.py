@@ -42,7 +42,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    for module in ("metrics", "dataset", "prompts", "policy", "run", "rewards", "rollouts") if name in __all__ else ():
-        if name in (names := vars(import_module(f"{__name__}.{module}"))):
-            return names[name]
+    if name in __all__:
+        for module in ("metrics", "dataset", "prompts", "policy", "run", "rewards", "rollouts"):
+            if name in (names := vars(import_module(f"{__name__}.{module}"))):
+                return names[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -86,9 +86,11 @@ class Run:
             folder.choices["date"] = dataset.date.isoformat()
         horizon = folder.choices.setdefault("horizon", config.steps)
         self._optimizer = Optimizer(self.policy.trained_parameters(), config, horizon, make)
-        kind = self._optimizer.name
-        if make and folder.choices.setdefault("optimizer", kind) != kind:
-            raise ValueError(f"the optimizer of the run in {self.out} was {folder.choices['optimizer']}, not {kind}")
+        if make:
+            kind, first = self._optimizer.name, folder.choices.get("optimizer")
+            if self.step and first != kind:
+                raise ValueError(f"the optimizer of the run in {self.out} was {first}, not {kind}")
+            folder.choices["optimizer"] = kind
         self._checkpoints = Checkpoints(folder, world, config.keep_checkpoints)
         if self.step and start.has_checkpoint:
             self._checkpoints.load(self.step, self._optimizer)
