@@ -14,7 +14,7 @@ from benchmarks.gpu_check import runner, wheels
 from benchmarks.gpu_check.items import ITEMS
 
 BENCHMARKS = ["fused_kl", "divergences", "log_probs", "mxfp4", "indexer", "qat", "local_engine", "quick"]
-BENCHMARKS += ["recipes", "teachers", "wal", "kills", "data", "sandbox", "images", "scaling"]
+BENCHMARKS += ["recipes", "memory_plan", "teachers", "wal", "kills", "data", "sandbox", "images", "scaling"]
 CHECK_SECONDS = 540  # so that it ends by itself where a command gets ten minutes
 REHEARSAL_SECONDS = 1800
 
