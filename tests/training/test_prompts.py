@@ -43,6 +43,7 @@ FILES = {
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "roles.jsonl": JSONL.replace('"user"', '"User "'),
     "comma.csv": CSV.replace("|", ","),
+    "spaced.csv": CSV.replace("|", ", "),
     "excel.csv": "\ufeff" + CSV.replace("|", ";").replace("\n", "\r\n") + ";\r\n;\r\n",
     "tabs.tsv": "\n" + CSV.replace("|", "\t"),
     "case.csv": CSV.replace("prompt|teacher", "Prompt | TEACHER|").replace("|math", "| Math"),
@@ -53,6 +54,12 @@ FILES = {
 def test_files_as_people_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name].encode())
     assert read(tmp_path / name) == EXPECTED
+
+
+@pytest.mark.parametrize(("header", "prompt"), [("id, prompt", "a"), ("id,prompt", " a")])
+def test_the_header_says_whether_a_space_belongs_to_the_separator(tmp_path, header, prompt):
+    (tmp_path / "rows.csv").write_text(f"{header}\n1, a\n")
+    assert read(tmp_path / "rows.csv") == [(prompt, DEFAULTS)]
 
 
 def test_tables_that_give_every_row_every_key(tmp_path):

@@ -122,7 +122,8 @@ def _read_csv(path: Path, file: TextIO, columns: Sequence[str]) -> Placed:
         raise ValueError(f"{path}: the first row must be a header with a {wanted} column, got {first.strip()[:60]!r}")
     separator = "\t" if path.suffix.lower() == ".tsv" and "\t" in separators else separators[0]
     file.seek(0)
-    reader = csv.reader(file, delimiter=separator, strict=True)
+    spaced = first.count(f"{separator} ") == first.count(separator) > 0  # elsewhere a leading space belongs to the text
+    reader = csv.reader(file, delimiter=separator, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     line = 1
     try:
