@@ -72,6 +72,20 @@ def test_marks_of_a_final_answer(completion, reward):
     assert math(completion, 72) == reward
 
 
+@pytest.mark.parametrize(
+    ("reply", "right", "wrong"),
+    [
+        (r"So $x = -\boxed{72}$.", "-72", "72"),
+        (r"It is -\boxed{\frac{1}{2}}", "-0.5", "0.5"),
+        (r"- \boxed{72}", "72", "-72"),
+        (r"The total--\boxed{72}", "72", "-72"),
+        (r"$100-\boxed{72}=28$", "72", "-72"),
+    ],
+)
+def test_a_sign_in_front_of_the_box_counts(reply, right, wrong):
+    assert (math(reply, right), math(reply, wrong)) == (1, 0)
+
+
 @pytest.mark.parametrize("gold", ["1,-200", r"The roots are $\boxed{1}$ and $\boxed{-200}$."])
 def test_boxes_side_by_side_are_one_list(gold):
     replies = [r"\(x = \boxed{-200}\) or \(x = \boxed{1}\)", r"\boxed{1, -200}", r"\boxed{-200}"]

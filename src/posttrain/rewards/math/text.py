@@ -9,6 +9,8 @@ GAP = "~"
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{(?!\s*\})")  # an empty one quotes the prompt
 _BOX_WITHOUT_BRACES = re.compile(r"\\boxed\s+([^\s${]+)")  # as in a few of MATH's solutions
+# A minus that touches a box of one term. After a word or a number it is a dash or a subtraction.
+_SIGN_BEFORE_BOX = re.compile(r"(?<![\w)}-])[-\N{MINUS SIGN}]\\boxed\{(?=(?:[^-+,{}]|\{[^{}]*\})+\})")
 _BETWEEN_BOXES = re.compile(r"(?:[ $,;~]|\\[()\[\], ;]|\\q?quad|(?:\\text\{ *)?(?:and|or)\b(?: *\})?|\b[a-z] ?=)+")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _TAG = re.compile(r"<answer>(?:((?:(?!<answer>).)*?)</answer>)?", re.DOTALL | re.IGNORECASE)
@@ -91,7 +93,7 @@ _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 
 def final_answer(text: str) -> str | None:
     """What the last mark holds: a box, `<answer>`, `Answer:` or `####`. None if there is none, or it is not closed."""
-    text = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", text)
+    text = _SIGN_BEFORE_BOX.sub(r"\\boxed{-", _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", text))
     marks = [(match.start(), match[1]) for match in _TAG.finditer(text)]
     marks += [(match.start(), _final_boxes(text)) for match in list(_BOX.finditer(text))[-1:]]
     position, answer = max(marks, key=lambda mark: mark[0], default=(0, None))
