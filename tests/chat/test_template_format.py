@@ -239,6 +239,20 @@ def test_a_turn_without_an_end_token_ends_with_the_token_that_opens_the_next():
     assert chat_format(tokenizer).reply(tokenizer.encode("a<|user|>")).message["content"] == "a"
 
 
+@pytest.mark.parametrize(
+    ("turn", "ending", "reply"),
+    [
+        ("{{ m.role }}: {{ m.content }};", "assistant:", " {}"),
+        ("### {{ m.role }} ###{{ m.content }}|", "### assistant ###", "{}"),
+        ("<{{ m.role[0] }}>{{ m.content }}</{{ m.role[0] }}>", "{{ '<a>' if add_generation_prompt }}", "{}</a>"),
+    ],
+)
+def test_the_header_of_another_reply_is_never_trained(turn, ending, reply):
+    tokenizer = for_template(f"{{% for m in messages %}}{turn}{{% endfor %}}{ending}")
+    _, replies = trained(tokenizer, [user("q"), assistant("a"), user("q"), assistant("b")])
+    assert replies == [reply.format(text) + tokenizer.eos_token for text in "ab"]
+
+
 def test_history_that_depends_on_the_reply_is_never_trained():
     template = (
         "{{ 'Long.' if messages[-1].content == 'long' }}"

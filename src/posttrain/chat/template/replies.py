@@ -49,9 +49,18 @@ class ReplyEnds:
         """Up to its end token, which is added if the template writes it only with the next turn, or never."""
         if ending := any_of(self.tokens).search(reply):
             return reply[: ending.end()]
+        reply = reply.removesuffix(self._next_header)
         if calls and self._of_call and not self._after_answer:
             return reply + self._of_call
         return reply + "".join(self.tokens[:1])
+
+    @cached_property
+    def _next_header(self) -> str:
+        """Some templates begin another reply after the last one, even if they are not asked to."""
+        text, answer = self._text, saying(self._text.mark)
+        last, followed = (text.probe(answer, *rest).partition(text.mark)[2] for rest in ([], [QUESTION]))
+        header = os.path.commonprefix([last[::-1], text.probe()[::-1]])[::-1]  # noqa: RUF071
+        return header if header.strip() and followed and not followed.startswith(last) else ""
 
     @cached_property
     def _after_answer(self) -> list[str]:
