@@ -13,6 +13,8 @@ Rows = str | Path | Iterable[Mapping[str, Any]]
 EFFORT_WINDOWS = {"none": 8 << 10, "high": 128 << 10, "max": 384 << 10}
 # The support is stored with a fixed width, so a nucleus needs some bound.
 _WIDEST_NUCLEUS = 1024
+# What a run's record lacks if its format is 1 or 2, with the values that those runs had. FREE settings need no entry.
+ADDED_SINCE_FORMAT_2: dict[str, Any] = {"max_staleness": 0}
 
 
 def support_width(top_k: int | None, top_p: float) -> int | None:
@@ -103,6 +105,10 @@ class TrainingConfig:
     """Recompute each layer's activations in the backward pass. By default only if they would not fit."""
     offload_optimizer: bool | None = None
     """Keep the optimizer's state on the host between updates. By default only if the room is needed."""
+    context_parallel: int = 1
+    """Ranks that share each sequence, for samples too long for one."""
+    expert_parallel: int = 1
+    """Ranks that share each layer's experts."""
 
     eval_every: int = 25
     """Steps between evaluations on held-out rows. There is also one before the first step and one after the last."""
@@ -117,6 +123,7 @@ class TrainingConfig:
     FREE: ClassVar[frozenset[str]] = frozenset(
         {"out", "steps", "device", "save_dtype"}
         | {"device_memory_gb", "micro_batch_tokens", "gradient_checkpointing", "offload_optimizer"}
+        | {"context_parallel", "expert_parallel"}
         | {"eval_every", "checkpoint_every", "keep_checkpoints", "report_to"}
         | {"chat_prose"}  # it counts by the tokens that it gives, so the file may move
     )
@@ -125,6 +132,7 @@ class TrainingConfig:
     def __post_init__(self) -> None:
         self._require_counts(1, "steps", "batch_size", "micro_batch_tokens")
         self._require_counts(1, "eval_every", "checkpoint_every", "keep_checkpoints")
+        self._require_counts(1, "context_parallel", "expert_parallel")
         self._require_counts(0, "lr_warmup_steps", "lora_rank")
         self._require_amounts("lr", "weight_decay")
         self._require_above_zero("device_memory_gb", "adam_eps")
@@ -193,6 +201,8 @@ class SamplingConfig(TrainingConfig):
     """The sampling temperature; 0 is greedy."""
     steps_per_rollout: int = 1
     """Steps whose samples are drawn together, from the same weights."""
+    max_staleness: int = 0
+    """The most optimizer steps between a reply's first token and its training; 0 is strictly on-policy."""
     kv_cache_gb: float | None = None
     """GiB for the local engine's KV cache. By default all that the other uses leave during a rollout."""
     engine: Literal["local", "vllm", "sglang"] = "local"
@@ -215,7 +225,7 @@ class SamplingConfig(TrainingConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_counts(1, "max_new_tokens", "steps_per_rollout")
-        self._require_counts(0, "agent_turns")
+        self._require_counts(0, "agent_turns", "max_staleness")
         self._require_amounts("temperature", "sandbox_timeout")
         self._require_above_zero("kv_cache_gb")
         if (self.engine == "local") == bool(self.servers):
