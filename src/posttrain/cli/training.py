@@ -6,7 +6,7 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field, fields, make_dataclass
+from dataclasses import MISSING, field, fields, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -14,7 +14,7 @@ import tyro
 from tyro.conf import arg
 
 from posttrain import recipes
-from posttrain.training.config import TrainingConfig
+from posttrain.training.config import Settings
 
 
 def _literal(text: str) -> Any:
@@ -31,14 +31,14 @@ class Repeated(NamedTuple):
     flag: str
     metavar: str
     convert: Callable[[str], Any] | None = None
-    required: bool = False
 
 
 REPEATED = {
-    "teachers": Repeated("teacher", "NAME=MODEL", str, required=True),
+    "teachers": Repeated("teacher", "NAME=MODEL", str),
+    "models": Repeated("model", "MODEL"),
     "teacher_weights": Repeated("teacher-weight", "NAME=X", float),
     "teacher_system_prompts": Repeated("teacher-system-prompt", "NAME=TEXT", str),
-    "rewards": Repeated("reward", "REWARD", required=True),
+    "rewards": Repeated("reward", "REWARD"),
     "reward_weights": Repeated("reward-weight", "NAME=X", float),
     "effort_windows": Repeated("effort-window", "EFFORT=TOKENS", int),
     "effort_length_penalties": Repeated("effort-length-penalty", "EFFORT=X", float),
@@ -53,26 +53,27 @@ _PATHS = {"student": "MODEL", "reference": "MODEL", "out": "DIR"}
 _PATHS |= dict.fromkeys(("prompts", "eval_prompts", "data", "eval_data", "chat_prose"), "FILE")
 
 
-def flags_class(config_class: type[TrainingConfig], summary: str) -> Any:
+def flags_class(config_class: type[Settings], summary: str) -> Any:
     """A subclass whose fields have the types that a command line can give, with `config` and `dry_run` besides."""
     # The config that is made from the flags does the checking.
-    namespace = {"__doc__": summary, "__post_init__": lambda _: None}
+    namespace = {"__doc__": summary, "__post_init__": lambda _: None, "config_class": config_class}
     name, bases = f"{config_class.__name__}Flags", (config_class,)
     return make_dataclass(name, _flag_fields(config_class), bases=bases, namespace=namespace, frozen=True, kw_only=True)
 
 
 def to_config(flags: Any) -> Any:
-    (config_class,) = type(flags).__bases__
+    config_class = flags.config_class
+    required = {item.name for item in fields(config_class) if item.default is item.default_factory is MISSING}
     settings = {setting.name: getattr(flags, setting.name) for setting in fields(config_class)}
     for name in settings.keys() & REPEATED.keys():
-        flag, metavar, convert, required = REPEATED[name]
-        if required and not settings[name]:
+        flag, metavar, convert = REPEATED[name]
+        if name in required and not settings[name]:
             raise ValueError(f"give at least one --{flag} {metavar}")
         settings[name] = list(settings[name]) if convert is None else _mapping(f"--{flag}", settings[name], convert)
     return config_class(**settings)
 
 
-def _flag_fields(config_class: type[TrainingConfig]) -> Iterator[tuple[str, Any, Any]]:
+def _flag_fields(config_class: type[Settings]) -> Iterator[tuple[str, Any, Any]]:
     for setting in fields(config_class):
         if repeated := REPEATED.get(setting.name):
             spelling = arg(name=repeated.flag, metavar=repeated.metavar, help_behavior_hint="(repeatable)")
@@ -104,7 +105,7 @@ def _mapping(flag: str, pairs: Sequence[str], convert: Callable[[str], Any]) -> 
     return mapping
 
 
-def with_config_file(config_class: type[TrainingConfig], arguments: list[str]) -> list[str]:
+def with_config_file(config_class: type[Settings], arguments: list[str]) -> list[str]:
     """The arguments after the recipe's name, with the file spelt out as flags so that both are checked alike."""
     parser = argparse.ArgumentParser(prog=f"posttrain {config_class.RECIPE}", add_help=False, allow_abbrev=False)
     parser.add_argument("--config")
@@ -115,14 +116,17 @@ def with_config_file(config_class: type[TrainingConfig], arguments: list[str]) -
     except (ValueError, OSError, RecursionError) as error:
         raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     flags = (word[2:].partition("=")[0].replace("_", "-").removeprefix("no-") for word in arguments if word[:2] == "--")
-    given = {ALIASES.get(flag, flag) for flag in flags}
     types = {setting.name: setting.type for setting in fields(config_class)}
+    given = {_unaliased(flag, types) for flag in flags}
     return [word for key, value in table.items() for word in _as_flags(path, key, value, types, given)] + arguments
 
 
+def _unaliased(name: str, settings: Mapping[str, Any]) -> str:
+    return ALIASES[name] if ALIASES.get(name) in settings else name
+
+
 def _as_flags(path: str, key: str, value: Any, types: Mapping[str, Any], given: set[str]) -> Iterator[str]:
-    name = key.lower().replace("-", "_")
-    name = ALIASES.get(name, name)
+    name = _unaliased(key.lower().replace("-", "_"), types)
     if name not in types:
         close = difflib.get_close_matches(name, types, n=1)
         raise ValueError(f"{path}: unknown setting {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from posttrain.training.config import Reward, Rows, SamplingConfig, TrainingConfig, support_width
+from posttrain.training.config import Reward, RewardConfig, Rows, SamplingConfig, TrainingConfig, support_width
 
 __all__ = ["DistillConfig", "GRPOConfig", "SFTConfig"]
 
@@ -14,7 +14,7 @@ EFFORT_PENALTIES = {"none": 0.2, "high": 0.1, "max": 0.02}
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillConfig(SamplingConfig):
+class DistillConfig(SamplingConfig, RewardConfig):
     teachers: Mapping[str, str | Path]
     """Each teacher's hub name, folder or fsspec URL, by name."""
 
@@ -30,6 +30,8 @@ class DistillConfig(SamplingConfig):
     """With jsd, the teacher's share of the mixture. As in TRL, 0 gives the forward KL and 1 the reverse."""
     teacher_warmup_steps: int = 0
     """The first steps use the forward KL, on a row's completion or else on its teacher's samples."""
+    rewards: Sequence[Reward] | Mapping[str, Reward] = ()
+    """Score the held-out replies of the student and of each teacher with these, as in eval. They are not trained on."""
 
     teacher_memory_gb: float | None = None
     """GiB for teachers' weights; what does not fit is offloaded. By default the memory plan chooses."""
@@ -38,7 +40,11 @@ class DistillConfig(SamplingConfig):
     teacher_cache_gb: float | None = None
     """GiB of host memory for teachers' hidden states; the rest go to disk. By default half of what is spare."""
 
-    FREE: ClassVar[frozenset[str]] = SamplingConfig.FREE | {"teacher_memory_gb", "resident_heads", "teacher_cache_gb"}
+    FREE: ClassVar[frozenset[str]] = (
+        SamplingConfig.FREE
+        | {"teacher_memory_gb", "resident_heads", "teacher_cache_gb"}
+        | {"rewards", "reward_weights", "reward_timeout"}
+    )
     RECIPE: ClassVar[str] = "distill"
     PLAIN_NEW_TOKENS: ClassVar[int] = 64
 
@@ -52,6 +58,8 @@ class DistillConfig(SamplingConfig):
             raise ValueError(f"jsd_beta must be from 0 to 1, and needs kl_direction jsd; got {self.jsd_beta!r}")
         if not isinstance(self.teachers, Mapping) or not self.teachers:
             raise ValueError("teachers must map at least one name to a model")
+        if self.rewards and self.eval_prompts is None:
+            raise ValueError("rewards score the replies to held-out prompts, so they need eval_prompts")
         for name in self.teacher_system_prompts:
             if name not in self.teachers:
                 raise ValueError(f"there is a system prompt for {name!r}, which is not a teacher")
@@ -62,13 +70,7 @@ class DistillConfig(SamplingConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRPOConfig(SamplingConfig):
-    rewards: Sequence[Reward] | Mapping[str, Reward]
-    """exact_match, math, unit_tests, judge, FILE.py:FUNCTION or MODULE:FUNCTION; in Python also the function itself."""
-    reward_weights: Mapping[str, float] = field(default_factory=dict)
-    """Weights by reward, for rows that name no reward. By default 1 each."""
-    reward_timeout: float = 120.0
-    """Seconds after which a reward has failed."""
+class GRPOConfig(SamplingConfig, RewardConfig):
     reward_patience: int | None = None
     """Stop after this many steps in a row of a dead reward. By default 5 if it fails, and 30 if it never varies."""
 
@@ -117,7 +119,7 @@ class GRPOConfig(SamplingConfig):
         super().__post_init__()
         self._require_counts(2, "group_size")
         self._require_counts(1, "top_k", "judge_votes", "judge_new_tokens", "reward_patience")
-        self._require_amounts("clip_low", "clip_high", "beta", "reference_memory_gb", "reward_timeout")
+        self._require_amounts("clip_low", "clip_high", "beta", "reference_memory_gb")
         self._require_amounts("length_penalty", "length_penalty_cap", "effort_length_penalties")
         self._require("above 0 and at most 1", lambda value: 0 < value <= 1, "top_p")
         self._require("at least 0", lambda value: value >= 0, "delta")
@@ -127,8 +129,6 @@ class GRPOConfig(SamplingConfig):
             raise ValueError("greedy samples of a prompt are all the same, so GRPO would learn nothing from them")
         if self.reference is not None and not self.beta:
             raise ValueError("reference needs a beta above zero")
-        if isinstance(self.rewards, str) or not isinstance(self.rewards, Sequence | Mapping):
-            raise ValueError(f"rewards must be a list of rewards or map names to them, got {self.rewards!r}")
 
     @property
     def support_width(self) -> int | None:

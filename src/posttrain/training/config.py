@@ -35,7 +35,128 @@ class Halted(ValueError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingConfig:
+class Settings:
+    """The base of every config. Each subclass checks the fields that it adds."""
+
+    RECIPE: ClassVar[str] = "custom"
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, kinds = getattr(self, setting.name), (setting.type, *get_args(setting.type))
+            choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+            if choices and value not in choices and value != setting.default:
+                raise ValueError(f"{setting.name} must be one of {', '.join(choices)}; got {value!r}")
+            if setting.type == Sequence[str] and isinstance(value, str):
+                raise ValueError(f"{setting.name} must be a list of strings, got {value!r}")
+
+    def _require_counts(self, least: int, *names: str) -> None:
+        wanted = f"a whole number, at least {least}"
+        self._require(wanted, lambda value: isinstance(value, int) and value >= least, *names)
+
+    def _require_amounts(self, *names: str) -> None:
+        self._require("finite and not negative", lambda value: 0 <= value < math.inf, *names)
+
+    def _require_above_zero(self, *names: str) -> None:
+        self._require("finite and above zero", lambda value: 0 < value < math.inf, *names)
+
+    def _require(self, wanted: str, is_good: Callable[[float], bool], *names: str) -> None:
+        """Of numbers, or tables of them by effort. One that is None by default may stay so."""
+        optional = {setting.name for setting in fields(self) if setting.default is None}
+        for name in names:
+            value, by_effort = getattr(self, name), name.startswith("effort_")
+            if by_effort and (not isinstance(value, Mapping) or set(value) - set(EFFORT_WINDOWS)):
+                raise ValueError(f"{name} must have a value by effort ({', '.join(EFFORT_WINDOWS)}), got {value!r}")
+            numbers = value.values() if by_effort else [] if value is None and name in optional else [value]
+            if not all(isinstance(number, int | float) and is_good(number) for number in numbers):
+                raise ValueError(f"{name} must be {wanted}; got {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig(Settings):
+    """How rows become tokens."""
+
+    chat_format: Literal["auto", "template", "deepseek-v4"] = "auto"
+    """How messages become tokens. By default DeepSeek-V4's if the tokenizer has its tokens, else the template."""
+    chat_template_args: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template, such as enable_thinking=false."""
+    chat_prose: str | Path | None = None
+    """A file with the tool instructions and the Think Max instruction."""
+    effort: Literal["none", "high", "max"] | None = None
+    """The reasoning effort of rows that name none."""
+    effort_windows: Mapping[str, int] = field(default_factory=dict)
+    """The most tokens of a prompt and its reply, by effort. By default 8K, 128K and 384K, or the model's context."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts(2, "effort_windows")
+
+    def window(self, effort: str) -> int:
+        return self.effort_windows.get(effort, EFFORT_WINDOWS[effort])
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceConfig(Settings):
+    device: str | None = None
+    """By default the GPU, if there is one."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """The compute dtype: by default bfloat16 on a GPU and float32 on CPU. Master weights are always float32."""
+    device_memory_gb: float | None = None
+    """GiB that one rank may use. By default what its device has free. The memory plan chooses from it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_above_zero("device_memory_gb")
+
+    def compute_dtype(self, device_type: str) -> str:
+        return self.dtype or ("bfloat16" if device_type == "cuda" else "float32")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyConfig(Settings):
+    """How a prompt is answered."""
+
+    max_new_tokens: int | None = None
+    """The most tokens in a reply. By default the rest of its effort's window; without one, 64 (distill) or 256."""
+    temperature: float = 1.0
+    """The sampling temperature; 0 is greedy."""
+    kv_cache_gb: float | None = None
+    """GiB for the KV cache of the local engine, or of servers that share the GPUs. By default all that is left."""
+
+    agent_turns: int = 0
+    """Above zero, each prompt gets a sandbox with tools, and the student up to this many replies."""
+    sandbox_substrate: Literal["container", "microvm", "vm"] = "container"
+    """What an agent's commands and unit tests run in."""
+    sandbox_image: str | None = None
+    """The image of rows that name none. By default busybox's tools and Python."""
+    sandbox_timeout: float = 60.0
+    """Seconds that one of an agent's commands may take."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts(1, "max_new_tokens")
+        self._require_counts(0, "agent_turns")
+        self._require_amounts("temperature", "sandbox_timeout")
+        self._require_above_zero("kv_cache_gb")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig(Settings):
+    rewards: Sequence[Reward] | Mapping[str, Reward]
+    """exact_match, math, unit_tests, judge, FILE.py:FUNCTION or MODULE:FUNCTION; in Python also the function itself."""
+    reward_weights: Mapping[str, float] = field(default_factory=dict)
+    """Weights by reward, for rows that name no reward. By default 1 each."""
+    reward_timeout: float = 120.0
+    """Seconds after which a reward has failed."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_amounts("reward_timeout")
+        if isinstance(self.rewards, str) or not isinstance(self.rewards, Sequence | Mapping):
+            raise ValueError(f"rewards must be a list of rewards or map names to them, got {self.rewards!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig(ChatConfig, DeviceConfig):
     student: str | Path
     """The model to train: a hub name (org/name@revision/subfolder), a folder or an fsspec URL."""
     out: str | Path
@@ -66,17 +187,6 @@ class TrainingConfig:
     max_grad_norm: float = 1.0
     """Gradients are clipped to this norm."""
 
-    chat_format: Literal["auto", "template", "deepseek-v4"] = "auto"
-    """How messages become tokens. By default DeepSeek-V4's if the tokenizer has its tokens, else the template."""
-    chat_template_args: Mapping[str, Any] = field(default_factory=dict)
-    """For the chat template, such as enable_thinking=false."""
-    chat_prose: str | Path | None = None
-    """A file with the tool instructions and the Think Max instruction."""
-    effort: Literal["none", "high", "max"] | None = None
-    """The reasoning effort of rows that name none."""
-    effort_windows: Mapping[str, int] = field(default_factory=dict)
-    """The most tokens of a prompt and its reply, by effort. By default 8K, 128K and 384K, or the model's context."""
-
     freeze: Sequence[str] = ()
     """Patterns of parameters that are not trained, such as embed_tokens or layers.0.*.bias."""
     lora_rank: int = 0
@@ -90,15 +200,9 @@ class TrainingConfig:
     fp8: bool = False
     """With qat, multiply the quantized weights in FP8."""
 
-    device: str | None = None
-    """By default the GPU, if there is one."""
-    dtype: Literal["float32", "bfloat16"] | None = None
-    """The compute dtype: by default bfloat16 on a GPU and float32 on CPU. Master weights are always float32."""
     save_dtype: Literal["float32", "bfloat16"] | None = None
     """The dtype of the saved model. By default the compute dtype."""
 
-    device_memory_gb: float | None = None
-    """GiB that one rank may use. By default what its device has free. The memory plan chooses the settings below."""
     micro_batch_tokens: int | None = None
     """Tokens in one forward and backward pass, prompts included. It changes memory and speed, not the result."""
     gradient_checkpointing: bool | None = None
@@ -127,25 +231,17 @@ class TrainingConfig:
         | {"eval_every", "checkpoint_every", "keep_checkpoints", "report_to"}
         | {"chat_prose"}  # it counts by the tokens that it gives, so the file may move
     )
-    RECIPE: ClassVar[str] = "custom"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._require_counts(1, "steps", "batch_size", "micro_batch_tokens")
         self._require_counts(1, "eval_every", "checkpoint_every", "keep_checkpoints")
         self._require_counts(1, "context_parallel", "expert_parallel")
         self._require_counts(0, "lr_warmup_steps", "lora_rank")
         self._require_amounts("lr", "weight_decay")
-        self._require_above_zero("device_memory_gb", "adam_eps")
-        self._require_counts(2, "effort_windows")
+        self._require_above_zero("adam_eps")
         self._require("at least 0 and below 1", lambda value: 0 <= value < 1, "adam_beta1", "adam_beta2")
         self._require("above zero", lambda value: value > 0, "max_grad_norm")
-        for setting in fields(self):
-            value, kinds = getattr(self, setting.name), (setting.type, *get_args(setting.type))
-            choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-            if choices and value not in choices and value != setting.default:
-                raise ValueError(f"{setting.name} must be one of {', '.join(choices)}; got {value!r}")
-            if setting.type == Sequence[str] and isinstance(value, str):
-                raise ValueError(f"{setting.name} must be a list of strings, got {value!r}")
         if (self.fp8 or self.qat_linears) and not self.qat:
             raise ValueError("fp8 and qat_linears need qat")
         if self.lora_targets and not self.lora_rank:
@@ -153,83 +249,70 @@ class TrainingConfig:
         if self.lora_rank and self.qat:
             raise ValueError("qat trains the quantized weights themselves, so it cannot be combined with lora_rank")
 
-    def compute_dtype(self, device_type: str) -> str:
-        return self.dtype or ("bfloat16" if device_type == "cuda" else "float32")
-
     def fixed_settings(self, device_type: str) -> dict[str, Any]:
         """What must stay the same for a run to resume."""
         own = {setting.name: getattr(self, setting.name) for setting in fields(self) if setting.name not in self.FREE}
         return {"recipe": self.RECIPE} | own | {"dtype": f"torch.{self.compute_dtype(device_type)}"}
 
-    def window(self, effort: str) -> int:
-        return self.effort_windows.get(effort, EFFORT_WINDOWS[effort])
-
-    def _require_counts(self, least: int, *names: str) -> None:
-        wanted = f"a whole number, at least {least}"
-        self._require(wanted, lambda value: isinstance(value, int) and value >= least, *names)
-
-    def _require_amounts(self, *names: str) -> None:
-        self._require("finite and not negative", lambda value: 0 <= value < math.inf, *names)
-
-    def _require_above_zero(self, *names: str) -> None:
-        self._require("finite and above zero", lambda value: 0 < value < math.inf, *names)
-
-    def _require(self, wanted: str, is_good: Callable[[float], bool], *names: str) -> None:
-        """Of numbers, or tables of them by effort. One that is None by default may stay so."""
-        optional = {setting.name for setting in fields(self) if setting.default is None}
-        for name in names:
-            value, by_effort = getattr(self, name), name.startswith("effort_")
-            if by_effort and (not isinstance(value, Mapping) or set(value) - set(EFFORT_WINDOWS)):
-                raise ValueError(f"{name} must have a value by effort ({', '.join(EFFORT_WINDOWS)}), got {value!r}")
-            numbers = value.values() if by_effort else [] if value is None and name in optional else [value]
-            if not all(isinstance(number, int | float) and is_good(number) for number in numbers):
-                raise ValueError(f"{name} must be {wanted}; got {value!r}")
-
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingConfig(TrainingConfig):
+class SamplingConfig(TrainingConfig, ReplyConfig):
     """With the further settings of a run that samples from the student."""
 
     prompts: Rows
     """A JSONL, JSON, CSV or Parquet file, or the rows themselves."""
     eval_prompts: Rows | None = None
     """Held-out prompts."""
+    eval_samples: int = 1
+    """Replies to each held-out prompt, for pass@k and maj@k."""
 
-    max_new_tokens: int | None = None
-    """The most tokens in a reply. By default the rest of its effort's window; without one, 64 (distill) or 256."""
-    temperature: float = 1.0
-    """The sampling temperature; 0 is greedy."""
     steps_per_rollout: int = 1
     """Steps whose samples are drawn together, from the same weights."""
     max_staleness: int = 0
     """The most optimizer steps between a reply's first token and its training; 0 is strictly on-policy."""
-    kv_cache_gb: float | None = None
-    """GiB for the local engine's KV cache. By default all that the other uses leave during a rollout."""
     engine: Literal["local", "vllm", "sglang"] = "local"
-    """What samples. A server must be able to read the run's folder, for its weight updates."""
+    """What samples. Without servers, the run starts its own, and by default shares its GPUs with them."""
     servers: Sequence[str] = ()
-    """The URL of each vLLM or SGLang replica."""
+    """The URL of each vLLM or SGLang replica that is running already."""
+    server_tensor_parallel: int = 1
+    """GPUs for each server that the run starts."""
+    server_gpus: int = 0
+    """Start the servers on this many GPUs beyond the ranks' own, so that they sample while the student trains."""
+    server_args: str = ""
+    """Further arguments for the servers that the run starts, as in --server-args="--max-num-seqs 128"."""
+    weight_transfer: Literal["nccl", "disk"] | None = None
+    """How separate servers get the weights. By default by NCCL where they can, or else through the run's folder."""
 
-    agent_turns: int = 0
-    """Above zero, each prompt gets a sandbox with tools, and the student up to this many replies."""
-    sandbox_substrate: Literal["container", "microvm", "vm"] = "container"
-    """What an agent's commands and unit tests run in."""
-    sandbox_image: str | None = None
-    """The image of rows that name none. By default busybox's tools and Python."""
-    sandbox_timeout: float = 60.0
-    """Seconds that one of an agent's commands may take."""
-
-    FREE: ClassVar[frozenset[str]] = TrainingConfig.FREE | {"eval_prompts", "kv_cache_gb", "engine", "servers"}
+    FREE: ClassVar[frozenset[str]] = (
+        TrainingConfig.FREE
+        | {"eval_prompts", "eval_samples", "kv_cache_gb", "engine", "servers"}
+        | {"server_tensor_parallel", "server_gpus", "server_args", "weight_transfer"}
+    )
     PLAIN_NEW_TOKENS: ClassVar[int] = 256  # for rows without an effort, unless max_new_tokens is given
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_counts(1, "max_new_tokens", "steps_per_rollout")
-        self._require_counts(0, "agent_turns", "max_staleness")
-        self._require_amounts("temperature", "sandbox_timeout")
-        self._require_above_zero("kv_cache_gb")
-        if (self.engine == "local") == bool(self.servers):
-            raise ValueError("servers and an engine other than local go together")
+        self._require_counts(1, "steps_per_rollout", "eval_samples", "server_tensor_parallel")
+        self._require_counts(0, "max_staleness", "server_gpus")
+        if self.engine == "local" and (self.servers or self.weight_transfer):
+            raise ValueError("servers and weight_transfer need the engine vllm or sglang")
+        if not self.starts_servers and (self.server_tensor_parallel > 1 or self.server_gpus or self.server_args):
+            raise ValueError(
+                "server_tensor_parallel, server_gpus and server_args need the engine vllm or sglang, without servers"
+            )
+        if self.shares_gpus and self.weight_transfer:
+            raise ValueError("weight_transfer is for separate servers, so it needs servers or server_gpus")
+        if self.server_gpus % self.server_tensor_parallel:
+            raise ValueError("server_gpus must be a multiple of server_tensor_parallel")
+
+    @property
+    def starts_servers(self) -> bool:
+        return self.engine != "local" and not self.servers
+
+    @property
+    def shares_gpus(self) -> bool:
+        """Whether the run's own servers take turns with it on the ranks' GPUs."""
+        return self.starts_servers and not self.server_gpus
 
     @property
     def plain_new_tokens(self) -> int:
