@@ -25,6 +25,13 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("sweep") and os.environ.get("POSTTRAIN_FULL_SWEEPS") != "1":
+        pytest.skip("runs with POSTTRAIN_FULL_SWEEPS=1")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_token_cache(tmp_path_factory):
+    os.environ["POSTTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)
