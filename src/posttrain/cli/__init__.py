@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
             return run_sandbox(words[1:])
         if recipe := RECIPES.get(words[0] if words else ""):
-            words[1:] = with_config_file(recipe.__base__, words[1:])
+            words[1:] = with_config_file(recipe.config_class, words[1:])
         flags = tyro.extras.subcommand_cli_from_dict(
             {**RECIPES, "demo": _demo, "add-tokens": _add_tokens, "report": _report, "wal": _wal, "sandbox": _sandbox},
             prog="posttrain",

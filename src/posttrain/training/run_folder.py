@@ -13,15 +13,11 @@ from typing import Any
 from safetensors import SafetensorError
 
 from posttrain.agents import forget_sandboxes
-from posttrain.disk import UNFINISHED, read_json, sync_path, write_atomically
+from posttrain.disk import UNFINISHED, sync_path, write_atomically
 from posttrain.sandbox import SandboxError
 from posttrain.training.distributed import World
+from posttrain.training.record import FORMAT, RECORD, read_record
 
-RECORD = "run.json"
-
-_FORMAT = 2
-# The settings that format 1 lacks, with the values that its runs had.
-_ADDED_IN_FORMAT_2 = {"optimizer": "adamw", "adam_beta1": 0.9, "adam_beta2": 0.95, "adam_eps": 1e-8, "freeze": []}
 _ROW_DIGESTS = ("prompts", "data")
 
 
@@ -34,7 +30,7 @@ class RunFolder:
     def __init__(self, path: str | Path, settings: Mapping[str, Any]) -> None:
         self.path = Path(path).expanduser()
         self.logs, self.samples = self.path / "wal", self.path / ".samples"
-        self._settings = json.loads(json.dumps(settings, default=str))
+        self.settings = json.loads(json.dumps(settings, default=str))
         self.choices: dict[str, Any] = {"id": uuid.uuid4().hex}
         if record := read_record(self.path):
             self._compare(record)
@@ -45,20 +41,20 @@ class RunFolder:
     @contextmanager
     def claimed(self, world: World) -> Iterator[None]:
         """Make the folder, and keep other runs out of it."""
-        if not world.agrees(json.dumps(self._settings, sort_keys=True)):
+        if not world.agrees(json.dumps(self.settings, sort_keys=True)):
             raise ValueError("the ranks were given different settings, models or prompts")
         with ExitStack() as stack:
             world.on_main(self._lock, stack)
             yield
 
     def write_record(self) -> None:
-        record = {"format": _FORMAT, "settings": self._settings, "choices": self.choices}
+        record = {"format": FORMAT, "settings": self.settings, "choices": self.choices}
         write_atomically(self.path / RECORD, json.dumps(record, indent=2) + "\n")
 
     def delete_logs(self, world: World, is_chosen: Callable[[int], bool]) -> None:
         """Token logs, chosen by the last step that needs them, and their episodes' trajectory logs."""
         chosen = [path for path in self.logs.glob("step-*") if is_chosen(int(path.name.split("-")[1]))]
-        has_sandboxes = self._settings.get("agent_turns") and os.environ.get("LOCAL_RANK", "0") == "0"
+        has_sandboxes = self.settings.get("agent_turns") and os.environ.get("LOCAL_RANK", "0") == "0"
         with world.barrier_after():  # each machine has an edge of its own
             for path in chosen if has_sandboxes else ():
                 try:
@@ -80,7 +76,7 @@ class RunFolder:
             raise ValueError(f"cannot write to {self.path}: {error.strerror}") from error
 
     def _compare(self, record: Mapping[str, Any]) -> None:
-        stored, own = record["settings"], self._settings
+        stored, own = record["settings"], self.settings
         if stored.get("recipe") != own.get("recipe"):
             raise ValueError(f"{self.path} holds a run of {stored.get('recipe')}; choose a new or empty folder")
         changed = [name for name in own if name not in stored or stored[name] != own[name]]
@@ -92,24 +88,6 @@ class RunFolder:
                     f'set "{changed[0]}" to null in {RECORD} and remove {self.logs}'
                 )
             raise ValueError(f"the run in {self.path} has other settings: {changes}")
-
-
-def read_record(folder: Path) -> dict[str, Any] | None:
-    """Its settings are in the present format."""
-    if not (folder / RECORD).is_file():
-        return None
-    try:
-        stored = read_json(folder / RECORD)
-        version, settings, choices = stored["format"], dict(stored["settings"]), dict(stored["choices"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(
-            f"{folder / RECORD} is damaged, or not the record of a run; restore it, or choose a new folder"
-        ) from error
-    if version not in (1, _FORMAT):
-        raise ValueError(f"the run in {folder} has format {version}, and this release reads 1 and {_FORMAT}")
-    if version == 1:
-        settings |= _ADDED_IN_FORMAT_2 | ({"jsd_beta": 0.5} if settings.get("recipe") == "distill" else {})
-    return {"format": version, "settings": settings, "choices": choices}
 
 
 @contextmanager
