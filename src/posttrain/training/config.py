@@ -14,7 +14,7 @@ EFFORT_WINDOWS = {"none": 8 << 10, "high": 128 << 10, "max": 384 << 10}
 # The support is stored with a fixed width, so a nucleus needs some bound.
 _WIDEST_NUCLEUS = 1024
 # What a run's record lacks if its format is 1 or 2, with the values that those runs had. FREE settings need no entry.
-ADDED_SINCE_FORMAT_2: dict[str, Any] = {"max_staleness": 0}
+ADDED_SINCE_FORMAT_2: dict[str, Any] = {"max_staleness": 0, "load_balancing": 0.0}
 
 
 def support_width(top_k: int | None, top_p: float) -> int | None:
@@ -121,6 +121,10 @@ class ReplyConfig(Settings):
     """The sampling temperature; 0 is greedy."""
     kv_cache_gb: float | None = None
     """GiB for the KV cache of the local engine, or of servers that share the GPUs. By default all that is left."""
+    fp8_kv_cache: bool = False
+    """Keep the local engine's KV cache in FP8, so that twice as many replies decode together. Watch logprob_gap."""
+    fp8_sampler: bool = False
+    """The local engine multiplies by FP8 copies of the student's linear layers. Watch logprob_gap."""
 
     agent_turns: int = 0
     """Above zero, each prompt gets a sandbox with tools, and the student up to this many replies."""
@@ -186,6 +190,8 @@ class TrainingConfig(ChatConfig, DeviceConfig):
     """Added to the root of that mean."""
     max_grad_norm: float = 1.0
     """Gradients are clipped to this norm."""
+    load_balancing: float = 0.0
+    """Balance the experts in the model's own way, by its auxiliary loss or its routers' bias. 1 is its own strength."""
 
     freeze: Sequence[str] = ()
     """Patterns of parameters that are not trained, such as embed_tokens or layers.0.*.bias."""
@@ -210,9 +216,11 @@ class TrainingConfig(ChatConfig, DeviceConfig):
     offload_optimizer: bool | None = None
     """Keep the optimizer's state on the host between updates. By default only if the room is needed."""
     context_parallel: int = 1
-    """Ranks that share each sequence, for samples too long for one."""
+    """Ranks that split each micro-batch between them, for samples too long for one device."""
     expert_parallel: int = 1
-    """Ranks that share each layer's experts."""
+    """Ranks that divide each layer's experts between them. Tokens travel to their experts."""
+    replicas: int = 1
+    """Copies of the sharded student, such as one for each machine. They exchange gradients once a step."""
 
     eval_every: int = 25
     """Steps between evaluations on held-out rows. There is also one before the first step and one after the last."""
@@ -220,6 +228,10 @@ class TrainingConfig(ChatConfig, DeviceConfig):
     """Steps between checkpoints. The last step always has one."""
     keep_checkpoints: int = 2
     """Older ones are deleted."""
+    keep_best: str | None = None
+    """Also keep the checkpoint with the best held-out value of this metric, such as reward, loss, kl or max:NAME."""
+    keep_samples: int = 8
+    """Replies that are kept of each step and each evaluation, for `posttrain samples` and the report."""
     report_to: Literal["tensorboard", "wandb"] | None = None
     """Where metrics go beside metrics.jsonl."""
 
@@ -227,8 +239,8 @@ class TrainingConfig(ChatConfig, DeviceConfig):
     FREE: ClassVar[frozenset[str]] = frozenset(
         {"out", "steps", "device", "save_dtype"}
         | {"device_memory_gb", "micro_batch_tokens", "gradient_checkpointing", "offload_optimizer"}
-        | {"context_parallel", "expert_parallel"}
-        | {"eval_every", "checkpoint_every", "keep_checkpoints", "report_to"}
+        | {"context_parallel", "expert_parallel", "replicas"}
+        | {"eval_every", "checkpoint_every", "keep_checkpoints", "keep_best", "keep_samples", "report_to"}
         | {"chat_prose"}  # it counts by the tokens that it gives, so the file may move
     )
 
@@ -236,9 +248,9 @@ class TrainingConfig(ChatConfig, DeviceConfig):
         super().__post_init__()
         self._require_counts(1, "steps", "batch_size", "micro_batch_tokens")
         self._require_counts(1, "eval_every", "checkpoint_every", "keep_checkpoints")
-        self._require_counts(1, "context_parallel", "expert_parallel")
-        self._require_counts(0, "lr_warmup_steps", "lora_rank")
-        self._require_amounts("lr", "weight_decay")
+        self._require_counts(1, "context_parallel", "expert_parallel", "replicas")
+        self._require_counts(0, "lr_warmup_steps", "lora_rank", "keep_samples")
+        self._require_amounts("lr", "weight_decay", "load_balancing")
         self._require_above_zero("adam_eps")
         self._require("at least 0 and below 1", lambda value: 0 <= value < 1, "adam_beta1", "adam_beta2")
         self._require("above zero", lambda value: value > 0, "max_grad_norm")
@@ -285,7 +297,7 @@ class SamplingConfig(TrainingConfig, ReplyConfig):
 
     FREE: ClassVar[frozenset[str]] = (
         TrainingConfig.FREE
-        | {"eval_prompts", "eval_samples", "kv_cache_gb", "engine", "servers"}
+        | {"eval_prompts", "eval_samples", "kv_cache_gb", "fp8_kv_cache", "fp8_sampler", "engine", "servers"}
         | {"server_tensor_parallel", "server_gpus", "server_args", "weight_transfer"}
     )
     PLAIN_NEW_TOKENS: ClassVar[int] = 256  # for rows without an effort, unless max_new_tokens is given
@@ -296,6 +308,8 @@ class SamplingConfig(TrainingConfig, ReplyConfig):
         self._require_counts(0, "max_staleness", "server_gpus")
         if self.engine == "local" and (self.servers or self.weight_transfer):
             raise ValueError("servers and weight_transfer need the engine vllm or sglang")
+        if self.engine != "local" and (self.fp8_kv_cache or self.fp8_sampler):
+            raise ValueError("fp8_kv_cache and fp8_sampler are for the local engine; a server has flags of its own")
         if not self.starts_servers and (self.server_tensor_parallel > 1 or self.server_gpus or self.server_args):
             raise ValueError(
                 "server_tensor_parallel, server_gpus and server_args need the engine vllm or sglang, without servers"
