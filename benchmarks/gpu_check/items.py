@@ -21,6 +21,7 @@ ITEMS = [
     Item("tests", 130, "benchmarks.gpu_check.tests", "", "--toy"),
     Item("distill-moe-qat", 140, "benchmarks.steps", "distill-moe-qat", "distill-moe-qat --toy"),
     Item("decoding", 90, "benchmarks.decoding", "engine", "engine --toy"),
+    Item("backbone", 60, "benchmarks.backbone", "", "--toy", interpreted=False),
     Item("kl", 40, "benchmarks.fused_kl", "--quick --only floor", f"{_TOY_KL} --only floor"),
     Item("decode-attention", 25, "benchmarks.decoding", "attention", "attention --toy"),
     Item("divergences", 70, "benchmarks.divergences", "", "--toy"),

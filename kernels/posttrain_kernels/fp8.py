@@ -18,7 +18,7 @@ _ROWS_PER_PROGRAM = 32
 
 
 @triton.jit
-def _to_e4m3(x: tl.tensor) -> tuple[tl.tensor, ...]:
+def to_e4m3(x: tl.tensor) -> tuple[tl.tensor, ...]:
     """The bytes of fp32 values up to 448, rounded to nearest even, and where that was exact."""
     size = tl.abs(x)
     # The step is an eighth of the size's power of two, or of 2^-6. Beside 2^23 steps, fp32 has no finer digit.
@@ -30,7 +30,7 @@ def _to_e4m3(x: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _from_e4m3(data: tl.tensor) -> tl.tensor:
+def from_e4m3(data: tl.tensor) -> tl.tensor:
     data = data.to(tl.int32)
     bits = tl.where(data & 0x7F == _NAN, 0x7E00, ((data & 0x80) << 8) | ((data & 0x7F) << 7))
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
@@ -76,7 +76,7 @@ def _mxfp4_to_fp8_kernel(
 
     # The lower bound keeps a value from underflowing to a zero that would pass as exact.
     relative = tl.where(counts, tl.maximum(exponents - block_exponent, -64), 0)
-    converted, exact = _to_e4m3(values * scale_values(relative + 127)[:, :, None])
+    converted, exact = to_e4m3(values * scale_values(relative + 127)[:, :, None])
     converted = tl.reshape(tl.where(broken[:, :, None], _NAN, converted), [BLOCK, BLOCK])
     offsets, inside = _strip(rows, real, column, width, 1)
     tl.store(data + offsets, converted, mask=inside)
@@ -92,7 +92,7 @@ def _round_rows_kernel(
     x = widen(tl.load(source + offsets, mask=inside, other=0.0))
     peak = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
     exponents = tl.maximum((peak + (_CARRY - (8 << 23))) >> 23, 1)
-    tl.store(data + offsets, _to_e4m3(x * scale_values(254 - exponents)[:, None])[0], mask=inside)
+    tl.store(data + offsets, to_e4m3(x * scale_values(254 - exponents)[:, None])[0], mask=inside)
     exponents = tl.where(peak < 0x7F800000, exponents, NAN_SCALE)
     tl.store(scales + rows * tl.cdiv(width, BLOCK) + column, scale_values(exponents), mask=real)
 
@@ -104,7 +104,7 @@ def _scale_rows_kernel(
     rows, real, column = _locate(height, width, ROWS)
     offsets, inside = _strip(rows, real, column, width, 1)
     factors = tl.load(scales + rows * tl.cdiv(width, BLOCK) + column, mask=real, other=0.0)
-    values = _from_e4m3(tl.load(data + offsets, mask=inside, other=0)) * factors[:, None]
+    values = from_e4m3(tl.load(data + offsets, mask=inside, other=0)) * factors[:, None]
     tl.store(out + offsets, narrow(values, out.dtype.element_ty), mask=inside)
 
 

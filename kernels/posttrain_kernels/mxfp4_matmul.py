@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from posttrain_kernels.groups import count_slots, find_rows
 from posttrain_kernels.launch import launch
 from posttrain_kernels.mxfp4_numerics import TILE, narrow_exact, scale_values, widen
 from posttrain_kernels.numerics import narrow
@@ -39,28 +40,6 @@ _FP32_TILING = Tiling(16, 64, 128, 4, 2)
 # Where the first tiling would start fewer programs than this, narrower ones spread over more multiprocessors.
 _FEW_PROGRAMS = 256
 _NARROW_TILING = Tiling(16, 32, 256, 2, 5)
-
-
-@triton.jit
-def _end_of(offsets: tl.tensor, experts: tl.tensor, rows: int, EXPERTS: tl.constexpr) -> tl.tensor:
-    """From 0 to `rows`, whatever the offsets hold."""
-    ends = tl.load(offsets + experts, mask=(experts >= 0) & (experts < EXPERTS), other=0)
-    return tl.where(experts < EXPERTS, tl.minimum(tl.maximum(ends, 0), rows), rows).to(tl.int32)
-
-
-@triton.jit
-def _find_rows(
-    offsets: tl.tensor, slot: tl.tensor, rows: int, EXPERTS: tl.constexpr, TOKENS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The expert, first row and end of the slot-th run of up to TOKENS rows. Unrouted rows go to expert EXPERTS."""
-    experts = tl.arange(0, triton.next_power_of_2(EXPERTS + 1))
-    starts = _end_of(offsets, experts - 1, rows, EXPERTS)
-    ends = _end_of(offsets, experts, rows, EXPERTS)
-    slots = tl.cdiv(tl.maximum(ends - starts, 0), TOKENS)
-    place = slot - (tl.cumsum(slots, 0) - slots)
-    mine = (place >= 0) & (place < slots)
-    first = tl.sum(tl.where(mine, starts + place * TOKENS, 0), 0)
-    return tl.sum(tl.where(mine, experts, 0), 0), first, tl.sum(tl.where(mine, ends, 0), 0)
 
 
 @triton.jit
@@ -106,7 +85,7 @@ def _packed_matmul_kernel(
     if offsets is None:
         expert, first, end = tl.full([], 0, tl.int32), slot * TOKENS, rows
     else:
-        expert, first, end = _find_rows(offsets, slot, rows, EXPERTS, TOKENS)
+        expert, first, end = find_rows(offsets, slot, rows, EXPERTS, TOKENS)
     if first >= end:
         return
 
@@ -148,8 +127,7 @@ def multiply(
     """The grid depends on shapes alone, so nothing waits for the device and a CUDA graph can hold the call."""
     (rows, width), (experts, height, _) = inputs.shape, codes.shape
     tiling = _choose_tiling(rows, experts, height, inputs.dtype, out.device)
-    # Every expert, and the unrouted rows, may end in a run that is not full.
-    slots = triton.cdiv(rows, tiling.tokens) if offsets is None else min(rows, rows // tiling.tokens + experts + 1)
+    slots = count_slots(rows, None if offsets is None else experts, tiling.tokens)
     planes = inputs.unflatten(1, (-1, _PLANES.value)).transpose(1, 2).contiguous()
     if triton.knobs.runtime.interpret and planes.dtype == torch.bfloat16:
         planes = planes.float()  # the interpreter has no bf16 arithmetic

@@ -3,8 +3,9 @@
 tests/test_internals.py fails when one of them moves or changes its meaning. Importing this loads no transformers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -78,6 +79,50 @@ def has_dispatch_mode() -> bool:
 def compile_error() -> type[Exception]:
     """The base of what torch.compile raises when it cannot compile a function."""
     return torch._dynamo.exc.TorchDynamoException
+
+
+def call_compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Compiled for any size but each tensor's last. Where that fails, torch says why and the function runs as it is."""
+    compiled = _compiled(function)
+    for argument in arguments:
+        if isinstance(argument, Tensor) and argument.ndim:
+            torch._dynamo.mark_static(argument, argument.ndim - 1)
+    # One function serves several widths and dtypes, with and without gradients.
+    with torch._dynamo.config.patch(recompile_limit=64, specialize_float=True, suppress_errors=True):
+        return compiled(*arguments, **options)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
+
+
+def flash_forward(query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Sequence[Tensor]:
+    """The kernel behind `varlen_attn`, causal. It takes grouped key heads, and aligns the last query with the last key.
+
+    `layout` is the int32 starts of the queries and of the keys, the most of each, the scale, and the window or None.
+    Returns the output, the log of each softmax's total [heads, tokens], and the two tensors of its random state.
+    """
+    options = _flash_options(*layout[4:])
+    return torch.ops.aten._flash_attention_forward(query, key, value, *layout[:4], 0.0, True, False, **options)[:4]
+
+
+def flash_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_total: Tensor,
+    state: Sequence[Tensor],
+    *layout: Any,
+) -> Sequence[Tensor]:
+    tensors, options = (grad, query, key, value, output, log_total), _flash_options(*layout[4:])
+    return torch.ops.aten._flash_attention_backward(*tensors, *layout[:4], 0.0, True, *state, **options)
+
+
+def _flash_options(scale: float, window: int | None) -> dict[str, Any]:
+    return {"scale": scale, "window_size_left": -1 if window is None else window - 1, "window_size_right": 0}
 
 
 def backward_keeps_graph() -> bool:
@@ -164,6 +209,15 @@ def grouped_mm(inputs: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 def apply_gate(experts_class: Any, experts: nn.Module, rows: Tensor) -> Tensor:
     return experts_class._apply_gate(experts, rows)
+
+
+def gate_of(module: nn.Module) -> Callable[..., Tensor] | None:
+    """The method that fused experts call between their two matmuls."""
+    return getattr(type(module), "_apply_gate", None)
+
+
+def set_gate(experts: Any, gate: Callable[[Tensor], Tensor]) -> None:
+    experts._apply_gate = gate
 
 
 def apply_post_expert_norm(experts_class: Any, experts: nn.Module, rows: Tensor, expert_ids: Tensor) -> Tensor:

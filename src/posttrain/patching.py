@@ -26,6 +26,7 @@ class Kind(IntEnum):
     ROUTING = auto()
     CHECKPOINT = auto()  # a recomputation repeats all that follows
     INDEXER = auto()
+    EXPERT_PARALLEL = auto()  # all that follows sees only this rank's experts
     QAT = auto()  # rounds the masters, so it comes before their cast
     AUTOCAST = auto()
     FASTER = auto()  # computes what the class does in another way, so it is left out over someone else's wrapper

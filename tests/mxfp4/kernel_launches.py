@@ -5,7 +5,7 @@ from unittest.mock import patch
 import torch
 import triton
 
-from posttrain.quant.fp8.linear import fp8_linear
+from posttrain.quant.fp8.linear import fp8_grouped_linear, fp8_linear
 from posttrain.quant.matmul import packed_grouped_linear, packed_linear
 from posttrain.quant.mxfp4 import MXFP4Tensor, fake_quantize, quantize
 from posttrain_kernels import fp8_matmul, mxfp4_matmul
@@ -24,6 +24,7 @@ def launch_all():
     capability = triton.runtime.driver.active.get_current_target().arch
     with patch.object(fp8_matmul, "is_supported", lambda _: capability >= 89):
         fp8_linear(x.clone().requires_grad_(), x.clone().requires_grad_()).sum().backward()
+        fp8_grouped_linear(x, x.view(4, 32, -1), torch.arange(32, 129, 32, dtype=torch.int32), "rceil")
 
     # One call for each tiling. A width of 2880 is gpt-oss's, which leaves rows of scales unaligned.
     experts, offsets = packed(32, 512, 2880), torch.zeros(32, dtype=torch.int32)

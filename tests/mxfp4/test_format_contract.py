@@ -37,7 +37,8 @@ def test_operators_agree_with_their_shape_functions(hardware):
         (ops.mxfp4_fake_quantize, (x, -1, "rceil")),
         (ops.mxfp4_dequantize, (packed.codes, packed.scales, -1, torch.float16)),
         (ops.packed_matmul, (x, packed.codes[None], packed.scales[None], None, None)),
-        (ops.fp8_linear, (x, x, "rceil")),
+        (ops.fp8_linear, (x, x, "rceil", None)),
+        (ops.fp8_linear, (x, x[None], "rceil", torch.tensor([len(x)], dtype=torch.int32, device=hardware))),
     ]:
         torch.library.opcheck(op, arguments, test_utils=["test_schema", "test_faketensor"])
 

@@ -5,6 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from posttrain.quant import FP8Tensor, fp8_headroom, fp8_linear
+from posttrain.quant.fp8 import linear
+from posttrain.quant.fp8.linear import fp8_grouped_linear
 from posttrain.quant.mxfp4 import MXFP4Tensor, quantize
 from tests.hub import INSTRUCT, download
 from tests.mxfp4.oracle import (
@@ -177,6 +179,34 @@ def test_a_weight_without_room_keeps_its_values_in_both_passes(device):
     assert_product(out, plain_fp8_inputs(x), weight)
     assert out[:, 3].all()
     assert torch.equal(x.grad.cpu().double(), weight[3].expand(5, -1))
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.parametrize("sizes", [[0, 70, 1, 0, 130, 0], [3, 0, 2]])
+def test_a_grouped_matmul_gives_each_expert_its_own_rows(device, sizes, has_room):
+    x = varied(sum(sizes), 160, device=device).requires_grad_()
+    master = varied(len(sizes), 136, 160, device=device) / 16
+    master[2, 3] *= 1 if has_room else 1e-30
+    ends = torch.tensor(sizes, device=device).cumsum(0).int()
+    out = fp8_grouped_linear(x, master.requires_grad_(), ends, "rceil")
+    out.backward(grad := torch.randn_like(out))
+    parts = (tensor.split(sizes) for tensor in (out, plain_fp8_inputs(x), grad, x.grad))
+    for matrix, matrix_grad, own, rounded, own_grad, x_grad in zip(master, master.grad, *parts, strict=True):
+        if len(own):
+            weight = plain_values(plain_quantize(matrix))
+            assert_product(own, rounded, weight, sum_error=sum_error(device))
+            assert_product(x_grad, own_grad, weight.T)
+            assert_product(matrix_grad, own_grad.T, rounded.T)
+        else:
+            assert not matrix_grad.any()
+
+
+def test_a_grouped_matmul_never_waits_and_its_launches_do_not_grow_with_the_experts(fake_cuda, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    x, master = (torch.empty(*shape, 256, device=fake_cuda.device) for shape in ((4096,), (128, 64)))
+    data, scales = linear._round_inputs(x)
+    linear._multiply(data, scales, quantize(master), x.new_empty(128, dtype=torch.int32), torch.bfloat16)
+    assert fake_cuda.launches == ["_round_rows_kernel", "_mxfp4_to_fp8_kernel", *["_fp8_matmul_kernel"] * 2]
 
 
 def test_gpus_without_fp8_emulate_it(device, monkeypatch):

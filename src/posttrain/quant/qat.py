@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any, Literal, get_args
 from weakref import WeakValueDictionary
 
@@ -22,7 +21,7 @@ from posttrain.patching import (
     using_parameters,
 )
 from posttrain.quant.experts import run_experts
-from posttrain.quant.fp8.linear import fp8_linear
+from posttrain.quant.fp8.linear import fp8_grouped_linear, fp8_linear
 from posttrain.quant.mxfp4 import ScaleRule, check_quantizable, fake_quantize
 from posttrain.quant.selection import Choice, input_dim, join, named_modules, select, weight_names
 
@@ -93,20 +92,15 @@ def _fp8_linear(module: Any, setting: QATSetting, input: Tensor) -> Tensor:
     return out if module.bias is None else (out + module.bias).to(out.dtype)
 
 
-@internals.disable_dynamo  # the sizes of the groups are data
 def _fp8_experts(
     module: Any, setting: QATSetting, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     def matmul(name: str, inputs: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
-        sizes = [end - start for start, end in pairwise([0, *ends.tolist()])]
-        weight = getattr(module, name).movedim(setting.dim, -1)
-        # Indexing instead of unbinding would make a gradient of the whole tensor's size for each expert.
-        routed = zip(inputs.split(sizes), weight.unbind(), strict=True)
-        rule = setting.scale_rule
-        out = torch.cat([fp8_linear(rows, matrix, rule) for rows, matrix in routed if len(rows) or not len(inputs)])
+        out = fp8_grouped_linear(inputs, getattr(module, name).movedim(setting.dim, -1), ends, setting.scale_rule)
         if bias is None:
             return out
-        return (out + bias.repeat_interleave(ends.new_tensor(sizes), 0, output_size=len(out))).to(out.dtype)
+        experts = torch.searchsorted(ends, torch.arange(len(out), device=ends.device, dtype=ends.dtype), right=True)
+        return (out + bias[experts]).to(out.dtype)
 
     return run_experts(module, len(module.down_proj), matmul, hidden_states, top_k_index, top_k_weights)
 

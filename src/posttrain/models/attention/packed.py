@@ -4,7 +4,6 @@ It costs the sum of the samples' squares, and builds no mask for the row.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from posttrain.data.packing import Integers, runs_within
+from posttrain.models.attention.fused import Run, fused_attention, has_kernel
 from posttrain.models.attention.variant import Variant, attend
 from posttrain.prefetch import to_device
 
@@ -21,16 +21,6 @@ from posttrain.prefetch import to_device
 _BLOCK = 512
 # Each sample attends to a copy of its keys and values. The copies that exist at one time may be this many rows long.
 _MOST_COPIED = 2
-
-
-class Run:
-    """Samples that attend in one go. Each one's queries are the last of its keys' positions."""
-
-    def __init__(self, queries: list[int], paths: Sequence[Integers], copies: bool, device: torch.device) -> None:
-        self.queries, self.keys = queries, [len(path) for path in paths]
-        self.places = to_device(torch.from_numpy(np.concatenate(paths)), device) if copies else None
-        bounds = torch.tensor([[0, *accumulate(sizes)] for sizes in (self.queries, self.keys)], dtype=torch.int32)
-        self.bounds = to_device(bounds, device)
 
 
 class Segments:
@@ -91,15 +81,20 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
     return torch.cat([_recomputed(_attend_run, piece, key, value, run, variant) for piece, run in pieces])[None]
 
 
+def attend_sample(query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+    """Of one sample, whose queries are the last of its keys' positions. All are [tokens, heads, D]."""
+    return _attend_run(query, key, value, Run([len(query)], [np.arange(len(key))], False, query.device), variant)
+
+
 def _attend_run(query: Tensor, key: Tensor, value: Tensor, run: Run, variant: Variant) -> Tensor:
     """All are [tokens, heads, D]: the run's queries, and the whole row's keys and values."""
     if run.places is not None:
         key, value = (take_rows(tensor, run.places.to(tensor.device)) for tensor in (key, value))
-    if _has_flash_kernel(query, value, variant):
-        return _flash(query, key, value, run, variant)
+    if has_kernel(query, value, variant):
+        return fused_attention(query, key, value, run, variant)
     samples = zip(_apart(query, run.queries), _apart(key, run.keys), _apart(value, run.keys), strict=True)
     return _joined(
-        [block.transpose(1, 2) for q, k, v in samples for block in _attend_sample(q, k, v, variant)], 1
+        [block.transpose(1, 2) for q, k, v in samples for block in _attend_blocks(q, k, v, variant)], 1
     ).squeeze(0)
 
 
@@ -108,34 +103,7 @@ def _apart(tensor: Tensor, lengths: list[int]) -> list[Tensor]:
     return [piece.transpose(1, 2) for piece in tensor[None].split(lengths, 1)]
 
 
-def _has_flash_kernel(query: Tensor, value: Tensor, variant: Variant) -> bool:
-    size = query.shape[-1]
-    return (
-        query.is_cuda
-        and query.dtype in (torch.bfloat16, torch.float16)
-        and size == value.shape[-1] <= 256
-        and size % 8 == 0
-        and not (variant.needs_scores or variant.dropout)
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
-
-
-def _flash(query: Tensor, key: Tensor, value: Tensor, run: Run, variant: Variant) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    if (groups := query.shape[1] // key.shape[1]) > 1:  # torch 2.11 takes no grouped heads here
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    # Where keys outnumber queries, this kernel aligns the last of each, for the window too. SDPA aligns the first.
-    window = (-1 if variant.window is None else variant.window - 1, 0)
-    starts, key_starts = run.bounds.to(query.device)
-    output = varlen_attn(
-        query, key, value, starts, key_starts, max(run.queries), max(run.keys), scale=variant.scale, window_size=window
-    )
-    assert isinstance(output, Tensor)
-    return output
-
-
-def _attend_sample(query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> list[Tensor]:
+def _attend_blocks(query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> list[Tensor]:
     """One sample's output, in blocks of [1, heads, queries, D]. The queries are the last of the keys' positions."""
     length, earlier = query.shape[2], key.shape[2] - query.shape[2]
     window = min(variant.window or key.shape[2], key.shape[2])
