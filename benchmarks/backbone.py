@@ -99,7 +99,7 @@ def inductor_traffic(function, arguments):
     arguments = tree_map_only(torch.Tensor, on_host, arguments)
     arguments = tree_map_only(torch.nn.Module, lambda module: copy.deepcopy(module).to_empty(device="cpu"), arguments)
     torch.compiler.reset()
-    with torch.compiler.config.patch(force_disable_caches=True):
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         outputs = tree_leaves(torch.compile(function, backend=partial(compile_fx, inner_compile=lower))(*arguments))
         torch.autograd.backward(outputs, [output.detach() for output in outputs])
     assert len(passes) == 2

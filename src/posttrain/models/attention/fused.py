@@ -3,6 +3,7 @@
 Queries are [tokens, heads, D], and keys and values [keys, key heads, D]. Neither kernel repeats a key head.
 """
 
+import operator
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -52,7 +53,8 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, run: Run, variant
     if variant.window not in run.block_masks:
         run.block_masks[variant.window] = _block_mask(run, variant.window, query.device)
     mask = run.block_masks[variant.window]
-    return internals.call_compiled(_capped, query, key, value, mask, variant.scale, variant.softcap)
+    by_head = (tensor[None].transpose(1, 2) for tensor in (query, key, value))
+    return internals.call_compiled(_capped, *by_head, mask, variant.scale, variant.softcap).squeeze(0).transpose(0, 1)
 
 
 class _Flash(torch.autograd.Function):
@@ -83,15 +85,15 @@ class _Flash(torch.autograd.Function):
         return *grads, sinks_grad, None, None
 
 
-def _capped(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, softcap: float) -> Tensor:
+def _capped(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, softcap: float) -> Any:
     from torch.nn.attention.flex_attention import flex_attention
 
     def cap(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
         return torch.tanh(score / softcap) * softcap
 
-    query, key, value = (tensor[None].transpose(1, 2) for tensor in (query, key, value))
-    output: Any = flex_attention(query, key, value, cap, mask, scale, enable_gqa=True)
-    return output.squeeze(0).transpose(0, 1)
+    # The kernel needs the heads' numbers as constants, and `index` makes them so.
+    is_grouped = operator.index(query.shape[1]) != operator.index(key.shape[1])
+    return flex_attention(query, key, value, cap, mask, scale, enable_gqa=is_grouped)
 
 
 def _block_mask(run: Run, window: int | None, device: torch.device) -> Any:
