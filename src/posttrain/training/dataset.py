@@ -87,6 +87,25 @@ class Dataset(Generic[T]):
         numbers = {place: _epoch_order(size, seed, place // size)[place % size] for place in places}
         return [(f"{place:012}-seed{seed}-prompt{number}", number) for place, number in numbers.items()]
 
+    def completed(self, config: Any) -> Any:
+        """With the settings that it leaves open filled in."""
+        return config
+
+    def longest_samples(self) -> tuple[int, float]:
+        """The most tokens in any sample, and the mean of a step's if it drew the longest training items."""
+        lengths = [item.longest for item in self.items]  # type: ignore[attr-defined]
+        count = self.config.batch_size // getattr(self.config, "group_size", 1)
+        return max(lengths), float(np.mean(sorted(lengths[: self.training_count])[-count:]))
+
+    def fit_replies(self, device_type: str, fits: Callable[[], bool]) -> None:
+        """Where the length of replies is left open, choose the most for which `fits()`."""
+
+    def largest(self, fact: str) -> int:
+        """Of a number that each item has."""
+        if fact == "teachers":
+            return max(len(getattr(item, "teachers", ())) for item in self.items)
+        return any(getattr(item, "completion", None) is None for item in self.items[: self.training_count])
+
     def record_rows(self, setting: str, content: Callable[[T], list[Any]]) -> None:
         """Put a digest of the training items into `settings`. `content` gives what counts of one, as JSON."""
         digest = hashlib.sha256()

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,6 +119,10 @@ class Prompts(Dataset[Prompt]):
         """A judging row shows its responses in a new order for each seed, so that their places teach nothing."""
         prompt = self.items[number]
         return prompt if prompt.best_position is None else self.encode(prompt.row, seed=seed)
+
+    def check_rows(self, check: Callable[[list[Row]], None], key: Any = None, forks: bool = False) -> None:
+        """Give all rows to `check`, which raises for a bad one."""
+        check([prompt.row for prompt in self.items])
 
     def given_sample(self, job: Job, completion: Sequence[int] | None = None) -> Sample:
         """Of tokens that the student did not draw: these, or the row's own. Their log-probabilities are NaN."""
