@@ -13,7 +13,7 @@ from posttrain.sandbox.spec import check_seconds
 if TYPE_CHECKING:
     from posttrain.data import Sample
 
-FinishReason = Literal["stop", "length", "max_turns", "malformed", "error"]
+FinishReason = Literal["stop", "length", "max_turns", "malformed", "error", "paused"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -31,13 +31,18 @@ def run_agents(
     tasks: Sequence[Task],
     config: AgentConfig | None = None,
     tools: Sequence[Tool] = DEFAULT_TOOLS,
+    *,
+    pause_at: Mapping[str, int] | None = None,
+    on_end: Callable[[Episode], None] | None = None,
 ) -> list[Episode]:
     """The episodes in task order. They run concurrently and share the engine's batches.
 
     If it raises, as it does when the client is preempted, open sandboxes stay for their `ttl`: call it again to resume.
+    The same holds for an episode that has sampled as many tokens as `pause_at` gives its task's id. `on_end` gets each
+    episode as soon as it has ended.
     """
     loop = asyncio.new_event_loop()
-    running = loop.create_task(arun_agents(client, chat, tasks, config, tools))
+    running = loop.create_task(arun_agents(client, chat, tasks, config, tools, pause_at=pause_at, on_end=on_end))
     # In a thread, since a notebook has a loop already, and a SIGTERM handler waits for the engine.
     with ThreadPoolExecutor(1, "agents") as thread:
         try:
@@ -54,6 +59,9 @@ async def arun_agents(
     tasks: Sequence[Task],
     config: AgentConfig | None = None,
     tools: Sequence[Tool] = DEFAULT_TOOLS,
+    *,
+    pause_at: Mapping[str, int] | None = None,
+    on_end: Callable[[Episode], None] | None = None,
 ) -> list[Episode]:
     """`run_agents` for asyncio."""
     config, by_name = config or AgentConfig(), {tool.name: tool for tool in tools}
@@ -69,7 +77,10 @@ async def arun_agents(
 
     async def play(episode: Episode, prompt_ids: list[int]) -> None:
         async with slots:
-            await _Player(episode, client, chat, config, by_name).play(prompt_ids)
+            pause = (pause_at or {}).get(episode.task.id, episode.task.window)
+            await _Player(episode, client, chat, config, by_name).play(prompt_ids, pause)
+        if on_end and episode.finish_reason != "paused":
+            on_end(episode)
 
     try:
         async with asyncio.TaskGroup() as group:
@@ -105,10 +116,13 @@ class _Player:
         self._client, self._chat, self._config, self._tools = client, chat, config, tools
         self._box: AsyncSandbox | None = None
 
-    async def play(self, prompt_ids: list[int]) -> None:
+    async def play(self, prompt_ids: list[int], pause: int) -> None:
         episode = self._episode
         try:
-            finish_reason = await self._converse(prompt_ids)
+            finish_reason = await self._converse(prompt_ids, pause)
+            if finish_reason == "paused":  # its sandbox stays open
+                episode.finish_reason = finish_reason
+                return
             changes = await collect_changes(self._box) if self._box else {}
             episode.finish_reason, episode.workspace = finish_reason, Workspace(self._config, changes)
         except (Diverged, IsolationUnavailable):  # these would mask every episode
@@ -119,13 +133,16 @@ class _Player:
             with suppress(SandboxError):  # the episode is complete, and the time to live will see to it
                 await self._box.close()
 
-    async def _converse(self, prompt_ids: list[int]) -> FinishReason:
+    async def _converse(self, prompt_ids: list[int], pause: int) -> FinishReason:
         episode, effort = self._episode, self._task.effort
         for number in range(self._config.max_turns):
             if len(prompt_ids) >= self._task.window:
                 return "length"
-            (turn,) = await self._client.agenerate([self._request(number, prompt_ids)])
+            request, sampled = self._request(number, prompt_ids), sum(len(turn.token_ids) for turn in episode.turns)
+            (turn,) = await self._client.agenerate([request], pause_at={request.id: max(0, pause - sampled)})
             episode.turns.append(turn)
+            if turn.finish_reason is None:
+                return "paused"
             if (reply := self._read(turn)) is None:
                 return "length" if turn.finish_reason == "length" else "malformed"
             episode.messages.append(reply)

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import threading
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -64,9 +64,12 @@ class RolloutClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def generate(self, requests: Iterable[Request]) -> list[Rollout]:
-        """The rollouts in request order, synced to the disk. Logged tokens are never sampled again."""
-        call = Call(list(requests), streaming=False)
+    def generate(self, requests: Iterable[Request], *, pause_at: Mapping[str, int] | None = None) -> list[Rollout]:
+        """The rollouts in request order, synced to the disk. Logged tokens are never sampled again.
+
+        A request whose id is in `pause_at` may come back unfinished once it has that many tokens.
+        """
+        call = Call(list(requests), streaming=False, pause_at=pause_at or {})
         for _ in self._run(call):
             pass
         return call.rollouts
@@ -75,9 +78,11 @@ class RolloutClient:
         """Each new token, once it is logged. With `replay`, the tokens that were logged earlier come first."""
         return self._run(Call(list(requests), streaming=True, replay=replay))
 
-    async def agenerate(self, requests: Iterable[Request]) -> list[Rollout]:
+    async def agenerate(
+        self, requests: Iterable[Request], *, pause_at: Mapping[str, int] | None = None
+    ) -> list[Rollout]:
         """`generate` for asyncio. The engine runs in another thread."""
-        call = Call(list(requests), streaming=False)
+        call = Call(list(requests), streaming=False, pause_at=pause_at or {})
         async for _ in self._run_async(call):
             pass
         return call.rollouts

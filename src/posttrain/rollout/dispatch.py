@@ -3,8 +3,9 @@
 import logging
 import shutil
 from collections import deque
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,7 @@ class Call:
     requests: Sequence[Request]
     streaming: bool
     replay: bool = False
+    pause_at: Mapping[str, int] = field(default_factory=dict)  # lengths, by request id
     unfinished: set[str] = field(default_factory=set)
     rollouts: list[Rollout] = field(default_factory=list)  # filled at the end, unless it is streaming
     events: deque[TokenEvent] = field(default_factory=deque)
@@ -69,6 +71,7 @@ class Call:
 class _Running:
     length: int
     budget: int
+    pause: int  # where the engine stops: the budget, or less
     stop_ids: frozenset[int]
     stop_strings: StopStrings | None
     calls: list[Call]
@@ -89,12 +92,17 @@ class Dispatcher:
         """Start or continue the call's requests. If any is refused, none is logged."""
         self._drop_abandoned()
         self._check(call.requests)
+        if not all(isinstance(length, Integral) and length >= 0 for length in call.pause_at.values()):
+            raise ValueError("pause_at must give each id a whole number of tokens, at least 0")
         self._log.begin(call.requests)
         self._calls.add(call)
         self._streaming += call.streaming
         try:
             for request in call.requests:
-                self._attach(call, self._log.rollout(request.id))
+                logged = self._log.rollout(request.id)
+                if call.replay:
+                    call.events += _events(logged)
+                self._attach(call, logged)
             if not call.unfinished:
                 self._complete(call)
         except BaseException:
@@ -170,25 +178,20 @@ class Dispatcher:
 
     def _attach(self, call: Call, logged: Rollout) -> None:
         request, length = logged.request, len(logged.token_ids)
-        if call.replay:
-            for position, token in enumerate(
-                zip(logged.token_ids, logged.logprobs, logged.policy_versions, strict=True)
-            ):
-                reason = logged.finish_reason if position == length - 1 else None
-                call.events.append(TokenEvent(request.id, *token, position, reason))
-        if logged.finish_reason is not None:
+        budget = request.max_new_tokens
+        pause = min(budget, call.pause_at.get(request.id, budget))
+        if logged.finish_reason is not None or length >= pause:
             return
         call.unfinished.add(request.id)
         if request.id in self._running:
             self._running[request.id].calls.append(call)
             return
         strings = StopStrings(request, logged.token_ids, self._tokenizer) if request.stop_strings else None
-        budget, stop_ids = request.max_new_tokens, frozenset(request.stop_ids)
-        self._running[request.id] = _Running(length, budget, stop_ids, strings, [call])
-        self._engine.submit(request, logged.token_ids)
+        self._running[request.id] = _Running(length, budget, pause, frozenset(request.stop_ids), strings, [call])
+        self._engine.submit(request if pause == budget else replace(request, max_new_tokens=pause), logged.token_ids)
 
     def _take(self, tokens: Tokens) -> None:
-        finished: dict[str, FinishReason] = {}
+        finished: dict[str, FinishReason | None] = {}  # None: paused
         surplus, positions = [], []
         for row, (request_id, token_id) in enumerate(zip(tokens.request_ids, tokens.token_ids, strict=True)):
             if request_id in finished:  # a server can run past a stop string within one step
@@ -199,8 +202,8 @@ class Dispatcher:
             running.length += 1
             if token_id in running.stop_ids or (running.stop_strings and running.stop_strings.completed_by(token_id)):
                 finished[request_id] = "stop"
-            elif running.length == running.budget:
-                finished[request_id] = "length"
+            elif running.length == running.pause:
+                finished[request_id] = "length" if running.pause == running.budget else None
         if not positions:
             return
         if surplus:
@@ -208,14 +211,16 @@ class Dispatcher:
         self._log.append(tokens, [request_id for request_id, reason in finished.items() if reason == "stop"])
         if self._streaming:
             self._announce(tokens, positions, finished)
-        for request_id in finished:
+        for request_id, reason in finished.items():
             self._engine.cancel(request_id)
             for call in self._running.pop(request_id).calls:
                 call.unfinished.remove(request_id)
+                if reason is None:  # this call may want more than the one that paused it
+                    self._attach(call, self._log.rollout(request_id))
                 if not call.unfinished:
                     self._complete(call)
 
-    def _announce(self, tokens: Tokens, positions: list[int], finished: dict[str, FinishReason]) -> None:
+    def _announce(self, tokens: Tokens, positions: list[int], finished: dict[str, FinishReason | None]) -> None:
         logprobs = np.asarray(tokens.logprobs, np.float32).tolist()  # as the log holds them
         for request_id, token_id, logprob, position in zip(
             tokens.request_ids, tokens.token_ids, logprobs, positions, strict=True
@@ -254,6 +259,12 @@ class Dispatcher:
     def _remove_spent_caches(self) -> None:
         if not self._running and self._cache_folder.exists() and self._log.all_finished():
             shutil.rmtree(self._cache_folder, ignore_errors=True)
+
+
+def _events(logged: Rollout) -> Iterator[TokenEvent]:
+    for position, token in enumerate(zip(logged.token_ids, logged.logprobs, logged.policy_versions, strict=True)):
+        reason = logged.finish_reason if position == len(logged.token_ids) - 1 else None
+        yield TokenEvent(logged.request_id, *token, position, reason)
 
 
 def _without(tokens: Tokens, rows: list[int]) -> Tokens:

@@ -85,7 +85,7 @@ class Rollout:
     token_ids: list[int]
     logprobs: list[float]  # under the distribution that was sampled, rounded to float32
     policy_versions: list[int]
-    finish_reason: FinishReason | None  # None only where an unfinished request is read from the log
+    finish_reason: FinishReason | None  # None where a request was paused, or is read unfinished from the log
     fields: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
     # One entry for each prompt token but the first, so that `fields` continues them.
     prompt_fields: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)

@@ -107,12 +107,13 @@ class Contents:
         """The fewest records that add up to the same."""
         self._sort_pile()
         for handle, entry in self._entries.items():
-            yield _begin_record(handle, entry.request)
-            if entry.prompt_fields:
-                yield Kind.PROMPT_FIELDS, entry.prompt_fields
-            if entry.length or entry.stopped:
-                handles = np.full(entry.length, handle, _HANDLE)
-                yield _tokens_record(handles, [handle] * entry.stopped, entry.layout.text, entry.columns)
+            yield from _entry_records(handle, entry)
+
+    def copy_records(self, source: "Contents", request_ids: Iterable[str]) -> Iterator[Record]:
+        """Those that add another log's requests to this one, as they are there."""
+        source._sort_pile()
+        for handle, request_id in enumerate(request_ids, self._next_handle):
+            yield from _entry_records(handle, source._entry(request_id))
 
     def begin_records(self, requests: Sequence[Request]) -> list[Record]:
         return [_begin_record(handle, request) for handle, request in enumerate(requests, self._next_handle)]
@@ -249,6 +250,15 @@ def _prompt_fields(entry: _Entry) -> dict[str, np.ndarray]:
         data = payload[offset : (offset := offset + rows * layout.widths[column])]
         fields[name] = layout.read(column, data, rows)
     return fields
+
+
+def _entry_records(handle: int, entry: _Entry) -> Iterator[Record]:
+    yield _begin_record(handle, entry.request)
+    if entry.prompt_fields:
+        yield Kind.PROMPT_FIELDS, struct.pack("<I", handle) + entry.prompt_fields[_HANDLE.itemsize :]
+    if entry.length or entry.stopped:
+        handles = np.full(entry.length, handle, _HANDLE)
+        yield _tokens_record(handles, [handle] * entry.stopped, entry.layout.text, entry.columns)
 
 
 def _begin_record(handle: int, request: Request) -> Record:

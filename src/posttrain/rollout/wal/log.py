@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -85,6 +85,12 @@ class WriteAheadLog:
         # Prompts come first: without its tokens such a record does no harm, and the next attempt replaces it.
         self._commit([*contents.prompt_records(tokens.prompt_fields), contents.tokens_record(tokens, stopped)])
 
+    def copy_from(self, folder: Folder, is_wanted: Callable[[str], bool]) -> None:
+        """Add the requests of another log that are wanted, by id, and not here yet. Unfinished ones can resume here."""
+        source, contents = _read(folder), self._load()
+        if new := [id for id in source.handles if id not in contents.handles and is_wanted(id)]:
+            self._commit(list(contents.copy_records(source, new)))
+
     def release(self, request_ids: Iterable[str]) -> None:
         """Forget requests and reclaim their space. Unknown ids are ignored, so that a release can be repeated."""
         if isinstance(request_ids, str):
@@ -136,10 +142,15 @@ def _log_path(folder: Folder) -> Path:
     return path
 
 
-def read_wal(folder: Folder) -> dict[str, Rollout]:
-    """Every live request by its id. It changes nothing, and works while a writer has the log open."""
+def _read(folder: Folder) -> Contents:
     path, contents = _log_path(folder), Contents()
     replay(path.read_bytes(), path, contents.apply)
+    return contents
+
+
+def read_wal(folder: Folder) -> dict[str, Rollout]:
+    """Every live request by its id. It changes nothing, and works while a writer has the log open."""
+    contents = _read(folder)
     return {request_id: contents.rollout(request_id) for request_id in contents.handles}
 
 
