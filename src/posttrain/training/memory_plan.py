@@ -162,7 +162,18 @@ def plan_memory(config: TrainingConfig, dataset: Dataset[Any], world: World, lim
     """Raises ValueError if the job cannot fit."""
     dtype = compute_dtype(config, world.device)
     footprint = measure_footprint(config, dataset, dtype, on_gpu=world.device.type == "cuda")
-    plan = _leanest(Job(config, footprint, world.device, dtype, world.size, world.distributed), limits)
+
+    def leanest() -> MemoryPlan:
+        longest, typical = dataset.longest_samples()
+        sized = replace(footprint, longest=longest, typical=typical)
+        return _leanest(Job(config, sized, world.device, dtype, world.size, world.distributed), limits)
+
+    def fits() -> bool:
+        plan = leanest()
+        return plan.fits and (not plan.job.has_sampler or plan.choices.kv_cache >= plan.job.kv_cache(1))
+
+    dataset.fit_replies(world.device.type, fits)
+    plan = leanest()
     teachers = footprint.teachers
     if teachers and teachers.sample_themselves and plan.choices.teacher_budget < teachers.largest:
         raise ValueError(

@@ -1,10 +1,8 @@
 """What one rank needs in each phase of a step, on its device, its host and the disk. No weight is read for it."""
 
-import heapq
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -96,10 +94,8 @@ class Footprint:
 
 
 def measure_footprint(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, on_gpu: bool) -> Footprint:
-    lengths, examples = [item.longest for item in dataset.items], config.batch_size // getattr(config, "group_size", 1)
-    typical = fmean(heapq.nlargest(examples, lengths[: dataset.training_count]))
     teachers = _teachers(config, dataset, dtype) if dataset.teachers else None
-    return Footprint(_student(config, dataset, dtype, on_gpu), teachers, max(lengths), typical)
+    return Footprint(_student(config, dataset, dtype, on_gpu), teachers, *dataset.longest_samples())
 
 
 def _student(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, on_gpu: bool) -> StudentFootprint:
@@ -142,11 +138,11 @@ def _teachers(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype)
         head=max(sum(part.nbytes for part in head) for head in heads),
         loading_head=max(sum(map(loading_bytes, head)) for head in heads),
         heads=len(heads),
-        per_sample=max(len(getattr(item, "teachers", None) or teachers) for item in dataset.items),
+        per_sample=dataset.largest("teachers") or len(teachers),
         width=_width(widest.model),
         activations=measure_activations(widest.model.requires_grad_(), widest.layer_modules, expands_kv=False),
         is_reference=list(dataset.teachers) == [REFERENCE] and config.RECIPE != "distill",
-        sample_themselves=warms_up and any(item.completion is None for item in dataset.items[: dataset.training_count]),
+        sample_themselves=warms_up and bool(dataset.largest("lacks_completion")),
     )
 
 

@@ -58,6 +58,7 @@ def open_run(config: TrainingConfig, dataset: Dataset[Any], optimizer: MakeOptim
     The end of the block saves a checkpoint and the model. SIGTERM, `Halted` and a loss that is not finite leave it with
     the last whole step saved. `optimizer(named_parameters)` makes a torch optimizer in place of the config's.
     """
+    config = dataset.completed(config)
     with join_world(config.device) as world:
         settings = config.fixed_settings(world.device.type)
         if settings != dataset.config.fixed_settings(world.device.type):
@@ -78,6 +79,8 @@ class Run:
         memory = plan_memory(config, dataset, world, replace(limits, disk=math.inf) if start.is_saved else limits)
         self.dataset, self.folder, self.world, self.memory, self._start = dataset, folder, world, memory, start
         self.config = config = memory.settings
+        if "max_new_tokens" in dataset.settings:  # the plan may have lowered it
+            folder.settings["max_new_tokens"] = dataset.settings["max_new_tokens"]
         self.out, self.stop = folder.path, StopSignal(world)
         self.step = self._saved_step = self._changed_step = start.step
         self.gauges = {"planned_memory_gb": memory.peak / GIB}  # they go into every row of the metrics
