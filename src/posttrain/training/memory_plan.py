@@ -135,7 +135,7 @@ class MemoryPlan:
         if job.has_sampler and choices.kv_cache < min(job.kv_cache(), job.kv_cache(_FEW_SEQUENCES)):
             summary += (
                 f". That cache holds only {int(choices.kv_cache // job.kv_cache(1))} of the longest samples, so "
-                "sampling will be slow; servers, or --qat for a mixture of experts, would leave it more room"
+                "sampling will be slow; separate servers, or --qat for a mixture of experts, would leave it more room"
             )
         return summary
 
@@ -286,7 +286,8 @@ def _use_what_is_left(plan: MemoryPlan) -> MemoryPlan:
     if teachers:
         spare = min(plan.limits.host - sum(plan.host.values()), math.inf if job.on_gpu else plan.usable - plan.peak)
         attempt("teacher_cache", [min(spare / 2, 2 * job.teacher_states(job.rollout_tokens))], "teacher_cache_gb")
-    if job.has_sampler:  # a judge's prompts, and decoders that are not paged, need more than was counted
+    # A judge's prompts, and decoders that are not paged, need more than was counted. A server on a CPU would take it.
+    if job.has_sampler and (job.on_gpu or not job.shares_with_server):
         attempt("kv_cache", [room_for_cache()], "kv_cache_gb")
     return plan
 
@@ -326,8 +327,9 @@ def _remedies(plan: MemoryPlan) -> Iterator[str]:
     if length := bisect_left(range(1, footprint.longest), True, key=lambda length: not fits(footprint=cut(length))):
         flag = "--max-length" if not hasattr(config, "prompts") else "--max-new-tokens, or --effort-window"
         yield f"with samples of up to {length:,} tokens ({flag})"
-    if job.has_sampler and fits(config=replace(config, engine="vllm", servers=["URL"])):  # type: ignore[call-arg]
-        yield "with servers that sample (--engine vllm)"
+    separate: Any = {"engine": "vllm", "servers": ["URL"], "server_tensor_parallel": 1, "server_args": ""}
+    if job.has_sampler and fits(config=replace(config, **separate)):
+        yield "with servers on other GPUs (--engine vllm, with --server or --server-gpus)"
     if plan.peak > plan.usable:
         yield f"with {_gib((plan.peak + _CUDA_CONTEXT * job.on_gpu) / (1 - _GAPS) * 1.005)} for each rank"
     else:

@@ -30,6 +30,9 @@ _MXFP4_BYTES = 17 / 32
 # A layer's forward pass holds this many of its largest tensor at once, and its backward pass this many gradients.
 _FORWARD_TENSORS, _BACKWARD_TENSORS = 4.5, 2
 _AUTOCAST_GROWTH = 1.2  # without FSDP2 the residual stream stays in fp32, and each matmul keeps its own cast of it
+# A server's CUDA context, graphs and NCCL buffers, which it keeps while it sleeps, and its processes on the host.
+_SERVER_ASLEEP, _SERVER_HOST = 3 * GIB, 6 * GIB
+_SERVER_WORKSPACE = 3 * GIB  # its kernels' buffers while it samples, and before that two buckets of new weights
 _META = torch.device("meta")
 
 
@@ -185,7 +188,19 @@ class Job:
 
     @property
     def has_sampler(self) -> bool:
-        return getattr(self.config, "engine", None) == "local"
+        """On the rank's own device: the local engine, or a server that takes turns with the rank."""
+        return getattr(self.config, "engine", None) == "local" or self.shares_with_server
+
+    @property
+    def shares_with_server(self) -> bool:
+        return getattr(self.config, "shares_gpus", False)
+
+    @property
+    def server_weights(self) -> float:
+        """Of a server that shares the GPUs, on each of them. SGLang gets dense weights under QAT too."""
+        dense = self.footprint.student.whole.total * self.dtype.itemsize
+        weights = self._sampler_weights() if getattr(self.config, "engine", None) == "vllm" else dense
+        return weights / getattr(self.config, "server_tensor_parallel", 1)
 
     @property
     def samples_here(self) -> bool:
@@ -233,7 +248,10 @@ class Job:
         phases = {}
         if teachers and teachers.sample_themselves:
             phases["warm-up"] = self._rollout(self._warm_up_weights(choices), self.warm_up_cache(choices))
-        if self.has_sampler:
+        if self.shares_with_server:  # it takes its whole cache, however few the requests
+            server = {"KV cache": choices.kv_cache, "server's workspace": _SERVER_WORKSPACE * self.on_gpu}
+            phases["rollout"] = self._rollout(self.server_weights, choices.kv_cache) | server
+        elif self.has_sampler:
             phases["rollout"] = self._rollout(self._sampler_copies() * self._sampler_weights(), choices.kv_cache)
         if teachers:
             phases["scoring"] = self._scoring(choices, teachers)
@@ -242,6 +260,10 @@ class Job:
         always = {"master weights": 4 * student.whole.total / self.ranks, "optimizer state": moments}
         if teachers and not choices.offload_teachers:
             always[self._frozen] = min(teachers.resident, max(choices.teacher_budget, teachers.head))
+        if self.shares_with_server and self.on_gpu:
+            always["sleeping server"] = _SERVER_ASLEEP
+        elif self.shares_with_server:  # on a CPU it cannot sleep
+            always |= {"sampler's weights": self.server_weights, "KV cache": choices.kv_cache}
         if not self.on_gpu:
             always |= self._host_at_all_times(choices)
             always["loss workspace"] = self._loss_workspace(
@@ -270,11 +292,18 @@ class Job:
         return {
             "checkpoints": checkpoints * 12 * whole.trained,
             "the saved model": dense + packed,
-            "weights for the servers": 3 * (packed or dense) if getattr(config, "servers", None) else 0,
+            "weights for the servers": self._served_copies() * (packed or dense),
             "teachers' hidden states": self.ranks * spilled,
             # The logs since the last checkpoint, and the sample store.
             "token logs": self.ranks * self._token_bytes() * (logged_steps * self.step_tokens + self.rollout_tokens),
         }
+
+    def _served_copies(self) -> int:
+        """On the disk: a model to start servers on, and two updates unless those surely travel by IPC or NCCL."""
+        config: Any = self.config
+        if getattr(config, "engine", "local") == "local":
+            return 0
+        return 1 if self.on_gpu and (config.shares_gpus or config.weight_transfer == "nccl") else 3
 
     @property
     def _distills(self) -> bool:
@@ -290,6 +319,7 @@ class Job:
         token = 60 + 3 * self._token_bytes()
         return {
             "Python and its libraries": self.python_bytes(self.device),
+            "server's processes": self.shares_with_server * (_SERVER_HOST if self.on_gpu else GIB),
             "samples": token * self.rollout_tokens,
             "teachers' hidden states": min(self.teacher_states(self.rollout_tokens), choices.teacher_cache),
         }

@@ -97,7 +97,8 @@ class Run:
         self._checkpoints = Checkpoints(folder, world, config.keep_checkpoints)
         if self.step and start.has_checkpoint:
             self._checkpoints.load(self.step, self._optimizer)
-        self._log, self._stack = MetricsLog(folder.path), ExitStack()
+        self._log, self.exit_stack = MetricsLog(folder.path), ExitStack()
+        self.background = ExitStack()  # ends work that runs beside the steps, before the run closes
         self._temperature = config.temperature if isinstance(config, SamplingConfig) else 0.0
         self._evaluate: Callable[[], Metrics] | None = None
         self._is_evaluating = False
@@ -114,7 +115,7 @@ class Run:
         options: dict[str, Any] = {"device": self.world.device, "dtype": self.policy.dtype, "group": self.world.group}
         view, vocab_size = getattr(self.dataset, "seen_by", None), self.dataset.vocabulary.size
         pool = TeacherPool(self.dataset.teachers, settings, vocab_size=vocab_size, view=view, **options)
-        return self._stack.enter_context(pool)
+        return self.exit_stack.enter_context(pool)
 
     def steps(self, evaluate: Callable[[], Metrics] | None = None) -> Iterator[int]:
         """Gives `step` until the run has had `config.steps`. Each round of the loop must call `optim_step` once.
@@ -164,7 +165,7 @@ class Run:
                 )
         # The replies to one prompt begin alike, unless a server routed the prompt anew for each.
         has_routing = any("routing" in sample.fields for sample in samples)
-        is_rerouted = getattr(self.config, "servers", ()) and world.max(has_routing)
+        is_rerouted = getattr(self.config, "engine", "local") != "local" and world.max(has_routing)
         has_prompts = replies == count and len(metadata["group"].unique()) < count
         plan = Plan(
             metadata,
@@ -319,7 +320,7 @@ class Run:
     @contextmanager
     def _opened(self) -> Iterator[Self]:
         """Saves the last whole step when the block ends, unless it ends on an error that may have reached one rank."""
-        with self._stack as stack:
+        with self.exit_stack as stack:
             if self.dataset.teachers and self.step < self.config.steps:
                 _ = self.teachers  # opening the pool checks them all, before anything is written
             self.world.on_main(self.folder.write_record)
@@ -329,7 +330,8 @@ class Run:
             stack.callback(release_workspace)
             stack.enter_context(self.stop)
             try:
-                yield self
+                with self.background:
+                    yield self
                 self.save_checkpoint()
                 self.stop.check()  # a signal during the last step must not be lost
             except Stopped:
@@ -354,7 +356,7 @@ class Run:
         say(f"memory plan: {self.memory.summary()}")
         if self.step:
             say(f"resuming the run in {self.out} after step {self.step}")
-        self._log.start_reports(self._stack, self.config, self.folder.choices["id"], self.step)
+        self._log.start_reports(self.exit_stack, self.config, self.folder.choices["id"], self.step)
 
     def _add_seconds(self, phase: str, seconds: float, steps: int) -> None:
         for step in () if self._is_evaluating else range(self.step, self.step + steps):
