@@ -1,5 +1,6 @@
 """A run's rewards: their rows are checked before training, and the run halts if they die."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from posttrain.rewards import Attempt, Judge, JudgeConfig, Scorer, UnitTests, lo
 from posttrain.rollout import Request, Rollout
 from posttrain.training.config import Halted, Reward
 from posttrain.training.metrics import say
-from posttrain.training.prompts import Prompts, Trajectory
+from posttrain.training.prompts import Prompts, Row, Trajectory
 from posttrain.training.run import Batch, Run
 
 Generate = Callable[[list[Request]], list[Rollout]]
@@ -30,7 +31,8 @@ _IDLE_STEPS = 5
 class Rewards:
     """For prompts that were read with `rewarded=True`. Make it before the run opens, and give it to `Rollouts`.
 
-    `rewards` are functions or their names; "judge" is the student itself, with the settings in `judge`.
+    `rewards` are functions or their names; "judge" is the student itself, with the settings in `judge`. With
+    `held_out_only` they score no training row, so they may change when a run resumes.
     """
 
     def __init__(
@@ -42,13 +44,18 @@ class Rewards:
         timeout: float = 120.0,
         patience: int | None = None,
         judge: JudgeConfig | None = None,
+        held_out_only: bool = False,
     ) -> None:
         self._prompts, self._weights, self._timeout, self._patience = prompts, weights or {}, timeout, patience
         self._judge = judge or JudgeConfig()
         tests = replace(unit_tests, sandbox=prompts.agents)  # so that single replies are tested where agents run
         self._rewards = {name: tests if reward is unit_tests else reward for name, reward in _by_name(rewards).items()}
-        prompts.settings["rewards"] = sorted(self._rewards)  # by name, so that a faulty one can be mended
-        self._check_rows()
+        if held_out_only:
+            self._check_rows([prompts.items[number].row for number in prompts.held_out])
+        else:
+            prompts.settings["rewards"] = sorted(self._rewards)  # by name, so that a faulty one can be mended
+            has_tests = any(isinstance(reward, UnitTests) for reward in self._rewards.values())  # they use threads
+            prompts.check_rows(self._check_rows, self._what_checks_depend_on(), forks=not has_tests)
         self._means: list[float] = []  # of the steps so far
         self._failed = self._constant = 0  # steps in a row
         self._has_history = self._is_guarded = False
@@ -133,9 +140,20 @@ class Rewards:
             rewards[name] = Judge(generate, self._prompts.chat, settings)
         return Scorer(rewards, self._weights, self._timeout)
 
-    def _check_rows(self) -> None:
+    def _what_checks_depend_on(self) -> list[Any] | None:
+        """None if a reward has a check of the user's own, which may change at any time."""
+        key: list[Any] = [self._weights]
+        for name, reward in self._rewards.items():
+            check = getattr(reward, "check", None)
+            if check and not getattr(check, "__module__", "").startswith("posttrain."):
+                return None
+            parameters = inspect.signature(reward).parameters.values() if reward else ()
+            key += [name, getattr(reward, "__name__", type(reward).__name__)]
+            key += [(item.name, item.kind, item.default is item.empty) for item in parameters]
+        return key
+
+    def _check_rows(self, rows: list[Row]) -> None:
         """Names several bad rows at once, since a public data set seldom has only one."""
-        rows = [prompt.row for prompt in self._prompts.items]
         tables = [row.columns for row in rows if isinstance(row.columns, TableRow)]
         blank = {name: None for table in tables for name in table.original}
         for table in tables:  # TRL gives a function every column of the data set, for every row
