@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from posttrain.training.config import Halted, SamplingConfig, Stopped, TrainingConfig
 
 if TYPE_CHECKING:
-    from posttrain.training.dataset import Dataset, Example, Examples, read_examples
+    from posttrain.training.dataset import Dataset
+    from posttrain.training.examples import Example, Examples, read_examples
     from posttrain.training.metrics import read_metrics, say
     from posttrain.training.policy import trained
     from posttrain.training.prompts import Job, Prompt, Prompts, Trajectory, read_prompts
@@ -43,7 +44,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for module in ("metrics", "dataset", "prompts", "policy", "run", "rewards", "rollouts"):
+        for module in ("metrics", "dataset", "examples", "prompts", "policy", "run", "rewards", "rollouts"):
             if name in (names := vars(import_module(f"{__name__}.{module}"))):
                 return names[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

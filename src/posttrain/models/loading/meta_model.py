@@ -13,6 +13,7 @@ from posttrain import cpu
 from posttrain.internals import own_buffers, own_parameters
 from posttrain.memory import allocate
 from posttrain.models.architecture import text_model
+from posttrain.models.fusion import fuse_layers
 from posttrain.models.head import output_layer
 from posttrain.models.loading.checkpoint import Checkpoint, aligned, explained
 from posttrain.models.loading.quantization import DENSE_DTYPES, check_no_scale_is_left
@@ -129,7 +130,10 @@ class MetaModel:
             self._detached[group] = [getattr(*self._slots[name]) for name in group.templates]
         for slot in self.overridden:
             put(*slot, placeholder(getattr(*slot), self._device))
-        cpu.speed_up(self.model)
+        if self._device.type == "cuda":
+            fuse_layers(self.model)
+        else:
+            cpu.speed_up(self.model)
 
 
 def slot_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
