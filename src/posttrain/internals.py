@@ -35,6 +35,7 @@ COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"
 CHECKPOINT_FUNCTIONS = "_gradient_checkpointing_func", "checkpoint_fn"
 FSDP_ATTRIBUTE_PREFIXES = "__composable_api", "_is_fsdp", "_fsdp"
 ITEM_OP, GROUPED_MM_OP = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._grouped_mm.default
+set_allocator_settings = torch._C._accelerator_setAllocatorSettings  # takes a whole PYTORCH_ALLOC_CONF
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
