@@ -78,11 +78,14 @@ def _scores_kernel(
     else:
         key, stored = columns.to(tl.int64)[:, None], (columns < key_count)[:, None]
         codes += batch * codes_batch_stride
-        scales += batch * scales_batch_stride
-        pairs = tl.load(codes + key * codes_stride + tl.arange(0, DIM // 2)[None, :], mask=stored, other=0)
-        powers = tl.load(scales + key * scales_stride + tl.arange(0, DIM // TILE)[None, :], mask=stored, other=0)
-        tiles = tl.reshape(unpack_codes(pairs), [KEYS * DIM // TILE, TILE])
-        keys = tl.reshape(decode_tiles(tiles, tl.reshape(powers, [KEYS * DIM // TILE])), [KEYS, DIM])
+        if scales is None:
+            keys = widen(tl.load(codes + key * codes_stride + tl.arange(0, DIM)[None, :], mask=stored, other=0.0))
+        else:
+            scales += batch * scales_batch_stride
+            pairs = tl.load(codes + key * codes_stride + tl.arange(0, DIM // 2)[None, :], mask=stored, other=0)
+            powers = tl.load(scales + key * scales_stride + tl.arange(0, DIM // TILE)[None, :], mask=stored, other=0)
+            tiles = tl.reshape(unpack_codes(pairs), [KEYS * DIM // TILE, TILE])
+            keys = tl.reshape(decode_tiles(tiles, tl.reshape(powers, [KEYS * DIM // TILE])), [KEYS, DIM])
         keys = keys.to(queries.dtype.element_ty)
 
         head = tl.arange(0, 1 << HALVINGS)
@@ -105,12 +108,16 @@ def hadamard(x: Tensor, out: Tensor) -> None:
     launch(_hadamard_kernel, grid, x.device, x, out, rows, width**-0.5, STAGES=width.bit_length() - 1, ROWS=height)
 
 
-def score(queries: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, visible: Tensor, out: Tensor) -> None:
-    """Fill contiguous `out` [B, S, at least T]. `queries` hold MXFP4 values, and no `visible` count exceeds T."""
+def score(queries: Tensor, codes: Tensor, scales: Tensor | None, weights: Tensor, visible: Tensor, out: Tensor) -> None:
+    """Fill contiguous `out` [B, S, at least T]. `queries` hold MXFP4 values, and no `visible` count exceeds T.
+
+    Without `scales`, `codes` are the keys themselves, and they and the queries are any bf16 values.
+    """
     batch, count, heads, dim = queries.shape
     # MXFP4 values are exact in bf16, but the interpreter cannot multiply that.
     queries = queries.to(torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16)
-    codes, scales = (part if part.stride(2) == 1 else part.contiguous() for part in (codes, scales))
+    codes = codes if codes.stride(2) == 1 else codes.contiguous()
+    scales = scales if scales is None or scales.stride(2) == 1 else scales.contiguous()
     halvings = (max(heads, _SMALLEST_PRODUCT) - 1).bit_length()
     keys = _KEY_VALUES_PER_PROGRAM // max(dim, 128)
     grid = (batch * triton.cdiv(count, _QUERIES_PER_PROGRAM) * triton.cdiv(out.shape[2], keys),)
@@ -119,7 +126,7 @@ def score(queries: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, visib
         grid,
         out.device,
         *(each.contiguous() for each in (queries, weights, visible)),
-        *(codes, *codes.stride()[:2], scales, *scales.stride()[:2]),
+        *(codes, *codes.stride()[:2], scales, *((0, 0) if scales is None else scales.stride()[:2])),
         *(out, count, codes.shape[1], out.shape[2]),
         HEADS=heads,
         HALVINGS=halvings,

@@ -136,7 +136,7 @@ class Policy:
             if self._trains_indexer:
                 lengths = torch.tensor([len(sample) - 1 for sample in samples] or [0])
                 real = torch.arange(max(1, int(lengths.max()))) < lengths[:, None]
-                total = total + indexer_loss(self.model, real) * (int(lengths.sum()) / step_tokens)
+                total = total + indexer_loss(self.model, None if self.backbone.packs else real, "sum") / step_tokens
             return total * self._world.size  # FSDP2 averages over ranks
 
         self._run(loss).backward()

@@ -41,11 +41,14 @@ def detach_indexer(model: nn.Module) -> None:
         selector.remove()
 
 
-def indexer_loss(model: nn.Module, mask: Tensor | None = None) -> Tensor:
-    """KL(attention || indexer) of the latest forward pass, as a mean over layers and the tokens in `mask` [B, S].
+def indexer_loss(model: nn.Module, mask: Tensor | None = None, reduction: Literal["mean", "sum"] = "mean") -> Tensor:
+    """KL(attention || indexer) of the latest forward pass: the layers' mean, over the tokens in `mask` [B, S].
 
-    Its gradient reaches the indexers' parameters and no others. It can be taken once for each pass.
+    Its gradient reaches the indexers' parameters and no others. It can be taken once for each pass. In a packed row,
+    a token counts once for each sample that shares it.
     """
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}")
     selectors = _selectors(model)
     if not selectors or selectors[0].loss is None:
         raise ValueError("indexer_loss needs attach_indexer(model, loss='sparse') or loss='dense' first")
@@ -60,10 +63,21 @@ def indexer_loss(model: nn.Module, mask: Tensor | None = None) -> Tensor:
         raise ValueError(f"mask must be {list(per_token.shape)}, like the tokens, got {list(mask.shape)}")
     for selector in selectors:
         selector.per_token = None
-    if mask is None:
-        return per_token.mean()
-    counted = mask.to(per_token.device, torch.bool)
-    return per_token.masked_fill(~counted, 0).sum() / counted.sum().clamp_min(1)
+    counts = torch.ones_like(per_token) if mask is None else mask.to(per_token.device, torch.bool).float()
+    if (multiplicity := selectors[0].multiplicity) is not None:
+        counts = counts * multiplicity.to(counts.device)
+    total = (per_token.masked_fill(counts == 0, 0) * counts).sum()
+    return total if reduction == "sum" else total / counts.sum().clamp_min(1)
+
+
+def selector_of(indexer: nn.Module) -> "_Selector | None":
+    """What `attach_indexer` gave it, if anything."""
+    return find_patch(indexer, Kind.INDEXER)
+
+
+def head_weights(scorer: Any, hidden: Tensor) -> Tensor:
+    """fp32 [B, S, heads], with both of the scorer's scales."""
+    return scorer.weights_proj(hidden).float() * (scorer.weights_scaling * scorer.softmax_scale)
 
 
 def _sparse_layers(model: nn.Module) -> list[tuple[nn.Module, Any]]:
@@ -77,7 +91,7 @@ def _sparse_layers(model: nn.Module) -> list[tuple[nn.Module, Any]]:
 
 
 def _selectors(model: nn.Module) -> list["_Selector"]:
-    return [selector for _, indexer in _sparse_layers(model) if (selector := find_patch(indexer, Kind.INDEXER))]
+    return [selector for _, indexer in _sparse_layers(model) if (selector := selector_of(indexer))]
 
 
 class _ScorerReached(Exception):
@@ -125,6 +139,8 @@ class _Selector:
     def __init__(self, attention: nn.Module, indexer: Any, loss: Loss) -> None:
         self.indexer, self.loss = indexer, loss
         self.per_token: Tensor | None = None
+        self.multiplicity: Tensor | None = None
+        self._offered: tuple[Tensor | None, Tensor | None] = None, None
         self._awaiting_attention: tuple[Tensor, Tensor | None, int] | None = None
         self._names = list(inspect.signature(type(indexer).forward).parameters)[1:]
         self._hooks = [indexer.scorer.register_forward_pre_hook(_stop_at_scorer)]
@@ -133,7 +149,11 @@ class _Selector:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model leaves the autograd graph behind."""
-        return vars(self) | {"per_token": None, "_awaiting_attention": None}
+        return vars(self) | {"per_token": None, "_offered": (None, None), "_awaiting_attention": None}
+
+    def offer(self, per_token: Tensor, multiplicity: Tensor | None) -> None:
+        """The loss of the attention call under way, from an attention that does not write out its weights."""
+        self._offered = per_token, multiplicity
 
     def remove(self) -> None:
         for hook in self._hooks:
@@ -141,12 +161,11 @@ class _Selector:
         unpatch(self.indexer, Kind.INDEXER)
 
     def __call__(self, indexer: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
-        scorer = indexer.scorer
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
         learning = self.loss is not None and torch.is_grad_enabled()
         with torch.set_grad_enabled(learning):
             queries, keys, new_keys, hidden = self._run_up_to_scorer(forward, arguments)
-            weights = scorer.weights_proj(hidden).float() * (scorer.weights_scaling * scorer.softmax_scale)
+            weights = head_weights(indexer.scorer, hidden)
         visible = _visible_tokens(arguments, queries.shape[1]).to(queries.device) // indexer.compress_rate
         packed = from_records(keys) if keys.dtype == torch.uint8 else keys
         count = keys.shape[1]
@@ -179,7 +198,7 @@ class _Selector:
 
     def _compare_with_attention(self, attention: nn.Module, arguments: Any, output: tuple[Tensor, Any]) -> None:
         awaiting, self._awaiting_attention = self._awaiting_attention, None
-        per_token = None
+        (per_token, multiplicity), self._offered = self._offered, (None, None)
         if awaiting is not None:
             scores, among, count = awaiting
             if output[1] is None:
@@ -189,7 +208,7 @@ class _Selector:
             per_token = attention_kl(scores, mass if among is None else mass.gather(2, among.clamp_min(0)))
         # A checkpointed layer runs again during the backward pass. That must do the same work, but leave no loss.
         if torch.compiler.is_compiling() or not ModuleTracker().is_bw:
-            self.per_token = per_token
+            self.per_token, self.multiplicity = per_token, multiplicity
 
 
 def _visible_tokens(arguments: dict[str, Any], count: int) -> Tensor:

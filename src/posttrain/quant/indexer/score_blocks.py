@@ -20,8 +20,8 @@ _ACCELERATOR_BLOCK_DOTS = 1 << 26
 _CPU_ROW_BLOCK_VALUES = 1 << 21
 
 
-def score(queries: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, visible: Tensor, out: Tensor) -> None:
-    """Fill `out` [B, S, at least T]."""
+def score(queries: Tensor, codes: Tensor, scales: Tensor | None, weights: Tensor, visible: Tensor, out: Tensor) -> None:
+    """Fill `out` [B, S, at least T]. Without `scales`, `codes` are the keys themselves."""
     _, count, heads, dim = queries.shape
     budget = BLOCK_DOTS * torch.get_num_threads() if out.is_cpu else _ACCELERATOR_BLOCK_DOTS
     span = max(1, min(codes.shape[1], max(MIN_BLOCK_KEYS, budget // max(count * heads, dim))))
@@ -34,7 +34,7 @@ def score(queries: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, visib
         blocks = list(zip(*parts, map(min, limits), map(max, limits), strict=True))
         for start in range(0, max(counts), span):
             tile = sequence, slice(start, start + span)
-            keys = MXFP4Tensor(codes[tile], scales[tile]).dequantize()
+            keys = codes[tile].float() if scales is None else MXFP4Tensor(codes[tile], scales[tile]).dequantize()
             end = start + len(keys)
             for block, block_weights, block_visible, block_out, fewest, most in blocks:
                 if most <= start:

@@ -9,7 +9,7 @@ from posttrain import matmul
 from posttrain.backend import use_triton
 from posttrain.memory import allocate
 from posttrain.quant.indexer import score_blocks
-from posttrain.quant.indexer.keys import check_head_dim, hadamard, pack_keys
+from posttrain.quant.indexer.keys import HEAD_DIMS, check_head_dim, hadamard, pack_keys
 from posttrain.quant.indexer.topk import check_k, top_k
 from posttrain.quant.mxfp4 import MXFP4Tensor, check_float, fake_quantize, quantize
 
@@ -19,6 +19,8 @@ CPU_CHUNK_VALUES = 1 << 23
 ACCELERATOR_CHUNK_VALUES = 1 << 27
 # The top-k kernel's loads are vectorised for rows of a multiple of this.
 _ROW_ALIGNMENT = 16
+# In rows this many times as long as k, the CPU's `torch.topk` uses a heap, and breaks ties alike whatever -inf follow.
+_HEAP_ROW = 64
 
 
 def index_scores(
@@ -84,6 +86,28 @@ def select_keys(
     return _select_op(queries.detach(), weights.detach().float(), packed.codes, packed.scales, visible, k)
 
 
+@torch.no_grad()
+def select_unrounded(queries: Tensor, keys: Tensor, weights: Tensor, k: int, visible: Tensor) -> Tensor:
+    """As `select_keys`, but as transformers selects: by `torch.topk` of fp32 scores, with nothing rotated or rounded.
+
+    Each query must see at least `k` keys. The columns come in no order.
+    """
+    batch, count, _, _ = queries.shape
+    keys, visible = keys.to(queries.dtype), visible.int()
+    budget = CPU_CHUNK_VALUES if queries.is_cpu else ACCELERATOR_CHUNK_VALUES
+    height = max(1, min(count, budget // (2 * batch * keys.shape[1])))
+    buffer = allocate((batch * height * keys.shape[1],), torch.float32, queries.device)
+    out = queries.new_empty((batch, count, k), dtype=torch.int64)
+    for start in range(0, count, height):
+        rows, width = slice(start, start + height), keys.shape[1]
+        if queries.is_cpu:
+            width = min(width, max(int(visible[:, rows].max()), _HEAP_ROW * k))
+        scores = buffer[: visible[:, rows].numel() * width].view(batch, -1, width)
+        _score(queries[:, rows], keys[:, :width], None, weights[:, rows], visible[:, rows], scores)
+        out[:, rows] = scores.topk(k, sorted=False).indices
+    return out
+
+
 def check_heads(heads: int, head_dim: int) -> None:
     check_head_dim(head_dim)
     if not 1 <= heads <= MAX_HEADS:
@@ -122,10 +146,15 @@ def _check_integers(name: str, x: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} must be an int32 or int64 tensor on {device}, got {got}")
 
 
-def _score(queries: Tensor, codes: Tensor, scales: Tensor, weights: Tensor, visible: Tensor, out: Tensor) -> None:
+def _score(
+    queries: Tensor, codes: Tensor, scales: Tensor | None, weights: Tensor, visible: Tensor, out: Tensor
+) -> None:
+    """Without `scales`, `codes` are the keys themselves."""
     if not out.numel():
         return
-    if use_triton(out.device):
+    _, _, heads, dim = queries.shape
+    fits_kernel = scales is not None or (queries.dtype == torch.bfloat16 and dim in HEAD_DIMS and heads <= MAX_HEADS)
+    if fits_kernel and use_triton(out.device):
         from posttrain_kernels import indexer
 
         indexer.score(queries, codes, scales, weights, visible, out)

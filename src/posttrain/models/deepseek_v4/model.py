@@ -1,0 +1,118 @@
+"""Runs transformers' DeepSeek-V4 on a `Layout`, in place of its masks.
+
+The layout travels down with each layer's arguments, so it is still there when a checkpointed layer runs again. A call
+without one is the model's own.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from posttrain.data.packing import Integers
+from posttrain.models.deepseek_v4.attend import ACCELERATOR_BLOCK_VALUES, CPU_BLOCK_VALUES, has_values
+from posttrain.models.deepseek_v4.layer import attention_output
+from posttrain.models.deepseek_v4.layout import Layout, row_layout
+from posttrain.models.head import last_hidden_states
+from posttrain.patching import Forward, Kind, find_patch, patch, without_training
+
+_log = logging.getLogger(__name__)
+
+_BYTES_PER_BLOCK_VALUE = 24  # the backward pass holds six fp32 tensors of a block's size
+
+
+class Segments(Protocol):
+    paths: list[Integers]  # for each sample, the place in the row of each of its positions
+    was_seen: bool
+
+
+def is_deepseek_v4(model: Any) -> bool:
+    return model.config.get_text_config().model_type == "deepseek_v4"
+
+
+def hidden_states(
+    model: Any,
+    token_ids: Tensor,
+    segments: Segments,
+    places: Sequence[Integers] | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    """[T, H] for the tokens of a packed row. Compression starts afresh in each sample.
+
+    With a `group`, each of its ranks holds its `places` of the row, and `token_ids` are this rank's. All call this
+    together, and all take the backward pass or none. A place that is not in the row is padding.
+    """
+    places = [np.arange(len(token_ids))] if places is None else places
+    layout = row_layout(segments.paths, places, group, token_ids.device)
+    accept_layouts(model)
+    segments.was_seen = True
+    inputs = layout_inputs(layout) | {"use_cache": False, "output_router_logits": False}
+    return last_hidden_states(model, token_ids[None], **inputs).squeeze(0)
+
+
+def accept_layouts(model: nn.Module) -> None:
+    """In place and for good. The model's other calls stay as they are."""
+    for module in model.modules():
+        is_attention = any(kind.__name__ == "DeepseekV4Attention" for kind in type(module).__mro__)
+        if is_attention and find_patch(module, Kind.ATTENTION) is None:
+            patch(module, Kind.ATTENTION, _attention)
+
+
+def layout_inputs(layout: Layout) -> dict[str, Any]:
+    """Keywords for a model that accepts layouts. Given a dictionary of masks, it builds none."""
+    return {"layout": layout, "position_ids": layout.positions[None], "attention_mask": {"sliding_attention": None}}
+
+
+def probe(model: Any, device: torch.device) -> bool:
+    """Whether our attention gives what the model's own does, from exactly one pass in which each layer runs both."""
+    config, vocab_size = model.config.get_text_config(), model.get_input_embeddings().weight.shape[0]
+    # Most tokens come after the first compressed entry, and after the window has begun to slide.
+    places = np.arange(4 * max(config.sliding_window, *config.compress_rates.values()))
+    layout = row_layout([places], [places], None, device)
+    errors: list[Tensor] = []
+    accept_layouts(model)
+    with without_training(model.modules()):
+        token_ids = (layout.positions[None] * 37 + 11) % vocab_size
+        hidden = last_hidden_states(model, token_ids, use_cache=False, layout=layout, layout_errors=errors)
+    if not has_values(hidden):
+        return True
+    coarse = hidden.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type)
+    tolerance = 5e-2 if coarse else 1e-4 if hidden.is_cpu else 1e-2  # a GPU may use TF32
+    if len(errors) == config.num_hidden_layers and all(float(error) <= tolerance for error in errors):
+        return True
+    _log.warning("this DeepSeek-V4's attention is not the one we know, so its memory grows with the square of a sample")
+    return False
+
+
+def extra_bytes(config: Any, tokens: int, dtype: torch.dtype, device: torch.device) -> int:
+    """What one layer takes on a rank beside its own tokens' activations, in a row of `tokens` over all ranks."""
+    rate = min((config.compress_rates[kind] for kind in config.layer_types if kind != "sliding_attention"), default=0)
+    # The table of entries, its gradient in fp32, and the copies of both that travel.
+    table = tokens // rate * (config.head_dim + config.index_head_dim) * (3 * dtype.itemsize + 8) if rate else 0
+    return table + _BYTES_PER_BLOCK_VALUE * (CPU_BLOCK_VALUES if device.type == "cpu" else ACCELERATOR_BLOCK_VALUES)
+
+
+def _attention(
+    attention: Any,
+    forward: Forward,
+    /,
+    hidden_states: Tensor,
+    *args: Any,
+    layout: Layout | None = None,
+    layout_errors: list[Tensor] | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    if layout is None:
+        return forward(hidden_states, *args, **kwargs)
+    rope = kwargs["position_embeddings"][attention.rope_layer_type]
+    ours = attention_output(attention, hidden_states, rope, layout)
+    if layout_errors is None:
+        return ours, None
+    own, weights = forward(hidden_states, *args, **kwargs)
+    # The median, since rounding alone can make the indexer choose another key for a token.
+    layout_errors.append(((ours - own).float().norm(dim=2) / own.float().norm(dim=2).clamp_min(1e-20)).median())
+    return own, weights
