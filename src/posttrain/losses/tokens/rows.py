@@ -61,7 +61,8 @@ class ChosenTokens:
 
             score, write = tokens.score_others, tokens.write_gradient
         others = score(logits, chosen, for_gradient=for_gradient)
-        odds = (others.own - others.peak) - others.total.log()
+        self.lead = others.own - others.peak  # of the chosen logit over the highest of the others
+        odds = self.lead - others.total.log()
         self.log_probs, log_rest = logsigmoid(odds), logsigmoid(-odds)
         self.rest = log_rest.exp()  # 1 - the chosen token's probability, which `write_gradient`'s weight must include
         self.entropy = self.rest * (others.entropy - log_rest) - self.log_probs.exp() * self.log_probs

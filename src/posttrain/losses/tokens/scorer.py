@@ -118,7 +118,7 @@ def _distinct(support: Tensor) -> Tensor:
 
 
 class TokenScorer:
-    """Fills `log_probs` and `entropy` [N], which start at 0. In `log_probs` a banned token is still finite."""
+    """Fills `log_probs`, `entropy` and `lead` [N], which start at 0. In `log_probs` a banned token is still finite."""
 
     def __init__(
         self,
@@ -137,7 +137,7 @@ class TokenScorer:
         self.trains, self.gradients = loop.trains, loop.gradients
         self.height = loop.height if support is None else support.height(loop.height, student.vocab_size)
         self.log_probs = student.hidden.new_zeros(token_ids.shape, dtype=loop.dtype)
-        self.entropy = torch.zeros_like(self.log_probs)
+        self.entropy, self.lead = torch.zeros_like(self.log_probs), torch.zeros_like(self.log_probs)
 
     def score(self, tokens: np.ndarray, weigh: Weigh | None = None) -> None:
         """With `weigh`, also add to the gradients."""
@@ -176,6 +176,7 @@ class TokenScorer:
         scores = ChosenTokens(logits, chosen, triton=self._loop.triton, for_gradient=trains)
         self.log_probs.index_copy_(0, tokens, scores.log_probs)
         self.entropy.index_copy_(0, tokens, scores.entropy)
+        self.lead.index_copy_(0, tokens, scores.lead)
         return supported, scores
 
     def _add_gradient(
