@@ -94,15 +94,15 @@ class FakeServer(ThreadingHTTPServer):
 
     request_queue_size, keeps, ties = 128, True, 0
 
-    def __init__(self, faults=()):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, faults=(), port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.settings = {}  # what it was started with, under the server's own names
         self.url, self.faults, self.calls, self.dead = f"http://127.0.0.1:{self.server_port}", list(faults), [], False
         self.restart()
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
 
     def restart(self):
-        self.weights, self.label, self.prefix_cache = "first", "default", {}
+        self.weights, self.label, self.prefix_cache, self.is_updating = "first", "default", {}, False
 
     def generations(self):
         return [body for path, body, _ in self.calls if path == self.route]
@@ -128,6 +128,8 @@ class FakeVLLM(FakeServer):
     route, dev_mode, logprobs_mode = "/v1/completions", True, "raw_logprobs"
 
     def control(self, path, body):
+        if path == "/health":
+            return 200, None
         if path == "/v1/models":
             return 200, {
                 "object": "list",
@@ -146,6 +148,16 @@ class FakeVLLM(FakeServer):
                 return 200, {"success": True, "new_version": self.label}
             case "/weight_info":
                 return 200, {"weight_version": self.label}
+            case "/start_weight_update" | "/finish_weight_update":
+                if self.is_updating == path.startswith("/start"):
+                    return 500, {"error": {"message": "an update is open" if self.is_updating else "none is open"}}
+                self.is_updating = not self.is_updating
+                return 200, {}
+            case "/update_weights" if self.is_updating:
+                self.weights = body["update_info"]
+                return 200, {}
+            case "/pause?mode=abort" | "/resume":
+                return 200, {}
         return 404, {"detail": "Not Found"}
 
     def events(self, body):
@@ -197,8 +209,11 @@ class FakeSGLang(FakeServer):
                     "max_req_input_len": CONTEXT,
                     "incremental_streaming_output": self.incremental,
                 } | self.settings
+            case "/health":
+                return 200, None
             case "/model_info":
-                return 200, {"model_path": self.weights, "weight_version": self.label}
+                known = {"model_type": self.settings.get("model_type")}
+                return 200, {"model_path": self.weights, "weight_version": self.label} | known
             case "/update_weights_from_disk":
                 if body["model_path"].endswith("missing"):
                     return 400, {"success": False, "message": "no such folder"}

@@ -4,13 +4,11 @@ import asyncio
 import contextlib
 import hashlib
 import math
-import os
 import queue
 import threading
-import uuid
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -79,6 +77,7 @@ class ServerEngine(ABC):
     `exact_logprobs=False` allows settings for which the server reports another distribution than it samples.
     `keep_support` and `keep_routing` are as in `LocalEngine`; the second needs `model`, one of the served architecture.
     `padding_ids` are the rows of the model's head that stand for no token. None of them is ever returned.
+    `admit(url, abilities)` may raise ValueError to refuse a server. It is called again for one that has failed.
     """
 
     _default_in_flight = 256
@@ -98,6 +97,7 @@ class ServerEngine(ABC):
         keep_routing: bool = False,
         model: Any = None,
         padding_ids: range = range(0),
+        admit: Callable[[str, Abilities], None] = lambda url, abilities: None,
     ) -> None:
         self._urls = [url.rstrip("/") for url in ([urls] if isinstance(urls, str) else urls)]
         if not self._urls or not all(url.startswith(("http://", "https://")) for url in self._urls):
@@ -108,7 +108,7 @@ class ServerEngine(ABC):
         self.policy_version = policy_version
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._max_in_flight, self._retries, self._backoff, self._timeout = max_in_flight, retries, backoff, timeout
-        self._exact_logprobs, self._padding_ids = exact_logprobs, padding_ids
+        self._exact_logprobs, self._padding_ids, self._admit = exact_logprobs, padding_ids, admit
         self._fields = ExtraFields(keep_support, keep_routing, model)
         bias = {str(token): _LOWEST_BIAS for token in padding_ids[:_MOST_BIASES]}
         self._without_padding = {"logit_bias": bias} if bias else {}  # a sampling setting of vLLM and SGLang
@@ -264,7 +264,9 @@ class ServerEngine(ABC):
     async def _prepare(self, replica: Replica) -> Abilities:
         async with replica.preparing:
             if replica.abilities is None:
-                replica.abilities = await self._inspect(replica.connection)
+                abilities = await self._inspect(replica.connection)
+                self._admit(replica.connection.url, abilities)
+                replica.abilities = abilities
             return replica.abilities
 
     async def _serve(self, job: _Job) -> None:
@@ -317,51 +319,3 @@ class ServerEngine(ABC):
         job.generated += token_ids
         job.finished = end is not None
         self._arrived.put(_Delivery(job, burst.tokens[:end], self.policy_version, job.finished, None, support, routing))
-
-
-class ReloadingEngine(ServerEngine):
-    """For servers that take weight updates. No token is labelled with the wrong version."""
-
-    def __init__(self, urls: str | Sequence[str], **options: Any) -> None:
-        super().__init__(urls, **options)
-        self._folder: str | None = None
-        self._label = uuid.uuid4().hex  # new with each update, even if its folder and version were used before
-
-    @abstractmethod
-    async def _load(self, connection: Connection, folder: str, label: str) -> None:
-        """Load the weights, keep the old prefix cache from being used, and give the server the label."""
-
-    @abstractmethod
-    async def _loaded_label(self, connection: Connection) -> str: ...
-
-    def update_weights(self, folder: str | os.PathLike[str], version: int) -> None:
-        """Make all replicas load a folder that they can read. Requests under way resume with the new weights.
-
-        A replica that is down, or that restarts later, loads it before its next request, so the folder has to stay
-        until the next update. It raises if no replica could load it.
-        """
-        self._wait(self._interrupt())
-        self._folder, self.policy_version = os.path.abspath(folder), version  # noqa: PTH100 (the servers resolve links)
-        self._label = f"{version}-{uuid.uuid4().hex}"
-        try:
-            self._wait(self._prepare_all())
-        finally:
-            for job in self._jobs.values():
-                self._launch(job)
-
-    async def _prepare_all(self) -> None:
-        attempts = [self._replicas.use(replica, self._prepare) for replica in self._replicas.all]
-        results = await asyncio.gather(*attempts, return_exceptions=True)
-        errors = [result for result in results if isinstance(result, Exception)]
-        for error in errors:
-            if len(errors) == len(attempts) or not isinstance(error, ServerError):
-                raise error
-
-    async def _prepare(self, replica: Replica) -> Abilities:
-        abilities = await super()._prepare(replica)
-        # Asked before every attempt, because a server that restarted unseen is back on its first weights.
-        if self._folder is not None and await self._loaded_label(replica.connection) != self._label:
-            async with replica.preparing:
-                if await self._loaded_label(replica.connection) != self._label:
-                    await self._load(replica.connection, self._folder, self._label)
-        return abilities

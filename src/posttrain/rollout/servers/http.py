@@ -27,6 +27,11 @@ class Connection:
         async with self._call(route, body) as response:
             return json.loads(await response.read() or b"null")
 
+    async def post(self, route: str, body: Any = None) -> None:
+        """For a call whose status says all."""
+        async with self._call(route, body or {}) as response:
+            await response.read()
+
     async def events(self, route: str, body: Any) -> AsyncGenerator[Any, None]:
         """The JSON of each server-sent event. A line that is cut short is left out."""
         async with self._call(route, body) as response:

@@ -5,10 +5,10 @@ import logging
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from posttrain.rollout.servers.http import Connection, ServerError
 
@@ -29,6 +29,9 @@ class Abilities:
     model: str | None = None
     quantization: str | None = None
     dtype: str | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)  # entries that hold, whatever its model's config.json says
+    workers: int = 1  # processes that each take the weights
+    takes_broadcasts: bool = False  # of weights, by NCCL
 
 
 @dataclass(eq=False)

@@ -1,15 +1,19 @@
 """SGLang's native /generate route."""
 
 import base64
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 import numpy as np
 
 from posttrain.rollout.request import Request
-from posttrain.rollout.servers.engine import Burst, ReloadingEngine, derived_seed
+from posttrain.rollout.servers.engine import Burst, derived_seed
 from posttrain.rollout.servers.http import Connection, ServerError
+from posttrain.rollout.servers.reloading import ReloadingEngine
 from posttrain.rollout.servers.replicas import Abilities
+
+_DTYPES = {"half": "float16", "float": "float32"}  # its other names for them
 
 
 class SGLangEngine(ReloadingEngine):
@@ -18,12 +22,19 @@ class SGLangEngine(ReloadingEngine):
     async def _inspect(self, connection: Connection) -> Abilities:
         info = await connection.json("/server_info")
         self._fields.check_server(connection.url, info)
+        model_type = (await connection.json("/model_info")).get("model_type")
+        overrides = json.loads(info.get("json_model_override_args") or "{}")
         return Abilities(
             # A little under the model's context: a request that is resumed near its end must still fit as an input.
             info["max_req_input_len"],
             logprobs_after_truncation=bool(self._fields.support),
             model=info.get("model_path"),
-            dtype=info.get("dtype"),
+            quantization=info.get("quantization"),
+            dtype=_DTYPES.get(info.get("dtype"), info.get("dtype")),
+            config=overrides | ({"model_type": model_type} if model_type else {}),
+            workers=info.get("tp_size", 1),
+            # Its workers join a group by their tensor-parallel rank alone.
+            takes_broadcasts=info.get("dp_size", 1) == info.get("pp_size", 1) == 1,
         )
 
     async def _sample(
@@ -63,7 +74,7 @@ class SGLangEngine(ReloadingEngine):
                 # An abort can repeat the last id. A matched string, where none was sent, reports NaN logits.
                 if reason.get("type") == "abort" or isinstance(reason.get("matched"), str):
                     raise connection.fault(reason.get("status_code"), str(reason))
-                if self._folder is not None and meta["weight_version"] != self._label:
+                if self._has_updated and meta["weight_version"] != self._label:
                     raise ServerError(f"{connection.url} now has the weights {meta['weight_version']!r}")
                 count, entries = meta["completion_tokens"], meta["output_token_logprobs"]
                 # The whole output so far, unless the server streams increments.
@@ -93,3 +104,30 @@ class SGLangEngine(ReloadingEngine):
 
     async def _loaded_label(self, connection: Connection) -> str:
         return (await connection.json("/model_info"))["weight_version"]
+
+    async def _sleep(self, connection: Connection) -> None:
+        await _pause(connection)
+        await connection.post("/release_memory_occupation")
+
+    async def _make_ready(self, connection: Connection) -> None:
+        if self._is_asleep:
+            await connection.post("/resume_memory_occupation", {"tags": ["weights"]})
+        else:
+            await _pause(connection)
+
+    async def _begin_update(self, connection: Connection) -> None:
+        await connection.post("/begin_weight_update")
+
+    async def _end_update(self, connection: Connection) -> None:
+        await connection.post("/end_weight_update")
+
+    async def _resume(self, connection: Connection, label: str) -> None:
+        await connection.post("/update_weight_version", {"new_version": label})
+        if self._is_asleep:
+            await connection.post("/resume_memory_occupation", {"tags": ["kv_cache", "cuda_graph"]})
+        await connection.post("/continue_generation")
+
+
+async def _pause(connection: Connection) -> None:
+    await connection.post("/pause_generation", {"mode": "abort"})
+    await connection.post("/flush_cache?timeout=60")  # it waits until the scheduler has dropped those requests

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from posttrain.rollout.request import Request
-from posttrain.rollout.servers.engine import Burst, ReloadingEngine, derived_seed
+from posttrain.rollout.servers.engine import Burst, derived_seed
 from posttrain.rollout.servers.http import Connection, Refused, ServerError
+from posttrain.rollout.servers.reloading import ReloadingEngine
 from posttrain.rollout.servers.replicas import Abilities
 
 
@@ -35,10 +36,10 @@ class VLLMEngine(ReloadingEngine):
         card = (await connection.json("/v1/models"))["data"][0]
         try:
             config = (await connection.json("/server_info?config_format=json"))["vllm_config"]
-            settings = config["model_config"]
-            self._fields.check_server(connection.url, config.get("aux_output_config", {}))
         except Refused:
-            settings = {"logprobs_mode": self._logprobs_mode}
+            config = {"model_config": {"logprobs_mode": self._logprobs_mode}}
+        settings, parallel = config["model_config"], config.get("parallel_config", {})
+        self._fields.check_server(connection.url, config.get("aux_output_config", {}))
         if (mode := settings["logprobs_mode"]) not in ("raw_logprobs", "processed_logprobs"):
             raise ValueError(f"{connection.url} reports {mode}; start it with --logprobs-mode processed_logprobs")
         return Abilities(
@@ -48,6 +49,10 @@ class VLLMEngine(ReloadingEngine):
             needs_top_k=settings.get("return_sampling_mask", False),
             model=card.get("root"),
             quantization=settings.get("quantization"),
+            dtype=settings.get("dtype", "").removeprefix("torch.") or None,
+            config=overrides if isinstance(overrides := settings.get("hf_overrides"), dict) else {},
+            workers=parallel.get("world_size", 1) * parallel.get("data_parallel_size", 1),
+            takes_broadcasts=(config.get("weight_transfer_config") or {}).get("backend") == "nccl",
         )
 
     async def _sample(
@@ -71,7 +76,7 @@ class VLLMEngine(ReloadingEngine):
             **self._without_padding,
         }
         body: dict[str, Any] = {
-            "cache_salt": self._label,  # the prefix cache outlives a reload
+            "cache_salt": f"{self._label}-{self.policy_version}",  # the prefix cache outlives a reload
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
@@ -102,6 +107,22 @@ class VLLMEngine(ReloadingEngine):
             return (await connection.json("/weight_info"))["weight_version"]
         except Refused as error:
             raise ValueError(f"weight updates need a server started with VLLM_SERVER_DEV_MODE=1: {error}") from error
+
+    async def _sleep(self, connection: Connection) -> None:
+        await connection.post("/sleep?level=2")  # level 1 would copy the weights to the host, only to be overwritten
+
+    async def _make_ready(self, connection: Connection) -> None:
+        await connection.post("/wake_up?tags=weights" if self._is_asleep else "/pause?mode=abort")
+
+    async def _begin_update(self, connection: Connection) -> None:
+        await connection.post("/start_weight_update")
+
+    async def _end_update(self, connection: Connection) -> None:
+        await connection.post("/finish_weight_update")
+
+    async def _resume(self, connection: Connection, label: str) -> None:
+        await connection.post("/update_weight_version", {"new_version": label})
+        await connection.post("/wake_up?tags=kv_cache" if self._is_asleep else "/resume")
 
 
 def _logprobs(reported: dict[str, Any]) -> list[float]:
