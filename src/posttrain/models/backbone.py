@@ -8,20 +8,26 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from posttrain.data import PackedBatch, Sample
+from posttrain.data import PackedBatch, Sample, SampleSlice, whole_sample
 from posttrain.data.micro_batches import UNRELATED, Cutter, bundle_prefixes
 from posttrain.data.packing import Integers, check_count, members
 from posttrain.models.attention.interface import packed_hidden_states, probe_packing
 from posttrain.models.attention.packed import Segments, take_rows
 from posttrain.models.head import last_hidden_states
 from posttrain.models.routing import has_routing, replay_routing
+from posttrain.parallel.collectives import fetch_rows, gather_integers
+from posttrain.parallel.context import Split, pool_samples, rows_by_owner
+from posttrain.patching import without_training
 from posttrain.prefetch import to_device
 
 # Fewer tokens are quicker to compute again than to attend across.
 _LEAST_SHARED = 8
+_PROBE_TOKENS = 16
 _RANDOM = re.compile("drop|jitter|noise")
 
 
@@ -30,17 +36,42 @@ class Backbone:
 
     Where they cannot, samples of about the same length are padded to share a forward pass.
     With `replays_routing`, a sample's field "routing" ([L, MoE layers, k]; -1 leaves it free) chooses the experts.
+    After a pass, `paths` has for each of its samples the places of its tokens among those that the model saw.
     """
 
     def __init__(self, model: Any, device: torch.device | None = None, *, replays_routing: bool = True) -> None:
         self._model, self._device = model, torch.device(device or model.device)
         self._replays = replays_routing and has_routing(model)
         self._vocab_size = model.get_input_embeddings().weight.shape[0]
+        self._context: dist.ProcessGroup | None = None
+        self.paths: list[Integers] = []
         self.packs, self._shares = probe_packing(model, self._device)
         # LongRoPE changes every position's frequencies once the longest sample of a pass exceeds this length.
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         is_longrope = rope.get("rope_type") == "longrope"
         self.split_length: int | None = rope["original_max_position_embeddings"] + 1 if is_longrope else None
+
+    def split_over(self, group: dist.ProcessGroup) -> None:
+        """From now on these ranks make each pass together, and each gets the states of its own samples or slices.
+
+        It runs exactly one forward pass, on a sample that is whole on one rank and on its copy, dealt token by token.
+        """
+        refusal = f"--context-parallel cannot split {type(self._model).__name__}"
+        if not self.packs:
+            raise ValueError(f"{refusal}: not all its layers are full or sliding attention that takes a packed row")
+        places, segments = np.arange(_PROBE_TOKENS), Segments([_PROBE_TOKENS] * 2, self._device)
+        segments.split = split = Split(np.append(0 * places, places % group.size()), group, self._device)
+        token_ids = ((torch.arange(_PROBE_TOKENS) * 37 + 11) % self._vocab_size).repeat(2)
+        with without_training(self._model.modules()):
+            hidden = split.fetch(self._hidden_states(token_ids, segments), [np.arange(segments.tokens)] * split.size)
+        whole, dealt = hidden.float().chunk(2)
+        # Not the worst token, which rounding may have sent to another expert.
+        error = float(((whole - dealt).norm(dim=-1) / whole.norm(dim=-1)).median())
+        if not error <= (2e-2 if hidden.dtype.itemsize < 4 or torch.is_autocast_enabled(self._device.type) else 1e-4):
+            raise ValueError(
+                f"{refusal}: its tokens meet outside attention (a split changes its states by {error:.1%})"
+            )
+        self._context = group
 
     @property
     def shares(self) -> bool:
@@ -68,9 +99,11 @@ class Backbone:
 
     def forward(self, samples: Sequence[Sample] | PackedBatch) -> Tensor:
         """What a call gives, in exactly one forward pass over the micro-batch as it is, also if it is empty."""
-        samples = _as_samples(samples)
+        given = _as_samples(samples)
+        slices = [] if self._context is None else pool_samples(given, self._context, self._device)
+        samples = [sample.whole for sample in slices] or given
         _check_tokens(samples, self._vocab_size)
-        self._check_routings(samples)
+        self._check_routings(given)
         if self.split_length and len({len(sample) > self.split_length for sample in samples}) > 1:
             raise ValueError(
                 f"samples {min(samples, key=len).id!r} and {max(samples, key=len).id!r} cannot share a forward pass: "
@@ -78,8 +111,16 @@ class Backbone:
                 "Plan(..., split_length=backbone.split_length) keeps them apart, unless they are of one whole group"
             )
         # A sample's last token predicts nothing, so it is left out.
-        samples = [sample for sample in samples if len(sample) > 1] or [Sample.from_completion("idle", [0, 0], [])]
-        return self._packed(samples) if self.packs else self._padded(samples)
+        samples = [sample for sample in samples if len(sample) > 1]
+        run = samples or [Sample.from_completion("idle", [0, 0], [])]
+        if self._context is not None:
+            slices = [own for own in slices if len(own.whole) > 1]
+            hidden = self._packed_in_slices(slices or [SampleSlice.even(run[0], 0, 1)], self._context)
+        else:
+            hidden = self._packed(run) if self.packs else self._padded(run)
+        if not samples:
+            self.paths = [self.paths[0][:0]]
+        return hidden
 
     def passes(self, samples: Sequence[Sample] | PackedBatch) -> int:
         """How many forward passes a call needs. Even no samples take one."""
@@ -91,7 +132,7 @@ class Backbone:
         One computes at most `max_tokens` tokens: padding counts, and a common prefix counts once. A sample longer than
         that is alone. Samples with a common prefix stay together as far as they fit.
         """
-        samples = _as_samples(samples)
+        samples = list(map(whole_sample, _as_samples(samples)))
         self._check_routings(samples)
         lengths = np.array([len(sample) for sample in samples], np.int64)
         capacity = max(1, len(lengths) * int(lengths.max(initial=0))) if max_tokens is None else max_tokens
@@ -110,7 +151,7 @@ class Backbone:
 
     def tokens(self, samples: Sequence[Sample] | PackedBatch) -> int:
         """What a micro-batch from `split` counts against its limit."""
-        samples = _as_samples(samples)
+        samples = list(map(whole_sample, _as_samples(samples)))
         if not self.packs:
             return len(samples) * max(map(len, samples), default=0)
         return sum(map(len, samples)) - sum(self._tree(samples)[1])
@@ -130,15 +171,53 @@ class Backbone:
         inputs = torch.cat([sample.token_ids[start:-1] for sample, start in zip(ordered, shared, strict=True)])
         routings = [routing[start:-1] for routing, start in zip(self._routings(ordered), shared, strict=False)]
         with self._replaying(torch.cat(routings) if routings else None):
-            hidden = packed_hidden_states(self._model, to_device(inputs, self._device).long(), segments)
+            hidden = self._hidden_states(inputs, segments)
         if any(shared) and not segments.was_seen:  # since the probe, the model was compiled or given other attention
             self._shares = False
             return self._packed(samples)
         masks = _on_host([sample.loss_mask for sample in samples], torch.bool)
-        kept = np.concatenate(
-            [segments.paths[place][mask[1:]] for place, mask in zip(order.argsort(), masks, strict=True)]
-        )
+        self.paths = [segments.paths[place] for place in order.argsort()]
+        kept = np.concatenate([path[mask[1:]] for path, mask in zip(self.paths, masks, strict=True)])
         return take_rows(hidden, to_device(torch.from_numpy(kept), hidden.device))
+
+    def _packed_in_slices(self, slices: Sequence[SampleSlice], group: dist.ProcessGroup) -> Tensor:
+        samples, routings = [own.whole for own in slices], self._routings_of_slices(slices, group)
+        # No rank holds two samples' routings whole, to tell how far they agree.
+        order, shared = self._tree(samples) if routings is None else (np.arange(len(samples)), [0] * len(samples))
+        segments = Segments([len(samples[index]) - 1 for index in order], self._device, shared)
+        segments.split = split = Split.balanced(segments.tokens, group, self._device)
+        inputs = torch.cat([samples[index].token_ids[start:-1] for index, start in zip(order, shared, strict=True)])
+        owners = np.concatenate([own.owners for own in slices]).astype(np.int64)
+        if routings is not None:
+            tokens = np.delete(np.arange(len(owners)), np.cumsum(list(map(len, samples))) - 1)  # by place
+            wanted = [tokens[places[places < segments.tokens]] for places in split.places_of]
+            routings = fetch_rows(routings, group, owners, rows_by_owner(owners), wanted)
+            routings = pad(routings, (0, 0, 0, 0, 0, len(split.places) - len(routings)), value=-1)
+        with self._replaying(routings):
+            hidden = self._hidden_states(inputs, segments)
+        paths = [segments.paths[place] for place in order.argsort()]
+        self.paths = [split.rows[path[split.owners[path] == split.rank]] for path in paths]
+        masks = [sample.loss_mask.numpy() for sample in samples]
+        kept = np.concatenate([path[mask[1:]] for path, mask in zip(paths, masks, strict=True)])
+        return split.fetch(hidden, [kept[own] for own in members(owners[np.concatenate(masks)], split.size)])
+
+    def _routings_of_slices(self, slices: Sequence[SampleSlice], group: dist.ProcessGroup) -> Tensor | None:
+        """Of this rank's tokens, slice after slice; or None, if no rank has any."""
+        if not self._replays:
+            return None
+        own = self._routings(slices)
+        shapes = gather_integers(torch.tensor(own[0].shape[1:] if own else ()), group, self._device)
+        if not (shape := max(shapes, key=len).tolist()):
+            return None
+        routings = torch.cat(own) if own else torch.full((sum(map(len, slices)), *shape), -1, dtype=torch.int32)
+        return to_device(routings, self._device)
+
+    def _hidden_states(self, token_ids: Tensor, segments: Segments) -> Tensor:
+        """Of the row's tokens, or of those that this rank has of it."""
+        token_ids = to_device(token_ids, self._device).long()
+        if segments.split is not None:
+            token_ids = segments.split.own(token_ids, token_ids.new_zeros(()))
+        return packed_hidden_states(self._model, token_ids, segments)
 
     def _padded(self, samples: Sequence[Sample]) -> Tensor:
         """Padding on the right needs no mask: no real token can see it."""
@@ -147,6 +226,7 @@ class Backbone:
         kept, routings = mask.nonzero().squeeze(1), [routing[:-1] for routing in self._routings(samples)]
         with self._replaying(pad_sequence(routings, True, -1).flatten(0, 1) if routings else None):
             hidden = last_hidden_states(self._model, to_device(inputs, self._device).long(), use_cache=False)
+        self.paths = [index * inputs.shape[1] + np.arange(len(sample) - 1) for index, sample in enumerate(samples)]
         return hidden.flatten(0, 1).index_select(0, to_device(kept, hidden.device))
 
     def _check_routings(self, samples: Sequence[Sample]) -> None:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from posttrain.internals import grouped_mm
 from posttrain.models.architecture import is_multimodal
-from posttrain.patching import Forward, Kind, patch
+from posttrain.parallel.experts import own_experts
+from posttrain.patching import Forward, Kind, patch, patched
 from posttrain.quant.experts import run_experts
 from posttrain.quant.selection import is_experts
 
@@ -116,29 +117,36 @@ def _experts_forward(
         return forward(hidden, *routing, **named_routing)
     wrappers = {module.parameter_name: module for module in outer.modules() if hasattr(module, "parameter_name")}
     experts, device = outer.get_base_layer(), hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else experts.down_proj.dtype
+    total, own = len(experts.down_proj), own_experts(experts)
 
     def matmul(name: str, inputs: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else experts.down_proj.dtype
         weight = getattr(experts, name).to(dtype)
         outputs = grouped_mm(inputs, weight if experts.is_transposed else weight.mT, ends)
         if name in wrappers:
-            down, up, scaling = _factors(wrappers[name], len(weight), dtype)
+            down, up, scaling = _factors(wrappers[name], total, own or slice(None), dtype)
             outputs = outputs.add(grouped_mm(grouped_mm(inputs, down.mT, ends), up, ends), alpha=scaling)
         if bias is not None:
             rows = torch.arange(len(inputs), device=ends.device, dtype=ends.dtype)
             outputs = outputs + bias.to(dtype)[torch.searchsorted(ends, rows, right=True)]
         return outputs
 
-    return run_experts(experts, len(experts.down_proj), matmul, hidden, *routing)
+    def low_rank(_: Any, __: Forward, /, *inputs: Tensor) -> Tensor:
+        return run_experts(experts, len(experts.down_proj), matmul, *inputs)
+
+    if own is None:
+        return low_rank(experts, forward, hidden, *routing)
+    with patched(experts, Kind.FASTER, low_rank):  # their call gathers their weights, and brings them their tokens
+        return experts(hidden, *routing)
 
 
-def _factors(wrapper: Any, experts: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:
-    """[E, rank, in] and [E, rank, out], from peft's [E * rank, in] and [out, rank * E]."""
+def _factors(wrapper: Any, experts: int, own: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:
+    """[E, rank, in] and [E, rank, out] of the `own` experts, from peft's [E * rank, in] and [out, rank * E]."""
     (adapter,) = wrapper.active_adapters
     down = wrapper.lora_A[adapter].weight.unflatten(0, (experts, -1))
     up = wrapper.lora_B[adapter].weight.unflatten(1, (-1, experts)).permute(2, 1, 0)
     if not wrapper.get_base_layer().is_transposed and not getattr(wrapper, "_did_swap_in_out_features", False):
         down, up = up, down  # older releases of peft take every stack for [E, in, out]
     padding = (0, 0, 0, -down.shape[1] % _RANK_MULTIPLE)
-    down, up = (nn.functional.pad(factor.to(dtype), padding).contiguous() for factor in (down, up))
+    down, up = (nn.functional.pad(factor[own].to(dtype), padding).contiguous() for factor in (down, up))
     return down, up, wrapper.scaling[adapter]

@@ -22,9 +22,10 @@ from posttrain.patching import Forward, Kind, patched
 from posttrain.prefetch import to_device
 
 
-class _Layer(NamedTuple):
+class MoELayer(NamedTuple):
     name: str
     experts: nn.Module
+    router: nn.Module  # or the MoE layer itself, if it has none
     chooser: nn.Module  # the choice is made during its forward
     parents: tuple[nn.Module, ...]  # from the model down to the MoE layer; any of them may checkpoint it
     size: int  # the number of experts; 0 where they do not say
@@ -33,7 +34,7 @@ class _Layer(NamedTuple):
 
 def has_routing(model: nn.Module) -> bool:
     """Whether the model has MoE layers."""
-    return bool(_layers(model))
+    return bool(moe_layers(model))
 
 
 def routed_depths(model: nn.Module) -> list[int]:
@@ -54,7 +55,7 @@ class Recorder:
         """
         seen: list[Tensor] = []
 
-        def note(layer: _Layer, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        def note(layer: MoELayer, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
             seen.append(_chosen(layer, arguments, options))
 
         with ExitStack() as stack:
@@ -107,7 +108,7 @@ class _Region:
     A checkpoint's is empty at first. The layers that are forced while it runs add themselves, for its recomputation.
     """
 
-    def __init__(self, routing: dict[_Layer, Tensor]) -> None:
+    def __init__(self, routing: dict[MoELayer, Tensor]) -> None:
         self._routing, self._outer, self._checkpoints_outside = routing, _REGION.get(), active_checkpoints()
         self._exits: list[ExitStack] = []
 
@@ -125,7 +126,7 @@ class _Region:
     def __exit__(self, *_: object) -> None:
         self._exits.pop().close()
 
-    def hand_down(self, layer: _Layer) -> None:
+    def hand_down(self, layer: MoELayer) -> None:
         """Give the layer's routing to each checkpoint between this region and the caller."""
         region, checkpoints = _REGION.get() or self, active_checkpoints()
         while checkpoints == region._checkpoints_inside:
@@ -142,7 +143,7 @@ class _Region:
 _REGION: ContextVar[_Region | None] = ContextVar("routing_region", default=None)
 
 
-def _adopt_checkpoints(layer: _Layer, undo: ExitStack) -> None:
+def _adopt_checkpoints(layer: MoELayer, undo: ExitStack) -> None:
     """transformers and torch's `checkpoint_wrapper` call `checkpoint` themselves, perhaps in the reentrant mode."""
     for attributes, name in product(map(vars, layer.parents), CHECKPOINT_FUNCTIONS):
         if (own := attributes.get(name)) and getattr(own, "func", None) is not _checkpoint_as_region:
@@ -163,7 +164,7 @@ def _checkpoint_as_region(checkpoint: Forward, function: Forward, /, *args: Any,
 class _Force(TorchFunctionMode):
     """Active from the start of a layer's chooser until its experts are called."""
 
-    def __init__(self, layer: _Layer, wanted: Tensor, region: _Region) -> None:
+    def __init__(self, layer: MoELayer, wanted: Tensor, region: _Region) -> None:
         super().__init__()
         self._layer, self._wanted, self._region = layer, wanted, region
         self._scope, self._choosing, self._is_for_backward = ExitStack(), False, ModuleTracker().is_bw
@@ -227,7 +228,7 @@ class _Force(TorchFunctionMode):
         return wanted, (wanted >= 0).all(1, keepdim=True)
 
 
-def _layers(model: nn.Module) -> list[_Layer]:
+def moe_layers(model: nn.Module) -> list[MoELayer]:
     layers = []
     for name, block in model.named_modules():
         if (experts := own_modules(block).get("experts")) is None:
@@ -239,25 +240,31 @@ def _layers(model: nn.Module) -> list[_Layer]:
         hashed = any("tid2eid" in own_buffers(part) for part in router.modules())
         path = name.split(".")
         parents = tuple(model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1))
-        layers.append(_Layer(name, experts, chooser, parents, next(filter(None, counts), 0), hashed))
+        layers.append(MoELayer(name, experts, router, chooser, parents, next(filter(None, counts), 0), hashed))
     return layers
 
 
-def _required_layers(model: nn.Module) -> list[_Layer]:
-    if not (layers := _layers(model)):
+def _required_layers(model: nn.Module) -> list[MoELayer]:
+    if not (layers := moe_layers(model)):
         raise ValueError(f"{type(model).__name__} has no MoE layers, so it has no routing to record or replay")
     return layers
 
 
-def _chosen(layer: _Layer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-    """[tokens, experts per token], from the arguments of the layer's experts."""
+def chosen_experts(arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+    """[tokens, experts per token], from the arguments of a layer's experts."""
     for value in (*arguments, *options.values()):
-        if isinstance(value, Tensor) and value.ndim > 1 and value.dtype in (torch.int32, torch.int64) and layer.size:
+        if isinstance(value, Tensor) and value.ndim > 1 and value.dtype in (torch.int32, torch.int64):
             return value.flatten(0, -2)
+    return None
+
+
+def _chosen(layer: MoELayer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    if layer.size and (chosen := chosen_experts(arguments, options)) is not None:
+        return chosen
     raise ValueError(f"routing cannot be recorded or replayed: {layer.name} does not hand its experts their indices")
 
 
-def _check(routing: Tensor, layers: Sequence[_Layer]) -> None:
+def _check(routing: Tensor, layers: Sequence[MoELayer]) -> None:
     """On CUDA, an index past the experts would end the process."""
     if routing.ndim != 3 or routing.shape[1] != len(layers) or routing.is_floating_point():
         raise ValueError(

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from posttrain.data import Sample
+from posttrain.data import Sample, SampleSlice, whole_sample
 from posttrain.teachers.config import Counters
 
 _SEGMENT_BYTES = 1 << 30
@@ -37,7 +37,7 @@ class Needs:
     def read(self, sample: Sample) -> Need:
         """From the sample's tokens as they are now."""
         tokens = sample.trained_tokens
-        weights = self.weights(sample) if tokens else {}
+        weights = self.weights(sample) if whole_sample(sample).trained_tokens else {}
         views = {name: self.seen_by(name, sample) for name in weights}
         digests = {seen: _digest(seen) for seen in set(views.values())}
         keys = {name: (self._fingerprints[name], digests[seen]) for name, seen in views.items()}
@@ -59,12 +59,13 @@ class Needs:
         return {name: float(weight) for name, weight in weights.items() if weight > 0}
 
     def seen_by(self, name: str, sample: Sample) -> Sample:
-        seen = sample if self._view is None else self._view(name, sample)
-        if seen is sample:
+        whole = whole_sample(sample)
+        seen = whole if self._view is None else self._view(name, whole)
+        if seen is whole:
             return sample
-        if seen.token_ids[seen.loss_mask].tolist() != sample.token_ids[sample.loss_mask].tolist():
+        if seen.token_ids[seen.loss_mask].tolist() != whole.token_ids[whole.loss_mask].tolist():
             raise ValueError(f"the view of sample {sample.id!r} for teacher {name!r} trains other tokens")
-        return seen
+        return sample.like(seen) if isinstance(sample, SampleSlice) else seen
 
 
 @dataclass
@@ -175,6 +176,9 @@ def _bytes(tensor: Tensor) -> memoryview:
 
 
 def _digest(sample: Sample) -> bytes:
-    digest = hashlib.sha256(sample.token_ids.to("cpu", torch.int32).contiguous().numpy().data)
-    digest.update(sample.loss_mask.cpu().contiguous().numpy().data)
+    whole = whole_sample(sample)
+    digest = hashlib.sha256(whole.token_ids.to("cpu", torch.int32).contiguous().numpy().data)
+    digest.update(whole.loss_mask.cpu().contiguous().numpy().data)
+    if isinstance(sample, SampleSlice):
+        digest.update(sample.owners.data)
     return digest.digest()

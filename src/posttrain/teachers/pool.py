@@ -5,20 +5,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from posttrain.data import Sample
+from posttrain.data import Sample, SampleSlice
 from posttrain.data.micro_batches import Cutter
 from posttrain.data.packing import check_count, runs_within
 from posttrain.losses import Head, KLOutput, Target, fused_kl
 from posttrain.memory import GIB, free_bytes
 from posttrain.models.loading.meta_model import WeightGroup
 from posttrain.models.loading.spec import ModelSpec, share_vocabulary
+from posttrain.parallel.context import pool_samples
 from posttrain.teachers.cache import HiddenCache, Key, Need, Needs
 from posttrain.teachers.config import Counters, TeacherConfig
 from posttrain.teachers.feed import Feed
@@ -26,6 +27,11 @@ from posttrain.teachers.schedule import divide_budget
 from posttrain.teachers.teacher import Teacher, WeightLoader
 
 PARTS_AHEAD = 4
+
+
+class _Work(NamedTuple):
+    key: Key | None  # None if another rank keeps the states
+    sample: Sample
 
 
 class TeacherPool:
@@ -40,6 +46,8 @@ class TeacherPool:
         group: ranks that share the reading of weights. All of them must open the pool and call `score` together.
         view: gives the sample that a teacher reads in place of the student's, such as one with its own system
             prompt. It must train the same tokens.
+        context: ranks of `group` that split each forward pass between them. They score their slices of the same
+            samples, or else whole samples of their own, and each keeps the states of only what it passed.
     """
 
     def __init__(
@@ -53,13 +61,14 @@ class TeacherPool:
         vocab_size: int | None = None,
         group: dist.ProcessGroup | None = None,
         view: Callable[[str, Sample], Sample] | None = None,
+        context: dist.ProcessGroup | None = None,
     ) -> None:
         if not sources:
             raise ValueError("sources must name at least one teacher")
         self._config = config = config or TeacherConfig()
         self._device = device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
         dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
-        self._group = group
+        self._group, self._context = group, context
         self._feed: Feed | None = None
         self.counters = Counters()
         self.not_finite: dict[str, list[str]] = {}  # by sample id, the teachers whose hidden states were not finite
@@ -210,11 +219,17 @@ class TeacherPool:
             resident: dict[object, list[Tensor]] = {part.key: loader.take() for _, part in parts}
         for teacher in self._teachers.values():
             teacher.keep(resident)
-        parts = [(name, part) for name in self._teachers for part in self._offloaded(name)]
+        parts = [
+            (name, part)
+            for name, teacher in self._teachers.items()
+            for part in self._offloaded(name) + teacher.offloaded_parts() * (self._context is not None)
+        ]
         with self._loader(parts, Counters()) as loader:
             for name, teacher in self._teachers.items():
                 try:
                     teacher.probe(loader)
+                    if self._context is not None:
+                        teacher.run([partial(teacher.backbone.split_over, self._context)], loader)
                 except ValueError as error:
                     raise ValueError(f"teacher {name!r}: {error}") from error
 
@@ -238,23 +253,28 @@ class TeacherPool:
         dist.all_reduce(tensor, operation, group=self._group)
         return tensor.tolist()
 
-    def _waves(self, name: str, needs: Sequence[tuple[Sample, Need]]) -> list[list[dict[Key, Sample]]]:
+    def _waves(self, name: str, needs: Sequence[tuple[Sample, Need]]) -> list[list[list[_Work]]]:
         """The samples that this teacher has not seen, as waves of forward passes."""
         wanted = {need.keys[name]: sample for sample, need in needs if name in need.keys}
-        work = [(key, self._needs.seen_by(name, sample)) for key, sample in wanted.items() if key not in self._cache]
-        groups = self._teachers[name].backbone.split([sample for _, sample in work], self._config.batch_tokens)
-        batches = [dict(work[index] for index in group) for group in groups]
-        sizes = [self._teachers[name].backbone.tokens(list(batch.values())) for batch in batches]
+        work = [_Work(key, self._needs.seen_by(name, own)) for key, own in wanted.items() if key not in self._cache]
+        if self._context is not None and not any(isinstance(sample, SampleSlice) for _, sample in work):
+            keys = (key for key, _ in work)
+            pooled = pool_samples([sample for _, sample in work], self._context, self._device)
+            work = [_Work(next(keys) if len(sample) else None, sample) for sample in pooled]
+        backbone = self._teachers[name].backbone
+        groups = backbone.split([sample for _, sample in work], self._config.batch_tokens)
+        batches = [[work[index] for index in group] for group in groups]
+        sizes = [backbone.tokens([sample for _, sample in batch]) for batch in batches]
         return [[batches[index] for index in wave] for wave in runs_within(sizes, self._config.wave_tokens)]
 
-    def _forward(self, name: str, batch: Mapping[Key, Sample]) -> None:
-        hidden = self._teachers[name].backbone.forward(list(batch.values()))
-        counts = [sample.trained_tokens for sample in batch.values()]
+    def _forward(self, name: str, batch: Sequence[_Work]) -> None:
+        hidden = self._teachers[name].backbone.forward([sample for _, sample in batch])
+        counts = [sample.trained_tokens for _, sample in batch]
         finite = hidden.sum(1, dtype=torch.float32).isfinite().cpu().split(counts)
-        for (key, sample), states, sound in zip(batch.items(), hidden.cpu().split(counts), finite, strict=True):
+        for (key, sample), states, sound in zip(batch, hidden.cpu().split(counts), finite, strict=True):
             if not sound.all():
                 self.not_finite.setdefault(sample.id, []).append(name)
-            if key not in self._cache:  # one checkpoint may go by two names
+            if key is not None and key not in self._cache:  # one checkpoint may go by two names
                 self._cache.put(key, states)
         self.counters.tokens_scored += len(hidden)
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -39,7 +40,9 @@ class Optimizer:
         config: TrainingConfig,
         horizon: int,
         make: MakeOptimizer | None = None,
+        buffers: Mapping[str, Tensor] | None = None,  # that training moves in other ways, to be saved with the weights
     ) -> None:
+        self._weights = {**parameters, **(buffers or {})}
         self._parameters, self._config, self._horizon = parameters, config, horizon
         self._optimizers = [make(list(parameters.items()))] if make else _from_config(parameters, config)
         self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
@@ -55,7 +58,7 @@ class Optimizer:
     def step(self, loss: float, step: int) -> tuple[float, float]:
         """Update the weights, unless a value is not finite. Returns the learning rate, and the unclipped norm."""
         self._fill_gradients()
-        norm = float(full_tensor(nn.utils.clip_grad_norm_(self._parameters.values(), self._config.max_grad_norm)))
+        norm = self._clip()
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise FloatingPointError(f"the loss is {loss} and the gradient norm is {norm}")
         rates = [learning_rate(self._config, peak, step, self._horizon) for peak in self._peaks]
@@ -73,7 +76,7 @@ class Optimizer:
             _, (tensor, nbytes, values) = self._offloaded.popitem()
             tensor.untyped_storage().resize_(nbytes)
             tensor.copy_(values)
-        weights = {f"weight.{name}": weight.detach() for name, weight in self._parameters.items()}
+        weights = {f"weight.{name}": weight.detach() for name, weight in self._weights.items()}
         yield weights | self._state(arrays=True)
         for name, tensor in self._state(arrays=True).items() if self._config.offload_optimizer else ():
             # The storage is emptied and refilled, so that all views of it stay good.
@@ -102,6 +105,17 @@ class Optimizer:
             self._parameters[name].grad = None
         for group, stored in zip(self._groups, scalars["groups"], strict=False):
             group.update(stored)
+
+    def _clip(self) -> float:
+        """Returns the norm before. Experts may lie on a mesh of their own, and torch takes one mesh at a time."""
+        by_mesh = defaultdict(list)
+        for weight in self._parameters.values():
+            by_mesh[getattr(weight, "device_mesh", None)].append(weight)
+        norms = [nn.utils.get_total_norm([weight.grad for weight in weights]) for weights in by_mesh.values()]
+        norm = torch.stack(list(map(full_tensor, norms))).norm()
+        for weights in by_mesh.values():
+            nn.utils.clip_grads_with_norm_(weights, self._config.max_grad_norm, norm)
+        return float(norm)
 
     def _fill_gradients(self) -> None:
         for parameter in self._parameters.values():
@@ -170,7 +184,7 @@ class Muon(torch.optim.Optimizer):
                 scale = -group["lr"] * 0.2 * math.sqrt(max(weight.shape[-2:]))
                 if not is_sharded(weight):
                     weight.add_(_orthogonalized(update), alpha=scale)
-                elif weight.ndim > 2:  # each rank holds whole experts
+                elif weight.ndim > 2 and not any(getattr(way, "dim", 0) for way in weight.placements):  # whole experts
                     weight.to_local().add_(_orthogonalized(update.to_local()), alpha=scale)
                 else:
                     from torch.distributed.tensor import distribute_tensor

@@ -1,6 +1,6 @@
 """The student in training: its fp32 masters under FSDP2 or autocast, and the copy that samples."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -11,16 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from posttrain.data import Sample
-from posttrain.internals import tree_leaves
 from posttrain.losses import Head
 from posttrain.memory import allocate, return_cached_memory
 from posttrain.models.backbone import Backbone
+from posttrain.models.experts_load import ExpertsLoad, check_balancing
 from posttrain.models.head import linear_part, output_layer, probe_head
 from posttrain.models.loading.meta_model import placeholder, put
 from posttrain.models.loading.model import load_model
 from posttrain.models.loading.spec import ModelSpec
 from posttrain.models.lora import add_lora
 from posttrain.models.training import autocast_experts, checkpoint_layer
+from posttrain.parallel.experts import check_experts
+from posttrain.parallel.layout import Layout
+from posttrain.parallel.mesh import Mesh, fill_gradients_at
 from posttrain.prefetch import to_device
 from posttrain.quant import enable_qat, packed_copy, refresh_packed
 from posttrain.quant.indexer import attach_indexer, indexer_loss
@@ -35,6 +38,10 @@ def compute_dtype(config: TrainingConfig, device: torch.device) -> torch.dtype:
     return getattr(torch, config.compute_dtype(device.type))
 
 
+def layout_of(config: TrainingConfig, ranks: int) -> Layout:
+    return Layout(ranks, config.context_parallel, config.expert_parallel, config.replicas)
+
+
 def trained(samples: Sequence[Sample], device: torch.device, field: str | None = None) -> Tensor:
     """The samples' trained tokens, or a field's values at them, in the order of the backbone's hidden states."""
     if lacking := [sample.id for sample in samples if field and field not in sample.fields]:
@@ -45,6 +52,10 @@ def trained(samples: Sequence[Sample], device: torch.device, field: str | None =
 
 def adapt(model: Any, config: TrainingConfig) -> Any:
     """Give a model the adapters or the quantizers that the config asks for. Returns peft's wrapper, if there is one."""
+    if config.expert_parallel > 1:
+        check_experts(model, config.expert_parallel)
+    if config.load_balancing:
+        check_balancing(model, has_adapters=bool(config.lora_rank))
     if config.qat:
         experts = any(map(is_experts, model.modules()))
         if not experts and not config.qat_linears:
@@ -89,22 +100,29 @@ class Policy:
         # Sharded weights arrive in the compute dtype; others are cast as they are used.
         self._casts = not world.distributed and self.dtype != torch.float32
         self._sampler: Any = None
-        shard = _sharder(world, self.dtype)
+        self.layout = layout_of(config, world.size)
+        mesh = Mesh(self.layout, world.device, self.dtype) if world.distributed else None
+        self.context = mesh.context if mesh else None  # the ranks that split this one's micro-batches with it
 
         def prepare_layer(model: nn.Module, layer: nn.Module) -> None:
             choose_trained(model, layer, config)
             if config.gradient_checkpointing:
                 checkpoint_layer(layer)
-            shard(layer)
+            if mesh:
+                mesh.shard_layer(layer)
 
         self.model, self.peft_model = self._load(torch.float32, prepare_layer)
         choose_trained(self.model, self.model, config)
         self._root = _Root(self.model)
-        shard(self._root)
+        if mesh:
+            mesh.shard_root(self._root)
+        self.experts_load = ExpertsLoad(self.model, config.load_balancing, self.context)
         self._trains_indexer = config.qat and _has_indexer(self.model)
         self.backbone: Backbone = self._without_gradients(partial(Backbone, self.model, world.device))
         found = self._without_gradients(partial(probe_head, self.model, world.device))
         self._scale, self._softcap = found.scale, found.softcap
+        if self.context is not None:
+            self._without_gradients(partial(self.backbone.split_over, self.context))
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -118,28 +136,40 @@ class Policy:
 
         return self._without_gradients(call)
 
-    def backward(self, samples: Sequence[Sample], loss_of: Callable[[Tensor, Head], Tensor], step_tokens: int) -> None:
+    def backward(
+        self, samples: Sequence[Sample], loss_of: Callable[[Tensor, Head], Tensor], step_tokens: int, last: bool = True
+    ) -> dict[str, Tensor]:
         """One forward and backward pass over a micro-batch. An empty one only keeps this rank in step with the others.
 
-        `loss_of(hidden, head)` is its part of the step's loss. `step_tokens` counts all ranks, with prompts.
+        `loss_of(hidden, head)` is its part of the step's loss. `step_tokens` counts all ranks, with prompts. Replicas
+        exchange their gradients only in the `last` of a batch's passes. Returns its part of the model's own metrics.
         """
+        metrics = {}
 
         def loss() -> Tensor:
-            hidden, head = self.backbone.forward(samples), self._head()
+            with self.experts_load.watching():
+                hidden, head = self.backbone.forward(samples), self._head()
+            balance = self.experts_load.count(self.backbone.paths)
             if self._world.distributed:  # a loss need not use the head
                 embedding = set(self.model.get_input_embeddings().parameters())
-                _fill_gradients_at(hidden, set(output_layer(self.model).parameters()) - embedding)
+                fill_gradients_at(hidden, set(output_layer(self.model).parameters()) - embedding)
             total = loss_of(hidden, head) if samples else torch.zeros(())
-            if not total.requires_grad:  # the other ranks' backward passes wait for this one's
-                used = (hidden, head.weight, head.bias)
-                total = torch.stack([tensor[:0].sum().float() for tensor in used if tensor is not None]).sum()
+            if self._world.distributed or not total.requires_grad:  # other ranks' backward passes wait for this one's
+                used = [hidden] if total.requires_grad else [hidden, head.weight, head.bias]
+                total = sum((tensor[:0].sum().float() for tensor in used if tensor is not None), total)
+            if balance is not None:
+                metrics["balance_loss"] = balance.detach() / step_tokens
+                total = total + balance / step_tokens
             if self._trains_indexer:
                 lengths = torch.tensor([len(sample) - 1 for sample in samples] or [0])
                 real = torch.arange(max(1, int(lengths.max()))) < lengths[:, None]
                 total = total + indexer_loss(self.model, None if self.backbone.packs else real, "sum") / step_tokens
-            return total * self._world.size  # FSDP2 averages over ranks
+            return total
 
+        if self.layout.replicas > 1:
+            self._root.set_requires_all_reduce(last)  # type: ignore[operator]
         self._run(loss).backward()
+        return metrics
 
     @contextmanager
     def sampler(self) -> Iterator[Any]:
@@ -217,35 +247,3 @@ class _Root(nn.Module):
 
     def forward(self, function: Callable[[], T]) -> T:
         return function()
-
-
-def _sharder(world: World, dtype: torch.dtype) -> Callable[[nn.Module], None]:
-    """Shards a layer, or last of all the root. Gradients are averaged over the ranks, in fp32."""
-    if not world.distributed:
-        return lambda module: None
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-    mesh = init_device_mesh(world.device.type, (world.size,))
-    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-
-    def shard(module: nn.Module) -> None:
-        if not isinstance(module, _Root):
-            module.register_forward_hook(lambda layer, _, output: _fill_gradients_at(output, layer.parameters()))
-        fully_shard(module, mesh=mesh, mp_policy=policy)
-
-    return shard
-
-
-def _fill_gradients_at(output: Any, parameters: Iterable[nn.Parameter]) -> None:
-    """FSDP2 reduces only the gradients that exist, and which do can depend on a rank's samples."""
-    parameters = [parameter for parameter in parameters if parameter.requires_grad]
-
-    def fill(_: Tensor) -> None:
-        for parameter in parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-
-    for tensor in tree_leaves(output)[:1]:
-        if tensor.requires_grad:
-            tensor.register_hook(fill)

@@ -1,13 +1,12 @@
 """A run: its steps, their gradients and updates, and all that lets it stop and resume."""
 
-import json
 import math
 import shutil
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
@@ -15,17 +14,19 @@ import torch
 from torch import Tensor
 
 from posttrain.data import Plan, Sample, Store
-from posttrain.losses import Head, fused_log_probs, release_workspace
+from posttrain.losses import GRPOObjective, GRPOOutput, Head, fused_log_probs, release_workspace
 from posttrain.memory import GIB, keeping_freed_memory, peak_bytes, return_cached_memory
 from posttrain.teachers import TeacherPool
+from posttrain.training.batches import Batch, pool_in_store, read_batch
 from posttrain.training.checkpoints import Checkpoints, find_start, read_label, save_models
 from posttrain.training.config import Halted, SamplingConfig, Stopped, TrainingConfig
 from posttrain.training.dataset import Dataset
 from posttrain.training.distributed import StopSignal, World, join_world
+from posttrain.training.grpo import grpo_of_samples
 from posttrain.training.memory_plan import Limits, measure_limits, plan_memory
 from posttrain.training.metrics import MetricsLog, read_metrics, say
 from posttrain.training.optimizer import MakeOptimizer, Optimizer
-from posttrain.training.policy import Policy, trained
+from posttrain.training.policy import Policy, layout_of, trained
 from posttrain.training.run_folder import RunFolder
 
 T = TypeVar("T")
@@ -34,21 +35,6 @@ LossFunction = Callable[[Tensor, Head, Sequence[Sample]], tuple[Tensor, Metrics]
 
 _GAP_TOKENS = 32
 _ONE_STEP = "each round of the loop over run.steps() must call run.optim_step(), and only once"
-
-
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """The samples of one optimizer step."""
-
-    micro_batches: list[list[Sample]]  # this rank's. Every rank has as many, so the last may be empty
-    metadata: list[dict[str, Any]]  # of all ranks' samples
-    tokens: int  # on all ranks, with the prompts
-    trained_tokens: int  # on all ranks
-
-    @property
-    def samples(self) -> list[Sample]:
-        """This rank's."""
-        return [sample for samples in self.micro_batches for sample in samples]
 
 
 @contextmanager
@@ -60,6 +46,8 @@ def open_run(config: TrainingConfig, dataset: Dataset[Any], optimizer: MakeOptim
     """
     config = dataset.completed(config)
     with join_world(config.device) as world:
+        if not world.agrees(str(layout_of(config, world.size))):
+            raise ValueError("the ranks were given different layouts")
         settings = config.fixed_settings(world.device.type)
         if settings != dataset.config.fixed_settings(world.device.type):
             raise ValueError("the rows were read with other settings; read them with the config that opens the run")
@@ -88,7 +76,8 @@ class Run:
         if dataset.date:
             folder.choices["date"] = dataset.date.isoformat()
         horizon = folder.choices.setdefault("horizon", config.steps)
-        self._optimizer = Optimizer(self.policy.trained_parameters(), config, horizon, make)
+        buffers = self.policy.experts_load.moved_buffers()
+        self._optimizer = Optimizer(self.policy.trained_parameters(), config, horizon, make, buffers)
         if make:
             kind, first = self._optimizer.name, folder.choices.get("optimizer")
             if self.step and first != kind:
@@ -113,6 +102,7 @@ class Run:
         """The dataset's teachers, or its reference."""
         settings = replace(self.memory.teacher_config, cache_dir=self.out)
         options: dict[str, Any] = {"device": self.world.device, "dtype": self.policy.dtype, "group": self.world.group}
+        options["context"] = self.policy.context
         view, vocab_size = getattr(self.dataset, "seen_by", None), self.dataset.vocabulary.size
         pool = TeacherPool(self.dataset.teachers, settings, vocab_size=vocab_size, view=view, **options)
         return self.exit_stack.enter_context(pool)
@@ -138,40 +128,30 @@ class Run:
             if self.step == self._open_step:
                 raise ValueError(_ONE_STEP)
 
-    def distribute(self, samples: Sequence[Sample], *, whole_groups: bool = False) -> Batch:
+    def distribute(self, samples: Sequence[Sample], *, whole_groups: bool = False, sliced: bool = False) -> Batch:
         """Pool all ranks' samples as one step's, and balance them over the ranks in micro-batches.
 
-        With `whole_groups`, each group is in one micro-batch, for a loss that compares its samples.
+        With `whole_groups`, each group is in one micro-batch, for a loss that compares its samples. `sliced` is for a
+        loss that is a sum over tokens: under context parallelism, each rank then gets only its slice of a sample.
         """
-        batches = self.distribute_steps(samples, None, whole_groups=whole_groups)
+        batches = self.distribute_steps(samples, None, whole_groups=whole_groups, sliced=sliced)
         return batches[0] if batches else Batch([[]], [], 0, 0)
 
     def distribute_steps(
-        self, samples: Sequence[Sample], batch_size: int | None, *, whole_groups: bool = False
+        self, samples: Sequence[Sample], batch_size: int | None, *, whole_groups: bool = False, sliced: bool = False
     ) -> list[Batch]:
         """`distribute` for several steps of `batch_size` samples, taken in the order of their ids."""
-        world, backbone, store = self.world, self.policy.backbone, Store(self.folder.samples)
-        began = time.perf_counter()
-        count, replies = world.sum([len(samples), sum("prompt_length" in sample.metadata for sample in samples)])
-        world.on_main(partial(shutil.rmtree, store.folder, ignore_errors=True))
-        with world.barrier_after():
-            store.write(samples, durable=False)  # the token logs are what survives a crash
-        with world.barrier_after():
-            metadata = store.metadata(["prompt_length"] if replies else []).sort_by("id")
-            if len(metadata) != count:
-                raise ValueError(
-                    f"rank {world.rank} sees {len(metadata)} of {count:.0f} samples; "
-                    f"all ranks must share the folder {self.out}"
-                )
-        # The replies to one prompt begin alike, unless a server routed the prompt anew for each.
-        has_routing = any("routing" in sample.fields for sample in samples)
-        is_rerouted = getattr(self.config, "engine", "local") != "local" and world.max(has_routing)
-        has_prompts = replies == count and len(metadata["group"].unique()) < count
+        world, backbone, layout = self.world, self.policy.backbone, self.policy.layout
+        began, store = time.perf_counter(), Store(self.folder.samples)
+        metadata, has_prompts = pool_in_store(samples, store, world)
+        # The replies to one prompt begin alike, unless a server routed it anew for each, or slices hide whether it did.
+        may_differ = getattr(self.config, "engine", "local") != "local" or layout.context_parallel > 1
+        is_rerouted = may_differ and world.max(any("routing" in sample.fields for sample in samples))
         plan = Plan(
             metadata,
             self.memory.capacity,
             batch_size=batch_size,
-            world_size=world.size,
+            world_size=layout.data_parallel,
             seed=None,
             allow_overlong=True,
             interleaved_sets=self.memory.interleaved_sets,
@@ -180,12 +160,7 @@ class Run:
             padded=not backbone.packs,
             split_length=backbone.split_length,
         )
-        batches = []
-        for step in plan:
-            micro_batches = list(filter(None, (_read(store, rows) for rows in step.micro_batches(world.rank))))
-            micro_batches += [[] for _ in range(world.max(len(micro_batches)) - len(micro_batches))]
-            all_ranks = [json.loads(text or "{}") for text in step.samples()["metadata"].to_pylist()]
-            batches.append(Batch(micro_batches, all_ranks, step.tokens, step.trained_tokens))
+        batches = [read_batch(step, store, world, layout, sliced, whole_groups) for step in plan]
         self._add_seconds("data", time.perf_counter() - began, len(batches))
         return batches
 
@@ -205,12 +180,13 @@ class Run:
                 gaps.extend(self._logprob_gaps(hidden, head, samples))
             return loss
 
-        first = len(self._losses)
+        first, of_model = len(self._losses), []
         with self.timed("train"):
-            for samples in batch.micro_batches:
+            for number, samples in enumerate(batch.micro_batches, 1):
                 self.stop.check()
-                self.policy.backward(samples, partial(micro_batch_loss, samples), batch.tokens)
-            sums = self._sum([metrics for _, metrics in self._losses[first:]])
+                loss_of, last = partial(micro_batch_loss, samples), number == len(batch.micro_batches)
+                of_model.append(self.policy.backward(samples, loss_of, max(1, batch.tokens), last))
+            sums = self._sum([metrics for _, metrics in self._losses[first:]] + of_model)
             if gaps := self.world.gather(gaps):
                 self._row["logprob_gap"] = sum(gaps) / len(gaps)
         self._sums.update({"tokens": batch.trained_tokens} | sums)
@@ -258,6 +234,20 @@ class Run:
         """Of the samples' trained tokens, under the distribution that the run samples from. It is differentiable."""
         return fused_log_probs(hidden, head, trained(samples, hidden.device), **self.distribution(samples) | options)
 
+    def grpo(
+        self,
+        hidden: Tensor,
+        head: Head,
+        samples: Sequence[Sample],
+        old: Tensor | None,
+        reference: Tensor | None,
+        objective: GRPOObjective,
+        weight: float,
+    ) -> GRPOOutput:
+        """`fused_grpo` under that distribution, also on slices. Each sample has this weight, and its "advantage"."""
+        arguments = old, reference, objective, weight, self.policy.context
+        return grpo_of_samples(hidden, head, samples, *arguments, **self.distribution(samples))
+
     def distribution(self, samples: Sequence[Sample]) -> dict[str, Any]:
         """The arguments that make a fused loss score the distribution that the samples were drawn from."""
         has_support = any("support" in sample.fields for sample in samples)
@@ -274,6 +264,7 @@ class Run:
         row = {"step": 0, "loss": 0.0, "tokens": 0, **self._sums, **self._row, **_numbers(metrics or {})}
         with self.timed("update"):
             lr, grad_norm = self._optimizer.step(row["loss"], self.step + 1)
+            row |= self.policy.experts_load.end_step(self.world.sum, self.config.expert_parallel)
         seconds = self._seconds.pop(self.step)
         self.step += 1
         if grad_norm:
@@ -427,16 +418,6 @@ class Run:
         for path in self.folder.logs.glob("*/rewards-*.json") if self.world.is_main else ():
             path.unlink()
         self.world.on_main(self._log.keep_until, self.step)
-
-
-def _read(store: Store, rows: Any) -> list[Sample]:
-    """Copies, since a batch may outlive the store's files. A sample of one token only kept its place in the step."""
-    samples = []
-    for sample in store.read(rows):
-        ids, mask = sample.token_ids.clone(), sample.loss_mask.clone()
-        fields = {name: values.clone() for name, values in sample.fields.items()}
-        samples.append(replace(sample, token_ids=ids, loss_mask=mask, fields=fields))
-    return [sample for sample in samples if len(sample) > 1]
 
 
 def _loss_and_metrics(result: object) -> tuple[Tensor, dict[str, Tensor]]:
