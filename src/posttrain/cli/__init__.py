@@ -1,17 +1,20 @@
 """The `posttrain` command. Nothing here loads torch before a command needs it."""
 
+import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import tyro
 
-from posttrain import recipes
+from posttrain import __version__, recipes
 from posttrain.cli.training import RECIPES, run_recipe, with_config_file
+from posttrain.training.record import COMMAND
 
 Folder = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
+Run = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN")]
 
 
 def _demo(out: Annotated[Path, tyro.conf.arg(metavar="DIR")], seed: int = 0) -> None:
@@ -34,15 +37,54 @@ def _add_tokens(model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metava
     print(f"the model is in {recipes.add_tokens(model, out)}")
 
 
-def _report(folder: Folder) -> None:
-    """Plot a run's metrics.
+def _samples(run: Run, step: Annotated[int | None, tyro.conf.arg(metavar="N")] = None) -> None:
+    """Print the prompts and replies that a run kept.
 
     Args:
-        folder: The run's folder.
+        run: The folder of a run or of an evaluation.
+        step: By default the newest.
     """
-    from posttrain.training.metrics import plot_run
+    from posttrain.report import print_samples
 
-    print(plot_run(folder))
+    print_samples(run.expanduser(), step)
+
+
+def _report(
+    runs: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="RUN [RUN ...]")],
+    out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None,
+) -> None:
+    """Write a plot of the metrics, and one HTML page with curves and replies, of a run or of several side by side.
+
+    Args:
+        runs: The runs' folders.
+        out: The folder for report.png and report.html. By default the first run's.
+    """
+    from posttrain.report import write_report
+
+    print(*write_report(runs, out), sep="\n")
+
+
+def _export(
+    run: Run,
+    out: Annotated[Path, tyro.conf.arg(metavar="DIR")],
+    step: Annotated[int | Literal["best"] | None, tyro.conf.arg(metavar="N|best")] = None,
+    form: Literal["model", "adapter", "model-mxfp4"] = "model",
+    dtype: Literal["float32", "bfloat16"] | None = None,
+    student: Annotated[str | None, tyro.conf.arg(metavar="MODEL")] = None,
+) -> None:
+    """Write a run's checkpoint as a Hugging Face model.
+
+    Args:
+        run: The run's folder.
+        out: A new folder for the model.
+        step: By default the newest. A run that was given --keep-best has a best one.
+        form: The whole model, a LoRA run's adapter, or a QAT run's packed model.
+        dtype: By default the one that the run saves.
+        student: The model that the run started from, if it is no longer where it was.
+    """
+    folder = recipes.export(run, out, step, form=form, dtype=dtype, student=student)
+    if os.environ.get("RANK", "0") == "0":
+        print(f"the model is in {folder}")
 
 
 def _wal(folder: Folder) -> None:
@@ -60,9 +102,23 @@ def _sandbox() -> None:
     """Check the host, import images, and list, inspect or replay sandboxes."""
 
 
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "samples": _samples,
+    "report": _report,
+    "export": _export,
+    "demo": _demo,
+    "add-tokens": _add_tokens,
+    "wal": _wal,
+    "sandbox": _sandbox,
+}
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
+    token = COMMAND.set(["posttrain", *words])
     try:
+        if words == ["--version"]:
+            return print(f"posttrain {__version__}")
         if words[:1] == ["sandbox"]:  # it has commands of its own
             from posttrain.cli.sandbox import run_sandbox
 
@@ -70,11 +126,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if recipe := RECIPES.get(words[0] if words else ""):
             words[1:] = with_config_file(recipe.config_class, words[1:])
         flags = tyro.extras.subcommand_cli_from_dict(
-            {**RECIPES, "demo": _demo, "add-tokens": _add_tokens, "report": _report, "wal": _wal, "sandbox": _sandbox},
+            RECIPES | _COMMANDS,
             prog="posttrain",
-            description="Post-training for language models.",
+            description="Post-training for language models. --version prints the version.",
             args=words,
-            config=(tyro.conf.UseAppendAction, tyro.conf.DisallowNone),
+            config=(tyro.conf.UseAppendAction, tyro.conf.DisallowNone) if recipe else (tyro.conf.DisallowNone,),
         )
         if recipe:
             run_recipe(flags)
@@ -84,4 +140,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except (ValueError, OSError, FloatingPointError) as error:
+        if isinstance(error, BrokenPipeError) and words[0] == "samples":  # it was piped into head or less
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(128 + signal.SIGPIPE)
         sys.exit("posttrain: " + " ".join(str(error).splitlines()))
+    finally:
+        COMMAND.reset(token)

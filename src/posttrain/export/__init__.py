@@ -8,7 +8,7 @@ import torch
 
 from posttrain.export import files
 from posttrain.export.adapter import save_adapter
-from posttrain.export.weights import SourceWeights, is_untied
+from posttrain.export.weights import Fetch, SourceWeights, is_untied
 from posttrain.models.loading.spec import ModelSpec
 from posttrain.quant import layouts
 from posttrain.quant.shards import write_shards
@@ -45,9 +45,10 @@ def save_model(
     dtype: torch.dtype,
     is_main: bool,
     layout: layouts.Layout = "dense",
+    fetch: Fetch | None = None,
 ) -> None:
     """With its adapters merged, and set to stop on `end_ids`. All ranks call it together, and the main one writes."""
-    weights = SourceWeights(model, source, dtype, layout)
+    weights = SourceWeights(model, source, dtype, layout, fetch)
     with weights.tensors() as tensors:
         if is_main:
             write_shards(folder, tensors, SHARD_BYTES)

@@ -1,10 +1,10 @@
 """A model's weights in the form of the checkpoint that it came from: the rules that loaded it, run backwards."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -18,11 +18,13 @@ from posttrain.models.loading.model import read_untrained
 from posttrain.models.loading.quantization import DENSE_DTYPES
 from posttrain.models.loading.rules import Rule, dense_rules
 from posttrain.models.loading.spec import ModelSpec
-from posttrain.quant import layouts, quantize
+from posttrain.quant import MXFP4Tensor, layouts, quantize
 from posttrain.quant.export import StoredGroup, WeightWriter, conversion_operations, matrix_names
 from posttrain.quant.qat import qat_setting
 from posttrain.quant.selection import join, named_modules
 from posttrain.quant.weights import Dense, Quantized, list_weights
+
+Fetch = Callable[[str], Tensor]
 
 
 class SourceClass:
@@ -39,9 +41,14 @@ class SourceClass:
 
 
 class SourceWeights:
-    """Making one reads no weight, so `model` may be on the meta device. Adapters are merged as they are read."""
+    """Making one reads no weight, so `model` may be on the meta device. Adapters are merged as they are read.
 
-    def __init__(self, model: Any, spec: ModelSpec, dtype: torch.dtype, layout: layouts.Layout) -> None:
+    `fetch(name)` gives the values of a weight in place of the model's own, when its turn has come.
+    """
+
+    def __init__(
+        self, model: Any, spec: ModelSpec, dtype: torch.dtype, layout: layouts.Layout, fetch: Fetch | None = None
+    ) -> None:
         self._spec, self._dtype, self._layout = spec, dtype, layout
         self._bare = text_model(spec.config, dtype)
         self._shapes = self._bare.state_dict()
@@ -71,6 +78,8 @@ class SourceWeights:
         if any(map(qat_setting, model.modules())):
             weights |= {name: weight for name, weight in list_weights(model).items() if isinstance(weight, Quantized)}
         self.quantized = {name for name, weight in weights.items() if isinstance(weight, Quantized)}
+        if fetch is not None:
+            weights = {name: _fetched(weight, partial(fetch, name)) for name, weight in weights.items()}
         self._writer = WeightWriter(self._bare, weights, groups, layout)
 
     @contextmanager
@@ -168,6 +177,30 @@ class _Merged(Dense):
             with reparametrize_module(layer, factors):
                 total = layer.get_delta_weight(layer.active_adapters[0]).float().add_(total)
         return total
+
+
+@dataclass(frozen=True, eq=False)
+class _FetchedDense(Dense):
+    weight: Dense
+    fetch: Callable[[], Tensor]
+
+    def read(self) -> Tensor:
+        return replace(self.weight, tensor=self.fetch()).read()
+
+
+@dataclass(frozen=True, eq=False)
+class _FetchedQuantized(Quantized):
+    fetch: Callable[[], Tensor] = field(kw_only=True)
+
+    def read(self) -> MXFP4Tensor:
+        with reparametrize_module(self.module, {self.attribute: self.fetch()}):
+            return super().read()
+
+
+def _fetched(weight: Dense | Quantized, fetch: Callable[[], Tensor]) -> Dense | Quantized:
+    if isinstance(weight, Dense):
+        return _FetchedDense(weight.tensor, weight.dtype, weight, fetch)
+    return _FetchedQuantized(**vars(weight), fetch=fetch)
 
 
 def _plain_tensors(model: Any) -> dict[str, Tensor]:

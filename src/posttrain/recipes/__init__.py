@@ -1,7 +1,7 @@
 """Whole training runs. Importing this loads no torch; calling a recipe does."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from posttrain.recipes.configs import DistillConfig, GRPOConfig, SFTConfig
 from posttrain.training import Halted, Stopped
@@ -20,6 +20,7 @@ __all__ = [
     "distill",
     "dry_run",
     "estimate_memory",
+    "export",
     "grpo",
     "sft",
 ]
@@ -77,16 +78,26 @@ def add_tokens(model: str | Path, out: str | Path) -> Path:
     from posttrain.models.loading.model import load_model
     from posttrain.models.loading.spec import student_spec
     from posttrain.training.distributed import World
-    from posttrain.training.run_folder import publishing
+    from posttrain.training.exporting import model_folder
+    from posttrain.training.run_folder import check_empty, publishing
 
-    out, source, world = Path(out).expanduser(), student_spec(model), World(0, 1, torch.device("cpu"))
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ValueError(f"{out} is not empty; choose a new or empty folder")
+    out, source, world = Path(out).expanduser(), student_spec(model_folder(model)), World(0, 1, torch.device("cpu"))
+    check_empty(out)
     tokenizer, dtype = source.load_tokenizer(), source.config.dtype or torch.float32
     add_special_tokens(tokenizer, loaded := load_model(source, dtype, world.device))
     with publishing(out.absolute(), world) as new:
         save_model(new, loaded, source, tokenizer, tokenizer.eos_token_id, dtype, is_main=True)
     return out
+
+
+def export(run: str | Path, out: str | Path, step: int | Literal["best"] | None = None, **options: Any) -> Path:
+    """Write a run's checkpoint, by default its newest, into a new folder as a Hugging Face model.
+
+    The options are `form`, `dtype` and `student`, as for `posttrain export`.
+    """
+    from posttrain.training.exporting import export_run
+
+    return export_run(run, out, step, **options)
 
 
 def demo(out: str | Path, seed: int = 0) -> dict[str, dict[str, float]]:

@@ -1,7 +1,7 @@
-"""A run's metrics: metrics.jsonl, the progress line, the trackers and the plot."""
+"""A run's metrics: metrics.jsonl, the progress line and the trackers."""
 
 import json
-import math
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,27 +13,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from posttrain.disk import sync_path, write_atomically
+from posttrain.training.best import Criterion
 from posttrain.training.config import TrainingConfig
+from posttrain.training.replies import reply_files
 
 Log = Callable[[Mapping[str, float]], None]
 
 NAME = "metrics.jsonl"
-# Each panel's title, and how the names of its metrics begin.
-_PANELS: dict[str, str | tuple[str, ...]] = {
-    "Reward": ("reward", "eval_reward", "penalty"),
-    "Loss (nats per token)": ("loss", "eval_loss"),
-    "Held-out KL by teacher": "eval_kl/",
-    "KL to the reference": "kl",
-    "Samples left out": ("failed_rewards", "off_policy"),
-    "Shares of tokens clipped and of samples without advantage": ("clipped_share", "no_advantage_share"),
-    "Student's entropy": "entropy",
-    "Completion length": "length_",
-    "Share truncated": "truncated_share",
-    "Sampler against trainer, |log-probability gap|": "logprob_gap",
-    "Gradient norm": "grad_norm",
-    "Learning rate": "lr",
-    "Seconds": "seconds",
-}
+# Control characters but tab and newline, those that reverse the direction of text, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class MetricsLog:
@@ -43,7 +31,10 @@ class MetricsLog:
         self._folder, self._path = folder, folder / NAME
 
     def keep_until(self, step: int) -> None:
-        """Drop the rows of the later steps, which will be done again."""
+        """Drop the rows and the kept replies of the later steps, which will be done again."""
+        for file in reply_files(self._folder):
+            if (file.step or 0) > step:
+                file.path.unlink()
         # A last line that a kill cut short is no damage.
         if any(line.endswith("\n") and _parse(line) is None for line in _lines(self._folder)):
             copy = shutil.copy(self._path, f"{self._path}.damaged")
@@ -61,6 +52,17 @@ class MetricsLog:
         sync_path(self._path)
         self._track(row)
         self._show(row)
+
+    def announce(self, step: int, results: Mapping[str, float], keep_best: str | None) -> None:
+        """An evaluation's results, on the console. The first must have the metric that chooses the best step."""
+        if results:
+            values = ", ".join(f"{name} {value:.4g}" for name, value in results.items())
+            say(f"held out, {f'after step {step}' if step else 'before training'}: {values}")
+        if keep_best and Criterion.parse(keep_best).value({f"eval_{name}": results[name] for name in results}) is None:
+            fault = f"keep_best is {keep_best}, but the held-out metrics are {', '.join(results)}"
+            if not step:
+                raise ValueError(fault)
+            say(f"warning: {fault}")  # an error would cost the steps since the last checkpoint
 
     def amend(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add to what an earlier start recorded for a step."""
@@ -90,7 +92,12 @@ def _parse(line: str) -> dict[str, Any] | None:
 
 
 def say(message: str) -> None:
-    Console(stderr=True).print(message, markup=False, highlight=False, soft_wrap=True)
+    Console(stderr=True).print(printable(message), markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """With whatever a terminal would obey, and not show, spelt out as in Python."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 @contextmanager
@@ -104,6 +111,7 @@ def _progress(done: int, steps: int) -> Iterator[Log]:
         def update(metrics: Mapping[str, float]) -> None:
             status = f"loss {metrics['loss']:.4f}, {metrics['tokens'] / max(metrics['seconds'], 1e-9):.0f} tokens/s"
             status = f"reward {metrics['reward']:.3f}, {status}" if "reward" in metrics else status
+            status += f", {metrics['truncated_share']:.0%} cut" if "truncated_share" in metrics else ""
             bar.update(task, completed=metrics["step"], description=status)
             if not console.is_terminal:
                 say(f"step {metrics['step']}/{steps}: {status}")
@@ -138,34 +146,3 @@ def _tracker(name: str | None, folder: Path, run_id: str, first_step: int) -> It
             yield lambda metrics: run.log(dict(metrics))
     else:
         yield lambda metrics: None
-
-
-def plot_run(folder: str | Path) -> Path:
-    """Write report.png into a run's folder, finished or not."""
-    from matplotlib.figure import Figure
-
-    folder = Path(folder)
-    if not (rows := read_metrics(folder)):
-        raise ValueError(f"{folder} holds no steps in a {NAME}")
-    curves: dict[str, dict[int, float]] = {}
-    for row in rows:
-        for name, value in row.items():
-            before = name.startswith("initial_")
-            curves.setdefault(name.removeprefix("initial_"), {})[row["step"] - before] = value
-    panels = {title: [name for name in curves if name.startswith(start)] for title, start in _PANELS.items()}
-    panels = {title: names for title, names in panels.items() if names}
-
-    height = math.ceil(len(panels) / 3)
-    figure = Figure(figsize=(13, 3.1 * height), layout="constrained")
-    for place, (title, names) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(height, 3, place, title=title, xlabel="step")
-        for name in names:
-            steps, values = zip(*sorted(curves[name].items()), strict=True)
-            axes.plot(steps, values, marker="." if len(steps) < 30 else None, label=name.replace("$", r"\$"))
-        if all(value >= 0 for name in names for value in curves[name].values()):
-            axes.set_ylim(bottom=0)
-        axes.grid(alpha=0.3)
-        if len(names) > 1 or "/" in names[0]:
-            axes.legend(fontsize="small")
-    figure.savefig(folder / "report.png", dpi=90)
-    return folder / "report.png"

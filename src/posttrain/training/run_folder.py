@@ -32,8 +32,10 @@ class RunFolder:
         self.logs, self.samples = self.path / "wal", self.path / ".samples"
         self.settings = json.loads(json.dumps(settings, default=str))
         self.choices: dict[str, Any] = {"id": uuid.uuid4().hex}
+        self.about: dict[str, Any] = {}  # how the run was last started
         if record := read_record(self.path):
             self._compare(record)
+            self.about = {key: record[key] for key in record if key not in ("format", "settings", "choices")}
             self.choices |= record["choices"]
         elif self.path.is_file() or any(path.name != RECORD + UNFINISHED for path in self.path.glob("*")):
             raise ValueError(f"{self.path} holds something that is not a run; choose a new or empty folder")
@@ -48,7 +50,7 @@ class RunFolder:
             yield
 
     def write_record(self) -> None:
-        record = {"format": FORMAT, "settings": self.settings, "choices": self.choices}
+        record = {"format": FORMAT, **self.about, "settings": self.settings, "choices": self.choices}
         write_atomically(self.path / RECORD, json.dumps(record, indent=2) + "\n")
 
     def delete_logs(self, world: World, is_chosen: Callable[[int], bool]) -> None:
@@ -88,6 +90,11 @@ class RunFolder:
                     f'set "{changed[0]}" to null in {RECORD} and remove {self.logs}'
                 )
             raise ValueError(f"the run in {self.path} has other settings: {changes}")
+
+
+def check_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"{folder} is not empty; choose a new or empty folder")
 
 
 @contextmanager

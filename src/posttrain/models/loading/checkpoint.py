@@ -108,6 +108,11 @@ class Checkpoint:
         """The source, in a form that holds from any working directory."""
         return self.source if "://" in self.source or not self._root else self.local_files
 
+    @property
+    def hub_name(self) -> str | None:
+        """org/name, if it is on the hub."""
+        return None if self._root else self.local_files
+
     def has(self, name: str) -> bool:
         return self._find(name) is not None
 
@@ -267,6 +272,8 @@ class Checkpoint:
         if not (index := self.read_json(f"{stem}.safetensors.index.json")):
             if not self._root and not self.has("config.json"):
                 raise ValueError("there is no such folder, and the hub has no such model")
+            if self.has("run.json") or self.has("state.json"):
+                raise ValueError("it is a run or a run's checkpoint; `posttrain export` makes a model of it")
             raise ValueError(f"there is no {stem}.safetensors, and weights in pickles are never loaded")
         paths = []
         for name in sorted(set(index["weight_map"].values())):

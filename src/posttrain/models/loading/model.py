@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from posttrain.models.architecture import source_model
 from posttrain.models.loading.adapter import Merger, adapts_towers
 from posttrain.models.loading.checkpoint import explained
-from posttrain.models.loading.meta_model import MetaModel, slot_of
+from posttrain.models.loading.meta_model import MetaModel, WeightGroup, placeholder, put, slot_of
 from posttrain.models.loading.rules import dense_rules
 from posttrain.models.loading.spec import ModelSpec
 
@@ -28,10 +28,7 @@ def load_model(
     `prepare` sees the model before it has weights, and `on_layer` sees each decoder layer as soon as it has them.
     """
     checkpoint = spec.weights
-    meta_model = MetaModel(checkpoint, spec.config, dtype, device)
-    merger = None if spec.adapter is None else Merger(spec.adapter, checkpoint.resized_from, spec.config)
-    read_untrained(spec, [])  # an adapter that does not fit the towers fails now, not when the result is saved
-    meta_model.finish()
+    meta_model, merger = _without_weights(spec, dtype, device)
     model, layers = meta_model.model, dict(zip(meta_model.layers, meta_model.layer_modules, strict=True))
     prepare(model)
     shared: dict[object, list[Tensor]] = {}
@@ -51,6 +48,43 @@ def load_model(
         if settings := next(filter(None, found), None):
             model.generation_config = GenerationConfig.from_dict(settings)
     return model.eval()
+
+
+def open_model(
+    spec: ModelSpec, dtype: torch.dtype, prepare: Callable[[Any], None]
+) -> tuple[Any, Callable[[str], Tensor]]:
+    """As `load_model` on the host, but with weights that take no memory, and a function that reads one by its name."""
+    host = torch.device("cpu")
+    meta_model, merger = _without_weights(spec, dtype, host)
+    model, groups = meta_model.model, dict[str, WeightGroup]()
+    for group in meta_model.groups:
+        for rule in group.rules:
+            templates = {name: group.templates[name] for name in rule.targets}
+            groups |= dict.fromkeys(rule.targets, WeightGroup(spec.weights, [rule], templates))
+
+    def read(name: str) -> Tensor:
+        group = groups[name]
+        with explained("a model", spec.source):
+            tensors = group.build(spec.weights.read(group.sources)[0], own_memory=True)
+        tensor = tensors[list(group.templates).index(name)]
+        return tensor if merger is None else merger.merged(name, tensor)
+
+    tied = {name: slot_of(model, name) for pair in model.all_tied_weights_keys.items() for name in pair}
+    prepare(model)
+    for name, slot in tied.items():  # their values say whether they are tied
+        put(*slot, read(name))
+    _tie(model)
+    for slot in tied.values():
+        getattr(*slot).data = placeholder(getattr(*slot), host)
+    return model.eval(), read
+
+
+def _without_weights(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> tuple[MetaModel, Merger | None]:
+    meta_model = MetaModel(spec.weights, spec.config, dtype, device)
+    merger = None if spec.adapter is None else Merger(spec.adapter, spec.weights.resized_from, spec.config)
+    read_untrained(spec, [])  # an adapter that does not fit the towers fails now, not when the result is saved
+    meta_model.finish()
+    return meta_model, merger
 
 
 def read_untrained(spec: ModelSpec, keys: Sequence[str]) -> dict[str, Tensor]:
