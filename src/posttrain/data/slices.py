@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from posttrain.data.sample import Sample
 
@@ -37,6 +38,11 @@ class SampleSlice(Sample):
             owners[chosen] = np.arange(count) * ranks // max(1, count)
         return cls.of(sample, owners, rank)
 
+    @property
+    def positions(self) -> Tensor:
+        """Of its tokens in the whole sample."""
+        return torch.from_numpy(np.flatnonzero(self.owners == self.rank))
+
     def like(self, other: Sample) -> Self:
         """The matching slice of a sample that trains the same tokens, such as after another prompt."""
         owners = np.zeros(len(other), np.int16)
@@ -45,7 +51,7 @@ class SampleSlice(Sample):
 
     def check(self) -> None:
         """The model reads `whole`, and would not see a change to the slice."""
-        own = torch.from_numpy(self.owners == self.rank)
+        own = self.positions
         if not (self.token_ids.equal(self.whole.token_ids[own]) and self.loss_mask.equal(self.whole.loss_mask[own])):
             raise ValueError(f"the slice of sample {self.id!r} was changed; change samples before they are distributed")
 

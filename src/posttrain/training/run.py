@@ -18,7 +18,7 @@ from posttrain.losses import GRPOObjective, GRPOOutput, Head, fused_log_probs, r
 from posttrain.memory import GIB, keeping_freed_memory, peak_bytes, return_cached_memory
 from posttrain.teachers import TeacherPool
 from posttrain.training.batches import Batch, pool_in_store, read_batch
-from posttrain.training.checkpoints import Checkpoints, find_start, read_label, save_models
+from posttrain.training.checkpoints import Checkpoints, find_start, read_label, record_start, save_models
 from posttrain.training.config import Halted, SamplingConfig, Stopped, TrainingConfig
 from posttrain.training.dataset import Dataset
 from posttrain.training.distributed import StopSignal, World, join_world
@@ -27,6 +27,7 @@ from posttrain.training.memory_plan import Limits, measure_limits, plan_memory
 from posttrain.training.metrics import MetricsLog, read_metrics, say
 from posttrain.training.optimizer import MakeOptimizer, Optimizer
 from posttrain.training.policy import Policy, layout_of, trained
+from posttrain.training.reply_log import ReplyLog, WatchedPool
 from posttrain.training.run_folder import RunFolder
 
 T = TypeVar("T")
@@ -63,6 +64,7 @@ class Run:
         self, config: TrainingConfig, dataset: Dataset[Any], folder: RunFolder, world: World, make: MakeOptimizer | None
     ) -> None:
         start = find_start(config, folder, world)
+        record_start(folder, start, dataset, world)
         limits = Limits(*world.min(astuple(measure_limits(config, world.device))))
         memory = plan_memory(config, dataset, world, replace(limits, disk=math.inf) if start.is_saved else limits)
         self.dataset, self.folder, self.world, self.memory, self._start = dataset, folder, world, memory, start
@@ -84,6 +86,7 @@ class Run:
                 raise ValueError(f"the optimizer of the run in {self.out} was {first}, not {kind}")
             folder.choices["optimizer"] = kind
         self._checkpoints = Checkpoints(folder, world, config.keep_checkpoints)
+        self.replies = ReplyLog(self.out, config.keep_samples, dataset.tokenizer, world, self._place)
         if self.step and start.has_checkpoint:
             self._checkpoints.load(self.step, self._optimizer)
         self._log, self.exit_stack = MetricsLog(folder.path), ExitStack()
@@ -104,7 +107,7 @@ class Run:
         options: dict[str, Any] = {"device": self.world.device, "dtype": self.policy.dtype, "group": self.world.group}
         options["context"] = self.policy.context
         view, vocab_size = getattr(self.dataset, "seen_by", None), self.dataset.vocabulary.size
-        pool = TeacherPool(self.dataset.teachers, settings, vocab_size=vocab_size, view=view, **options)
+        pool = WatchedPool(self.replies, self.dataset.teachers, settings, vocab_size=vocab_size, view=view, **options)
         return self.exit_stack.enter_context(pool)
 
     def steps(self, evaluate: Callable[[], Metrics] | None = None) -> Iterator[int]:
@@ -112,6 +115,8 @@ class Run:
 
         `evaluate()` is called before the first step, every `eval_every` and after the last.
         """
+        if self.config.keep_best and not evaluate:
+            raise ValueError("keep_best needs held-out rows to evaluate on")
         self._evaluate = evaluate
         logged = [name for row in self.logged_metrics() if row["step"] == self.step for name in row]
         is_evaluated = any(name.startswith("eval_") for name in logged)
@@ -161,6 +166,8 @@ class Run:
             split_length=backbone.split_length,
         )
         batches = [read_batch(step, store, world, layout, sliced, whole_groups) for step in plan]
+        for batch, step in zip(batches, plan, strict=True):
+            self.replies.choose(batch, step.samples(), samples)
         self._add_seconds("data", time.perf_counter() - began, len(batches))
         return batches
 
@@ -181,6 +188,7 @@ class Run:
             return loss
 
         first, of_model = len(self._losses), []
+        self.replies.keep(batch)
         with self.timed("train"):
             for number, samples in enumerate(batch.micro_batches, 1):
                 self.stop.check()
@@ -265,6 +273,7 @@ class Run:
         with self.timed("update"):
             lr, grad_norm = self._optimizer.step(row["loss"], self.step + 1)
             row |= self.policy.experts_load.end_step(self.world.sum, self.config.expert_parallel)
+            self.replies.write(self.step + 1)
         seconds = self._seconds.pop(self.step)
         self.step += 1
         if grad_norm:
@@ -280,7 +289,7 @@ class Run:
             raise
         self.world.on_main(self._log.append, row)
         every = self.config.checkpoint_every
-        if checkpoint and self.step // every > self._saved_step // every:
+        if checkpoint and (self.step // every > self._saved_step // every or self._checkpoints.is_best(self.step)):
             self.save_checkpoint()
 
     def save_checkpoint(self, prune: bool = True) -> None:
@@ -384,9 +393,12 @@ class Run:
         assert self._evaluate is not None
         self._is_evaluating = True
         try:
-            return {prefix + name: value for name, value in _numbers(self._evaluate()).items()}
+            results = _numbers(self._evaluate())
         finally:
             self._is_evaluating = False
+        self.replies.write(self.step, is_held_out=True)
+        self.world.on_main(self._log.announce, self.step, results, self.config.keep_best)
+        return {prefix + name: value for name, value in results.items()}
 
     def _place(self, sample: Sample) -> str:
         number, items = sample.metadata.get("number"), self.dataset.items
