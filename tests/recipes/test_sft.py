@@ -2,7 +2,6 @@ import csv
 import json
 import re
 import signal
-from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +13,6 @@ from transformers import AutoTokenizer
 from posttrain.chat import render
 from posttrain.cli import main
 from posttrain.recipes import Stopped, distill, estimate_memory, sft, supervised
-from posttrain.training import dataset
 from posttrain.training.policy import Policy
 from tests import hub
 from tests.ranks import on_ranks
@@ -88,7 +86,7 @@ def test_overlong_sequences_and_epochs(sft_config, capsys):
     assert shown(sft_config(data=rows, max_length=6, overlong="truncate")) == ["ab[c<end>]", "ab[cccc]", "ab[cc<end>]"]
     sft(run := sft_config(data=rows, max_length=6, overlong="truncate", steps=None, epochs=2, batch_size=2))
     assert sum(column(run, "tokens")) == 2 * (2 + 4 + 3)
-    assert "2 sequences are too long" in capsys.readouterr().err
+    assert "truncated 1 that are too long, first row 2: 23 tokens" in capsys.readouterr().err
 
 
 def test_by_default_all_the_data_is_trained_once(sft_config):
@@ -96,7 +94,7 @@ def test_by_default_all_the_data_is_trained_once(sft_config):
     assert sorted(column(run, "tokens")) == sorted(each.sequences[0][1].sum() for each in supervised.read(run).items)
     with pytest.raises(ValueError, match="steps or epochs, not both"):
         sft_config(steps=3, epochs=1)
-    with pytest.raises(ValueError, match="there are no conversations"):
+    with pytest.raises(ValueError, match="there are no sequences"):
         sft(sft_config(data=[]))
 
 
@@ -106,16 +104,6 @@ def test_sharegpt_keeps_its_weights_and_its_system_column(sft_config):
     turns = [{"from": each["role"], "value": each["content"], "weight": each.get("weight")} for each in messages[1:]]
     texts = shown(sft_config(data=[{"conversations": turns, "system": "Be brief"}]))
     assert texts == shown(sft_config(data=[{"messages": messages}]))
-
-
-def test_much_data_is_tokenized_by_several_processes_to_the_same_result(sft_config, monkeypatch):
-    run = sft_config(data=CONVERSATIONS * 3, max_length=12, overlong="skip")
-    expected = shown(run), supervised.read(run).overlong
-    for name, value in {"_ROWS_WITHOUT_WORKERS": 2, "_ROWS_PER_CHUNK": 3, "_workers": lambda: 2}.items():
-        monkeypatch.setattr(dataset, name, value)
-    assert (shown(run), supervised.read(run).overlong) == expected
-    with pytest.raises(ValueError, match=r"^row 16: a prompt needs a completion$"):
-        supervised.read(replace(run, data=[*run.data, {"prompt": "a"}]))
 
 
 def test_adding_tokens_copes_with_contradictory_sampling_settings(tmp_path):
@@ -128,10 +116,10 @@ def test_adding_tokens_copes_with_contradictory_sampling_settings(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"text": "a"}, "no messages or conversations or prompt; the columns are"),
+        ({"topic": "a"}, "no prompt; the columns are"),
         ({"prompt": "a"}, "needs a completion"),
         ({"messages": "hello"}, "not a JSON list of messages"),
-        ({"messages": [{"role": "user"}]}, "a message needs content"),
+        ({"messages": [{"role": "user"}, {"role": "assistant", "content": "a"}]}, "a message needs content"),
         ({"messages": conversation("a")}, "assistant"),
         ({"messages": conversation("a", "b" * 600)}, "do not fit the context of the student .* skip or truncate"),
     ],

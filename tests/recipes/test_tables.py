@@ -1,6 +1,6 @@
 import pytest
 
-from posttrain.training.prompts import prompt_rows
+from tests.rows.support import prompt_rows
 
 
 @pytest.mark.parametrize("depth", [150, 900, 100_000])

@@ -1,6 +1,5 @@
 import json
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -8,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from posttrain.rows.cells import at_place
-from posttrain.training import Dataset
-from posttrain.training.prompts import prompt_rows, teachers_of
+from posttrain.training.prompts import teachers_of
+from tests.rows.support import prompt_rows
 
 DEFAULTS = {"math": 0.5, "code": 0.5}
 ROWS = [
@@ -97,12 +96,11 @@ BAD = [
     ("p.jsonl", '{"prompt": "a", "teachers": {"math": 1}}', 'line 1: the column is called "teacher"'),
     ("p.jsonl", '{"prompt": "a", "effort": "low"}', "line 1: effort must be one of none, high, max; got 'low'"),
     ("p.jsonl", '{"prompt": "a", "tools": "bash"}', "line 1: tools must be a list"),
-    ("p.jsonl", "\n", "no prompts"),
     ("p.json", '[{"prompt": "a"}, {"prompt": ""}]', "row 2: no prompt; it is empty"),
     ("p.csv", "prompt\nfine\nHello, world\n", "line 3: more cells than the header"),
     ("p.csv", 'prompt\nfine\n"never closed\nnext\n', "line 3: not valid CSV"),
     ("p.csv", """prompt\n"[{'role': 'user', 'content': 'Hi'}]"\n""", "line 2: the prompt looks like messages"),
-    ("p.csv", "question\nWhy?\n", "must be a header with a prompt column"),
+    ("p.csv", "topic\nWhy?\n", "must be a header with a prompt column"),
     ("p.csv", "prompt\ncaf\udce9\n", "line 2: not UTF-8"),
     ("p.parquet", "not parquet", "Parquet"),
     ("p.txt", "a", "expected a .jsonl"),
@@ -116,13 +114,3 @@ def test_a_bad_file_gives_one_line_with_the_place(tmp_path, name, content, messa
         read(tmp_path / name)
     assert name in str(caught.value)
     assert "\n" not in str(caught.value)
-
-
-def test_each_epoch_has_every_prompt_once_with_new_ids():
-    dataset = SimpleNamespace(training_count=20, config=SimpleNamespace(seed=3))
-    dealt = Dataset.shuffled(dataset, 0, 40)
-    first, second = [index for _, index in dealt[:20]], [index for _, index in dealt[20:]]
-    assert sorted(first) == sorted(second) == list(range(20))
-    assert first != second
-    assert len({name for name, _ in dealt}) == 40
-    assert dealt[7:] == Dataset.shuffled(dataset, 7, 33)

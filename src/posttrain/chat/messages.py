@@ -24,7 +24,7 @@ RARE_KEYS = (
     "tool_responses",
 )
 ROLES = ("system", "user", "assistant", "tool")
-_SPEAKERS = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
+_SPEAKERS = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant")
 _CALL_ROLES = ("function_call", "tool_call")
 _RESULT_ROLES = ("observation", "function", "function_response", "tool_response", "tool_result")
 # Some formats have one of these as a role of their own.

@@ -1,14 +1,19 @@
 """`posttrain distill`, `sft` and `grpo`: a recipe's config as flags or a TOML file, and back."""
 
 import argparse
+import ast
 import difflib
+import fnmatch
+import inspect
 import json
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, field, fields, make_dataclass
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Optional
 
 import tyro
 from tyro.conf import arg
@@ -43,57 +48,111 @@ REPEATED = {
     "effort_windows": Repeated("effort-window", "EFFORT=TOKENS", int),
     "effort_length_penalties": Repeated("effort-length-penalty", "EFFORT=X", float),
     "chat_template_args": Repeated("chat-template-arg", "NAME=VALUE", _literal),
+    "columns": Repeated("column", "NAME=COLUMN", str),
+    "source_weights": Repeated("source-weight", "SOURCE=X", float),
     "servers": Repeated("server", "URL"),
     "freeze": Repeated("freeze", "PATTERN"),
     "lora_targets": Repeated("lora-target", "NAME"),
     "qat_linears": Repeated("qat-linear", "PATTERN"),
 }
 ALIASES = {"model": "student"}
-_PATHS = {"student": "MODEL", "reference": "MODEL", "out": "DIR"}
-_PATHS |= dict.fromkeys(("prompts", "eval_prompts", "data", "eval_data", "chat_prose"), "FILE")
+_SOURCES = ("prompts", "eval_prompts", "data", "eval_data")
+_METAVARS = {"student": "MODEL", "reference": "MODEL", "out": "DIR", "keep_best": "METRIC", "chat_prose": "FILE"}
+_METAVARS |= {"chat_template": "TEMPLATE", "prompt_template": "TEXT"}
+# The groups of --help, in order, with patterns of their settings. The one without any takes the recipe's others.
+_GROUPS = {
+    "basic": "student models teachers prompts data rewards samples out steps epochs batch_size lr max_new_tokens "
+    "eval_prompts eval_data config dry_run",
+    "data": "source_weights columns prompt_template chat_template max_length overlong skip_bad_rows chat_* effort "
+    "effort_windows seed",
+    "recipe": "",
+    "optimizer": "lr_* optimizer weight_decay max_grad_norm adam_* load_balancing",
+    "adapter and quantization": "lora_* freeze qat qat_* fp8",
+    "sampling": "temperature top_? steps_per_rollout max_staleness fp8_* engine servers server_* weight_transfer",
+    "agent": "agent_* sandbox_*",
+    "device and memory": "device dtype device_* *_parallel replicas micro_batch_tokens gradient_checkpointing "
+    "offload_* *_gb resident_heads",
+    "evaluation and output": "eval_* checkpoint_* keep_* save_dtype report_to",
+}
 
 
 def flags_class(config_class: type[Settings], summary: str) -> Any:
-    """A subclass whose fields have the types that a command line can give, with `config` and `dry_run` besides."""
-    # The config that is made from the flags does the checking.
-    namespace = {"__doc__": summary, "__post_init__": lambda _: None, "config_class": config_class}
-    name, bases = f"{config_class.__name__}Flags", (config_class,)
-    return make_dataclass(name, _flag_fields(config_class), bases=bases, namespace=namespace, frozen=True, kw_only=True)
+    """The settings in groups, with the types that a command line can give, and with `config` and `dry_run` besides."""
+    left, groups = {flag[0]: flag for flag in _flag_fields(config_class)}, {}
+    for title, patterns in _GROUPS.items():
+        groups[title] = [left.pop(name) for pattern in patterns.split() for name in fnmatch.filter(left, pattern)]
+    groups["recipe"] = list(left.values())
+    nested = [
+        (f"group_{number}", Annotated[make_dataclass("Group", flags, kw_only=True), arg(name=title, help="")])
+        for number, (title, flags) in enumerate(groups.items())
+        if flags
+    ]
+    namespace = {"__doc__": summary, "config_class": config_class, "__getattr__": _flag_value}
+    return tyro.conf.configure(tyro.conf.OmitArgPrefixes)(make_dataclass("Flags", nested, namespace=namespace))
 
 
 def to_config(flags: Any) -> Any:
-    config_class = flags.config_class
-    required = {item.name for item in fields(config_class) if item.default is item.default_factory is MISSING}
-    settings = {setting.name: getattr(flags, setting.name) for setting in fields(config_class)}
-    for name in settings.keys() & REPEATED.keys():
-        flag, metavar, convert = REPEATED[name]
-        if name in required and not settings[name]:
-            raise ValueError(f"give at least one --{flag} {metavar}")
-        settings[name] = list(settings[name]) if convert is None else _mapping(f"--{flag}", settings[name], convert)
-    return config_class(**settings)
+    settings = {}
+    for setting in fields(flags.config_class):
+        value = getattr(flags, name := setting.name)
+        if name in _SOURCES or name in REPEATED:
+            flag, metavar, convert = REPEATED.get(name) or Repeated(name.replace("_", "-"), "SOURCE")
+            if not value and setting.default is setting.default_factory is MISSING:
+                raise ValueError(f"give at least one --{flag} {metavar}")
+            if name in _SOURCES:
+                sources = [source for words in value for source in words]
+                value = sources[0] if len(sources) == 1 else sources or None
+            else:
+                value = list(value) if convert is None else _mapping(f"--{flag}", value, convert)
+        settings[name] = value
+    return flags.config_class(**settings)
+
+
+def _flag_value(flags: Any, name: str) -> Any:
+    for group in vars(flags).values():
+        if name in vars(group):
+            return vars(group)[name]
+    raise AttributeError(name)
 
 
 def _flag_fields(config_class: type[Settings]) -> Iterator[tuple[str, Any, Any]]:
+    helps = {name: text for base in reversed(config_class.__mro__[:-1]) for name, text in _field_docs(base).items()}
     for setting in fields(config_class):
-        if repeated := REPEATED.get(setting.name):
-            spelling = arg(name=repeated.flag, metavar=repeated.metavar, help_behavior_hint="(repeatable)")
-            yield setting.name, Annotated[list[str], spelling], field(default_factory=list)
-        elif metavar := _PATHS.get(setting.name):
-            aliases = [f"--{alias}" for alias, name in ALIASES.items() if name == setting.name]
-            yield (
-                setting.name,
-                Annotated[str | None, arg(metavar=metavar, aliases=aliases)],
-                field(default=setting.default),
-            )
-    yield "config", Annotated[str | None, arg(metavar="FILE", help="TOML settings, which flags override.")], None
-    check = arg(help="Check the inputs and print the memory plan, then stop.")
+        name, kind, default = setting.name, setting.type, field(default=setting.default)
+        spelling: dict[str, Any] = {"help": helps.get(name), "metavar": _METAVARS.get(name)}
+        if name in _SOURCES or name in REPEATED:
+            flag, metavar, _ = REPEATED.get(name) or Repeated(name.replace("_", "-"), "SOURCE")
+            is_required = setting.default is setting.default_factory is MISSING
+            hint = "(required, repeatable)" if is_required else "(repeatable)"
+            spelling |= {"name": flag, "metavar": metavar, "help_behavior_hint": hint}
+            # A shell gives the files of a glob as several words.
+            kind, default = list[list[str]] if name in _SOURCES else list[str], field(default_factory=list)
+        elif name in _METAVARS:
+            kind, spelling["aliases"] = str, [f"--{alias}" for alias in ALIASES if ALIASES[alias] == name]
+        if setting.default is None and name not in _SOURCES:
+            kind, spelling["help_behavior_hint"] = Optional[kind], ""  # noqa: UP045
+        yield name, Annotated[kind, arg(**spelling)], default
+    file = arg(metavar="FILE", help="TOML settings, which flags override.", help_behavior_hint="")
+    yield "config", Annotated[str | None, file], None
+    check = arg(help="Check the inputs and print the memory plan, then stop.", help_behavior_hint="")
     yield "dry_run", Annotated[tyro.conf.FlagCreatePairsOff[bool], check], False
+
+
+@cache
+def _field_docs(config_class: type) -> dict[str, str]:
+    """The string under each field."""
+    body = ast.parse(inspect.getsource(config_class)).body[0].body  # type: ignore[attr-defined]
+    return {
+        ast.unparse(setting.target): ast.literal_eval(doc.value)
+        for setting, doc in pairwise(body)
+        if isinstance(setting, ast.AnnAssign) and isinstance(doc, ast.Expr)
+    }
 
 
 def _mapping(flag: str, pairs: Sequence[str], convert: Callable[[str], Any]) -> dict[str, Any]:
     mapping = {}
     for pair in pairs:
-        name, _, value = pair.partition("=")
+        name, _, value = pair.rpartition("=") if convert is float else pair.partition("=")
         if not name or not value:
             raise ValueError(f"{flag} takes NAME=VALUE, got {pair!r}")
         if name in mapping:
@@ -133,6 +192,8 @@ def _as_flags(path: str, key: str, value: Any, types: Mapping[str, Any], given: 
     repeated = REPEATED.get(name)
     flag = repeated.flag if repeated else name.replace("_", "-")
     kind = (dict if repeated.convert else list) if repeated else bool if types[name] in (bool, bool | None) else None
+    if name in _SOURCES and isinstance(value, list | dict):  # several, perhaps by name
+        kind = type(value)
     if not isinstance(value, kind) if kind else isinstance(value, dict | list | bool):
         wanted = {dict: "a table", list: "a list", bool: "true or false", None: "a number or a string"}[kind]
         raise ValueError(f"{path}: {key} must be {wanted}, got {value!r}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from posttrain.training.config import Reward, RewardConfig, Rows, SamplingConfig, TrainingConfig, support_width
+from posttrain.training.config import OPEN, Reward, RewardConfig, SamplingConfig, Sources, TrainingConfig, support_width
 
 __all__ = ["DistillConfig", "GRPOConfig", "SFTConfig"]
 
@@ -46,7 +46,6 @@ class DistillConfig(SamplingConfig, RewardConfig):
         | {"rewards", "reward_weights", "reward_timeout"}
     )
     RECIPE: ClassVar[str] = "distill"
-    PLAIN_NEW_TOKENS: ClassVar[int] = 64
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,8 +77,6 @@ class GRPOConfig(SamplingConfig, RewardConfig):
     """Samples per step, over all ranks: a multiple of the group size."""
     group_size: int = 8
     """Samples of each prompt."""
-    lr: float = 2e-6
-    """The learning rate, at its peak."""
     top_p: float = 1.0
     """Sample from the likeliest tokens with this much probability, and train on the same ones."""
     top_k: int | None = None
@@ -114,6 +111,7 @@ class GRPOConfig(SamplingConfig, RewardConfig):
 
     FREE: ClassVar[frozenset[str]] = SamplingConfig.FREE | {"reference_memory_gb", "reward_timeout", "reward_patience"}
     RECIPE: ClassVar[str] = "grpo"
+    DEFAULT_LR: ClassVar[float] = 1e-6
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -142,25 +140,18 @@ class GRPOConfig(SamplingConfig, RewardConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SFTConfig(TrainingConfig):
-    data: Rows
-    """Conversations: a JSONL, JSON, CSV or Parquet file, or the rows themselves."""
-    eval_data: Rows | None = None
-    """Held-out conversations."""
-    steps: int | None = None  # type: ignore[assignment]
+    data: Sources
+    """Conversations: a file, folder, glob or hub name, as [NAME=]SOURCE[:CONFIG][:SPLIT]."""
+    eval_data: Sources | None = None
+    """Held-out conversations, by default from a data set's validation or test split."""
+    steps: int = OPEN
     """Optimizer steps in all, in place of epochs."""
     epochs: float | None = None
     """Passes over the data, by default one. Raise it to resume a finished run."""
-    max_length: int | None = None
-    """The most tokens in a sequence. The model's context and the effort's window always apply."""
-    overlong: Literal["refuse", "skip", "truncate"] = "refuse"
-    """What becomes of a longer sequence."""
 
-    FREE: ClassVar[frozenset[str]] = TrainingConfig.FREE | {"eval_data", "epochs"}
+    FREE: ClassVar[frozenset[str]] = TrainingConfig.FREE | {"eval_data"}
     RECIPE: ClassVar[str] = "sft"
+    DEFAULT_STEPS: ClassVar[int | None] = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_counts(2, "max_length")
-        self._require_above_zero("epochs")
-        if self.epochs and self.steps:
-            raise ValueError("give steps or epochs, not both")
+    def default_warmup(self, steps: int) -> int:
+        return round(0.03 * steps)

@@ -1,8 +1,6 @@
 """Supervised fine-tuning on the assistant's tokens."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,24 +16,16 @@ from posttrain.training import Examples, Run, open_run, read_examples, trained
 
 def sft(config: SFTConfig, *, optimizer: Any = None) -> Path:
     examples = read(config)
-    with open_run(examples.config, examples, optimizer) as run:
-        if examples.overlong:
-            run.warn(f"{examples.overlong} sequences are too long, and overlong is {config.overlong}")
+    with open_run(config, examples, optimizer) as run:
         for step in run.steps(partial(held_out_loss, run, examples) if examples.held_out else None):
-            batch = run.distribute(examples.samples(step, run.world))
+            batch = run.distribute(examples.samples(step, run.world), sliced=True)
             run.forward_backward(batch, partial(cross_entropy, batch.trained_tokens))
             run.optim_step()
     return run.out / "model"
 
 
 def read(config: SFTConfig) -> Examples:
-    """Its config has the steps that the epochs take."""
-    examples = read_examples(
-        config, config.data, config.eval_data, max_length=config.max_length, overlong=config.overlong
-    )
-    steps = config.steps or math.ceil((config.epochs or 1) * examples.training_count / config.batch_size)
-    examples.config = replace(config, steps=steps, epochs=None)
-    return examples
+    return read_examples(config, config.data, config.eval_data)
 
 
 def cross_entropy(
@@ -51,5 +41,5 @@ def cross_entropy(
 
 
 def held_out_loss(run: Run, examples: Examples) -> dict[str, float]:
-    batch = run.distribute(examples.held_out_samples(run.world))
+    batch = run.distribute(examples.held_out_samples(run.world), sliced=True)
     return {"loss": run.measure(batch, partial(cross_entropy, batch.trained_tokens))["loss"]}

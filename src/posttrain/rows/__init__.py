@@ -1,1 +1,1 @@
-"""Reads the rows of users' files and data sets. This loads no torch."""
+"""Reads the rows of users' files and data sets."""

@@ -9,12 +9,20 @@ from typing import Any, ClassVar, Literal, get_args, get_origin
 Reward = str | Callable[..., Any]
 REFERENCE = "reference"  # the name of a reference model among a run's frozen ones
 Rows = str | Path | Iterable[Mapping[str, Any]]
+Sources = Rows | Sequence[Rows] | Mapping[str, Rows]
+# The default of a number that `Dataset.completed` fills in. The config of a run or a data set always has the number.
+OPEN: Any = None
 # The contexts at which the DeepSeek-V4 report evaluates Non-think, Think High and Think Max.
 EFFORT_WINDOWS = {"none": 8 << 10, "high": 128 << 10, "max": 384 << 10}
 # The support is stored with a fixed width, so a nucleus needs some bound.
 _WIDEST_NUCLEUS = 1024
 # What a run's record lacks if its format is 1 or 2, with the values that those runs had. FREE settings need no entry.
-ADDED_SINCE_FORMAT_2: dict[str, Any] = {"max_staleness": 0, "load_balancing": 0.0}
+ADDED_SINCE_FORMAT_2: dict[str, Any] = {
+    "max_staleness": 0,
+    "load_balancing": 0.0,
+    "max_length": None,
+    "rows_version": 1,
+}
 
 
 def support_width(top_k: int | None, top_p: float) -> int | None:
@@ -75,6 +83,18 @@ class Settings:
 class ChatConfig(Settings):
     """How rows become tokens."""
 
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """Where rows of another shape keep a column, such as question=query, completion=reply or answer=meta.gold."""
+    prompt_template: str | None = None
+    """The user's message, from the row's columns in braces. {prompt} is the message that the row has without it."""
+    max_length: int | None = None
+    """The most tokens of a prompt and its reply. The models' context and the effort's window always apply."""
+    overlong: Literal["auto", "refuse", "skip", "truncate"] = "auto"
+    """What becomes of a row that is too long. By default it is skipped, unless a tenth of a source's rows are."""
+    skip_bad_rows: bool = False
+    """Skip and count the rows that cannot be read or that the chat template refuses, instead of stopping."""
+    chat_template: str | Path | None = None
+    """In place of the student's own: a model that has one, a Jinja file, or plain. It is saved with the model."""
     chat_format: Literal["auto", "template", "deepseek-v4"] = "auto"
     """How messages become tokens. By default DeepSeek-V4's if the tokenizer has its tokens, else the template."""
     chat_template_args: Mapping[str, Any] = field(default_factory=dict)
@@ -88,7 +108,12 @@ class ChatConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_counts(2, "effort_windows")
+        self._require_counts(2, "effort_windows", "max_length")
+        names = [*self.columns, *self.columns.values()] if isinstance(self.columns, Mapping) else [None]
+        if not all(isinstance(name, str) and name for name in names):
+            raise ValueError(f"columns must map our names to the rows' own, got {self.columns!r}")
+        if self.chat_template is not None and self.chat_format == "deepseek-v4":
+            raise ValueError("give chat_template or the chat_format deepseek-v4, not both")
 
     def window(self, effort: str) -> int:
         return self.effort_windows.get(effort, EFFORT_WINDOWS[effort])
@@ -116,7 +141,7 @@ class ReplyConfig(Settings):
     """How a prompt is answered."""
 
     max_new_tokens: int | None = None
-    """The most tokens in a reply. By default the rest of its effort's window; without one, 64 (distill) or 256."""
+    """The most tokens in a reply. By default 16,384 (1,024 on a CPU), or what the context and the memory allow."""
     temperature: float = 1.0
     """The sampling temperature; 0 is greedy."""
     kv_cache_gb: float | None = None
@@ -166,18 +191,22 @@ class TrainingConfig(ChatConfig, DeviceConfig):
     out: str | Path
     """A folder for the run. If it holds an unfinished run with the same settings, that run resumes."""
 
-    steps: int = 100
-    """Optimizer steps in all. Raise it to resume a finished run."""
+    steps: int = OPEN
+    """Optimizer steps in all, by default 100. Raise it to resume a finished run."""
+    epochs: float | None = None
+    """Passes over the rows, in place of steps."""
+    source_weights: Mapping[str, float] = field(default_factory=dict)
+    """Each source's share of the samples, by its name or as it is written. By default every row is equally likely."""
     batch_size: int = 8
     """Samples per step, over all ranks."""
     seed: int = 0
     """Decides the order of the rows and what is sampled."""
-    lr: float = 2e-5
-    """The learning rate, at its peak."""
+    lr: float = OPEN
+    """The learning rate, at its peak. By default 2e-5, or 1e-6 in grpo, and with LoRA ten times that."""
     lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
     """Decay ends at a tenth of the peak, at the number of steps that the run was first given."""
-    lr_warmup_steps: int = 0
-    """Steps over which the learning rate rises to its peak."""
+    lr_warmup_steps: int = OPEN
+    """Steps over which the rate rises. By default none if lr is given; else 3% in sft, and 10% or 10 otherwise."""
     weight_decay: float = 0.0
     """Weight decay, on matrices only."""
     optimizer: Literal["adamw", "muon"] = "adamw"
@@ -196,7 +225,7 @@ class TrainingConfig(ChatConfig, DeviceConfig):
     freeze: Sequence[str] = ()
     """Patterns of parameters that are not trained, such as embed_tokens or layers.0.*.bias."""
     lora_rank: int = 0
-    """Train LoRA adapters of this rank instead of the whole model. They want about ten times the lr."""
+    """Train LoRA adapters of this rank instead of the whole model."""
     lora_targets: Sequence[str] = ()
     """Modules that get adapters, by name. By default the experts and every linear layer but the head."""
     qat: bool = False
@@ -237,15 +266,28 @@ class TrainingConfig(ChatConfig, DeviceConfig):
 
     # Settings that may differ when a run resumes: they change its length, cost or reports, and at most its rounding.
     FREE: ClassVar[frozenset[str]] = frozenset(
-        {"out", "steps", "device", "save_dtype"}
+        {"out", "steps", "epochs", "device", "save_dtype"}
         | {"device_memory_gb", "micro_batch_tokens", "gradient_checkpointing", "offload_optimizer"}
         | {"context_parallel", "expert_parallel", "replicas"}
         | {"eval_every", "checkpoint_every", "keep_checkpoints", "keep_best", "keep_samples", "report_to"}
-        | {"chat_prose"}  # it counts by the tokens that it gives, so the file may move
+        # These count by the tokens that they give, so files may move.
+        | {"chat_prose", "chat_template", "columns", "prompt_template", "overlong", "skip_bad_rows", "source_weights"}
     )
+    DEFAULT_STEPS: ClassVar[int | None] = 100  # None is one epoch
+    DEFAULT_LR: ClassVar[float] = 2e-5  # docs/runs.md has the sources of the defaults
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give steps or epochs, not both")
+        if self.steps is None and self.epochs is None:
+            object.__setattr__(self, "steps", self.DEFAULT_STEPS)
+        if self.lr is not None and self.lr_warmup_steps is None:  # the default warm-up belongs to the default rate
+            object.__setattr__(self, "lr_warmup_steps", 0)
+        self._require_above_zero("epochs")
+        weights = self.source_weights.values() if isinstance(self.source_weights, Mapping) else [None]
+        if not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in weights):
+            raise ValueError(f"source_weights must map names to finite numbers above zero, got {self.source_weights!r}")
         self._require_counts(1, "steps", "batch_size", "micro_batch_tokens")
         self._require_counts(1, "eval_every", "checkpoint_every", "keep_checkpoints")
         self._require_counts(1, "context_parallel", "expert_parallel", "replicas")
@@ -261,6 +303,17 @@ class TrainingConfig(ChatConfig, DeviceConfig):
         if self.lora_rank and self.qat:
             raise ValueError("qat trains the quantized weights themselves, so it cannot be combined with lora_rank")
 
+    def schedule_defaults(self, steps: int) -> dict[str, Any]:
+        """For a new run of so many steps: lr and lr_warmup_steps, where they are not given."""
+        defaults = {
+            "lr": round(self.DEFAULT_LR * (10 if self.lora_rank else 1), 12),
+            "lr_warmup_steps": self.default_warmup(steps),
+        }
+        return {name: value for name, value in defaults.items() if getattr(self, name) is None}
+
+    def default_warmup(self, steps: int) -> int:
+        return min(10, steps // 10)
+
     def fixed_settings(self, device_type: str) -> dict[str, Any]:
         """What must stay the same for a run to resume."""
         own = {setting.name: getattr(self, setting.name) for setting in fields(self) if setting.name not in self.FREE}
@@ -271,10 +324,10 @@ class TrainingConfig(ChatConfig, DeviceConfig):
 class SamplingConfig(TrainingConfig, ReplyConfig):
     """With the further settings of a run that samples from the student."""
 
-    prompts: Rows
-    """A JSONL, JSON, CSV or Parquet file, or the rows themselves."""
-    eval_prompts: Rows | None = None
-    """Held-out prompts."""
+    prompts: Sources
+    """A file, folder, glob or hub name, as [NAME=]SOURCE[:CONFIG][:SPLIT]. In distill, NAME is the rows' teacher."""
+    eval_prompts: Sources | None = None
+    """Held-out prompts, by default from a data set's validation or test split."""
     eval_samples: int = 1
     """Replies to each held-out prompt, for pass@k and maj@k."""
 
@@ -300,7 +353,6 @@ class SamplingConfig(TrainingConfig, ReplyConfig):
         | {"eval_prompts", "eval_samples", "kv_cache_gb", "fp8_kv_cache", "fp8_sampler", "engine", "servers"}
         | {"server_tensor_parallel", "server_gpus", "server_args", "weight_transfer"}
     )
-    PLAIN_NEW_TOKENS: ClassVar[int] = 256  # for rows without an effort, unless max_new_tokens is given
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -327,10 +379,3 @@ class SamplingConfig(TrainingConfig, ReplyConfig):
     def shares_gpus(self) -> bool:
         """Whether the run's own servers take turns with it on the ranks' GPUs."""
         return self.starts_servers and not self.server_gpus
-
-    @property
-    def plain_new_tokens(self) -> int:
-        return self.max_new_tokens or self.PLAIN_NEW_TOKENS
-
-    def fixed_settings(self, device_type: str) -> dict[str, Any]:
-        return super().fixed_settings(device_type) | {"max_new_tokens": self.plain_new_tokens}

@@ -1,75 +1,109 @@
 """A run's models and rows, read and checked before any weights are loaded."""
 
+import bisect
 import datetime
 import hashlib
 import itertools
 import json
-import multiprocessing
-import os
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
-import torch
-from torch.utils import data
 
-from posttrain.chat import DeepSeekFormat, Prose, add_special_tokens, chat_format, check_answers, writes_date
-from posttrain.chat.interface import check_text_prompt
-from posttrain.data import Sample
+from posttrain.chat import DeepSeekFormat, Prose, add_special_tokens, chat_format, writes_date
+from posttrain.chat.template.loading import load_template
+from posttrain.columns import TableRow
 from posttrain.models.loading.spec import ModelSpec, share_vocabulary, student_spec
-from posttrain.rows import cells
-from posttrain.rows.tables import read_rows
-from posttrain.training.config import Rows, TrainingConfig
-from posttrain.training.distributed import World, first_value
+from posttrain.rows.shapes import Shapes, Unusable
+from posttrain.rows.sources import Source
+from posttrain.rows.tables import column_name, table_row
+from posttrain.training.config import ChatConfig, TrainingConfig
+from posttrain.training.distributed import first_value
+from posttrain.training.exporting import model_folder
 from posttrain.training.metrics import check_tracker, say
-from posttrain.training.run_folder import RECORD, read_record
+from posttrain.training.record import RECORD, read_record
+from posttrain.training.shuffle import shuffled_index, weighted_turn
+from posttrain.training.tokenized import Cached, Encoded, InMemory, Item, Note, is_main, tokenize
 
-_ROWS_PER_NOTICE = 50_000
-_ROWS_WITHOUT_WORKERS = 4096  # so few are done before processes would have paid off
-_ROWS_PER_CHUNK = 256
-_MOST_WORKERS = 32  # more would wait for the one process that reads
+_ROWS_VERSION = 2  # runs of version 1 read only our own columns, and listed the order of any number of rows
+_FEW_OVERLONG = 0.1  # the share of a source's rows that overlong "auto" skips
+_SHOWN_CHARACTERS = 2000
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 T = TypeVar("T")  # a row as tokens, with its `place` and the `longest` that one micro-batch must hold of it
+C = TypeVar("C", bound=TrainingConfig)
+
+
+class Overlong(ValueError):
+    """`kept` is what the row still gives if it is skipped or truncated."""
+
+    def __init__(self, message: str, kept: Sequence[Item] = ()) -> None:
+        super().__init__(f"{message}; set overlong to skip or truncate")
+        self.kept = kept
+
+
+class Part(NamedTuple):
+    """One source's items."""
+
+    source: Source
+    is_held_out: bool
+    tokens: InMemory | Cached
+    numbers: range
+
+
+class _Items(Sequence[T]):
+    """Each is made when it is asked for."""
+
+    def __init__(self, parts: Sequence[Part], decode: Callable[[Part, Any], T]) -> None:
+        self._parts, self._decode = parts, decode
+
+    def __len__(self) -> int:
+        return self._parts[-1].numbers.stop if self._parts else 0
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(number := range(len(self))[index], range):
+            return [self[inner] for inner in number]
+        part = self._parts[bisect.bisect(self._parts, number, key=lambda part: part.numbers.stop)]
+        return self._decode(part, part.tokens.record(number - part.numbers.start))
 
 
 class Dataset(Generic[T]):
-    """`items` holds the `training_count` that train, and after them the held-out ones.
+    """`items` has the `training_count` that train, and after them the held-out ones. They may be on disk.
 
     `teachers` are the frozen models that score the student's tokens. A run resumes only with the same `settings`.
     """
 
+    _NOUN: ClassVar[str]  # for its rows
+    _SETTING: ClassVar[str]  # that holds their digest
+
     def __init__(self, config: TrainingConfig, teachers: Mapping[str, str | Path]) -> None:
         check_tracker(config.report_to)
-        self.config, self.student = config, student_spec(config.student)
-        self.teachers = {name: ModelSpec(source) for name, source in teachers.items()}
+        self.config, self.student = config, student_spec(model_folder(config.student))
+        self.teachers = {name: ModelSpec(model_folder(source)) for name, source in teachers.items()}
         self.tokenizer = self.student.load_tokenizer()
         self.vocabulary = share_vocabulary(self.tokenizer, self.teachers or {"student": self.student})
         if (head_rows := self.student.config.get_text_config().vocab_size) < self.vocabulary.size:
             raise ValueError(f"the student has a head of {head_rows} rows for a vocabulary of {self.vocabulary.size}")
-        if not self.tokenizer.chat_template:
-            self.tokenizer.chat_template = next(iter(self.vocabulary.chat_templates.values()), None)
-        prose = None if config.chat_prose is None else Prose.load(config.chat_prose)
-        is_dated = writes_date(f"{self.tokenizer.chat_template}{config.chat_template_args}")
-        self.date = first_date(config.out) if is_dated else None
-        self.chat = chat_format(
-            self.tokenizer,
-            config.chat_format,
-            prose=prose,
-            template_arguments=config.chat_template_args,
-            date=self.date,
-            read_file=self._student_file,
-        )
-        if prose is not None and isinstance(self.chat, DeepSeekFormat):
-            add_special_tokens(self.tokenizer, prose=prose)  # it has them all; this saves the prose with the model
+        self.chat = self._chat_format()
         # A base model's own end token is often not the one that ends a turn in its template.
         self.end_ids = sorted(self.vocabulary.end_ids | self.student.end_ids(self.tokenizer) | {*self.chat.stop_ids})
-        self.items: list[T] = []
+        has_template = self.tokenizer.chat_template or "chat_template" in config.chat_template_args
+        has_chat = bool(has_template) or isinstance(self.chat, DeepSeekFormat)
+        self.shapes = Shapes(config.columns, config.prompt_template, has_chat)
+        self.parts: list[Part] = []
+        self.items: Sequence[T] = _Items(self.parts, self._decode)
         self.training_count = 0
+        self._mixture: dict[str, tuple[range, float]] = {}  # with weights: each name's items, and its share
+        record = read_record(Path(config.out).expanduser())
+        self.stored: Mapping[str, Any] = record["settings"] if record else {}  # those of the run that will resume
         # Models and rows count by their content, so they may move between starts.
         self.settings: dict[str, Any] = {"student": self.student.content_digest()}
+        self.settings["rows_version"] = self.stored.get("rows_version", _ROWS_VERSION)
         if self.teachers:
             self.settings["teachers"] = {name: teacher.content_digest() for name, teacher in self.teachers.items()}
 
@@ -77,41 +111,111 @@ class Dataset(Generic[T]):
     def held_out(self) -> range:
         return range(self.training_count, len(self.items))
 
+    @property
+    def source_names(self) -> list[str]:
+        """Of the training rows, as they were written."""
+        return [part.source.where for part in self.parts if not part.is_held_out]
+
+    @property
+    def held_out_source_names(self) -> list[str]:
+        return [part.source.where for part in self.parts if part.is_held_out]
+
+    @property
+    def hub_names(self) -> list[str]:
+        """Of the data sets that are trained on."""
+        names = (part.source.hub_name for part in self.parts if not part.is_held_out)
+        return list(dict.fromkeys(filter(None, names)))
+
+    @property
+    def items_per_step(self) -> int:
+        return self.config.batch_size // getattr(self.config, "group_size", 1)
+
+    def read(self, training: Sequence[Source], held_out: Sequence[Source]) -> None:
+        """Tokenize the sources, say what they gave, and complete `config`."""
+        for is_held_out, sources in (False, training), (True, held_out):
+            for source in sources:
+                encode, key = partial(self._encode_row, source, is_held_out), partial(self._key, source, is_held_out)
+                tokens, start = tokenize(source, self.shapes.known_columns, encode, key), len(self.items)
+                self.parts.append(Part(source, is_held_out, tokens, range(start, start + tokens.summary.items)))
+                self._check_part(self.parts[-1])
+            self.training_count = self.training_count or len(self.items)
+        found = {column_name(name) for part in self.parts for name in part.tokens.summary.columns}
+        for ours, theirs in self.config.columns.items():
+            if found.isdisjoint([column_name(theirs), column_name(theirs.partition(".")[0])]):
+                raise ValueError(f"no row has the column {theirs!r}, for {ours}; they have {', '.join(sorted(found))}")
+        self._mixture = self._weighted_sources()
+        digests = [part.tokens.summary.digest for part in self.parts if not part.is_held_out]
+        if len(digests) > 1:
+            shares = [(len(numbers), round(share, 12)) for numbers, share in self._mixture.values()]
+            digests = [hashlib.sha256(json.dumps([digests, shares]).encode()).hexdigest()]
+        self.settings[self._SETTING] = f"{self.training_count} rows with digest {digests[0][:16]}"
+        self.config = self.completed(self.config)
+        if is_main():
+            say(self.describe())
+
+    def completed(self, config: C) -> C:
+        """With the steps that its epochs take. What else it leaves open is as the run stored it, or the default."""
+        steps = config.steps or math.ceil(round((config.epochs or 1) * self.training_count / self.items_per_step, 9))
+        defaults = config.schedule_defaults(steps := max(1, steps))
+        chosen = {name: self.stored.get(name, value) for name, value in defaults.items()}
+        return replace(config, steps=steps, epochs=None, **chosen)
+
+    def describe(self) -> str:
+        """How many rows each source gave, which were skipped or cut, and the first as the model reads it."""
+        lines = []
+        for source, is_held_out, tokens, numbers in self.parts:
+            rows, where = tokens.summary.rows, "memory" if source.where == "rows" else source.where
+            details = [source.choice] * bool(source.choice) + [f"as {source.name}"] * source.is_named
+            details += [f"{len(source.files)} files"] * (source.table is None and len(source.files) > 1)
+            if not is_held_out and self._mixture:
+                details.append(f"{self._mixture[source.name][1]:.0%} of the samples")
+            lines.append(
+                f"read {rows:,} {'held-out ' * is_held_out}row{'s' * (rows > 1)} from {where}"
+                + (f" ({', '.join(details)})" if details else "")
+                + ("" if tokens.summary.notes else ", and skipped none")
+                + (f"; they give {len(numbers):,} {self._NOUN}" if len(numbers) != rows else "")
+            )
+            for summary, (count, error, _) in tokens.summary.notes.items():
+                verb, _, reason = summary.partition(" ")
+                lines.append(f"  {verb} {count:,} {reason}, first {error.partition('; set overlong')[0]}")
+        title, text = self._first_text()
+        if len(text) > _SHOWN_CHARACTERS:
+            half = _SHOWN_CHARACTERS // 2
+            text = f"{text[:half]}[... {len(text) - 2 * half:,} characters ...]{text[-half:]}"
+        shown = "\n".join([*lines, f"{title}, as the model sees it:", text.rstrip("\n"), "-" * 40])
+        return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], shown)
+
     def shuffled(self, start: int, count: int) -> list[tuple[str, int]]:
         """A fresh id and an item's number for `count` places from `start` on, in epochs of ever new order.
 
-        The ids sort in this order.
+        The ids sort in this order. Sources with weights take turns, and each has epochs of its own.
         """
-        size, seed = self.training_count, self.config.seed
-        places = range(start, start + count)
-        numbers = {place: _epoch_order(size, seed, place // size)[place % size] for place in places}
-        return [(f"{place:012}-seed{seed}-prompt{number}", number) for place, number in numbers.items()]
-
-    def completed(self, config: Any) -> Any:
-        """With the settings that it leaves open filled in."""
-        return config
+        seed, drawn = self.config.seed, []
+        pools = [numbers for numbers, _ in self._mixture.values()] or [range(self.training_count)]
+        for place in range(start, start + count):
+            pool, turn = weighted_turn(place, [share for _, share in self._mixture.values()] or [1])
+            own_seed = f"{seed}/source{pool}" if self._mixture else str(seed)
+            number = pools[pool][shuffled_index(turn, len(pools[pool]), own_seed, self._is_version_1(False))]
+            drawn.append((f"{place:012}-seed{seed}-prompt{number}", number))
+        return drawn
 
     def longest_samples(self) -> tuple[int, float]:
         """The most tokens in any sample, and the mean of a step's if it drew the longest training items."""
-        lengths = [item.longest for item in self.items]  # type: ignore[attr-defined]
-        count = self.config.batch_size // getattr(self.config, "group_size", 1)
-        return max(lengths), float(np.mean(sorted(lengths[: self.training_count])[-count:]))
+        longest, top = 0, np.empty(0, np.int64)
+        for part in self.parts:
+            for chunk in part.tokens.lengths():
+                least, prompt, most = chunk.T.astype(np.int64)
+                lengths = np.clip(prompt + getattr(self, "reply_limit", 0), least, most)
+                longest = max(longest, int(lengths.max()))
+                top = top if part.is_held_out else np.sort(np.concatenate([top, lengths]))[-self.items_per_step :]
+        return longest, float(top.mean())
 
     def fit_replies(self, device_type: str, fits: Callable[[], bool]) -> None:
         """Where the length of replies is left open, choose the most for which `fits()`."""
 
     def largest(self, fact: str) -> int:
-        """Of a number that each item has."""
-        if fact == "teachers":
-            return max(len(getattr(item, "teachers", ())) for item in self.items)
-        return any(getattr(item, "completion", None) is None for item in self.items[: self.training_count])
-
-    def record_rows(self, setting: str, content: Callable[[T], list[Any]]) -> None:
-        """Put a digest of the training items into `settings`. `content` gives what counts of one, as JSON."""
-        digest = hashlib.sha256()
-        for item in self.items[: self.training_count]:
-            digest.update(json.dumps(content(item), sort_keys=True, default=str).encode())
-        self.settings[setting] = f"{self.training_count} rows with digest {digest.hexdigest()[:16]}"
+        """Of a number that each item has, without reading the items."""
+        return max(part.tokens.summary.facts.get(fact, 0) for part in self.parts)
 
     def checked(self, ids: Sequence[int]) -> np.ndarray:
         if not ids:
@@ -122,8 +226,111 @@ class Dataset(Generic[T]):
 
     def limits(self, effort: str | None) -> dict[str, int]:
         """What bounds a whole sample of this effort, by its name in an error."""
-        limits = {"the context of the student": context} if (context := self.student.context_length) else {}
-        return limits if effort is None else limits | {f"the window of effort {effort!r}": self.config.window(effort)}
+        limits = {"the context of the student": self.student.context_length, "max_length": self.config.max_length}
+        limits |= {} if effort is None else {f"the window of effort {effort!r}": self.config.window(effort)}
+        return {name: limit for name, limit in limits.items() if limit}
+
+    def _encode(self, source: Source, is_held_out: bool, place: str, row: TableRow) -> Sequence[Item]:
+        raise NotImplementedError
+
+    def _decode(self, part: Part, record: Any) -> T:
+        raise NotImplementedError
+
+    def _first_text(self) -> tuple[str, str]:
+        """A title, and the first item's text."""
+        raise NotImplementedError
+
+    def _is_version_1(self, is_held_out: bool) -> bool:
+        """Held-out rows may change when a run resumes, so they are always read in the present way."""
+        return self.settings["rows_version"] == 1 and not is_held_out
+
+    def _encode_row(self, source: Source, is_held_out: bool, placed: tuple[str, Any]) -> Encoded:
+        place, raw = placed
+        columns = list(map(str, raw)) if isinstance(raw, Mapping) else []
+        try:
+            return Encoded(self._encode(source, is_held_out, place, table_row(raw)), columns)
+        except ValueError as error:
+            message, overlong = f"{place}: {error}", self.config.overlong
+            if isinstance(error, Overlong) and overlong != "refuse":
+                verb = "truncated" if overlong == "truncate" and error.kept else "skipped"
+                note = Note(f"{verb} that are too long", message, _FEW_OVERLONG if overlong == "auto" else None)
+                return Encoded(error.kept, columns, note)
+            if isinstance(error, Unusable):
+                limit = None if self.config.skip_bad_rows else error.refused_from
+                return Encoded([], columns, Note(f"skipped where {error}", message, limit))
+            if self.config.skip_bad_rows and not isinstance(error, Overlong):
+                return Encoded([], columns, Note("skipped that cannot be read", message))
+            raise ValueError(message) from error
+
+    def _check_part(self, part: Part) -> None:
+        summary, source = part.tokens.summary, part.source
+        for count, error, refused_from in summary.notes.values():
+            if refused_from is not None and count >= refused_from * summary.rows:
+                raise ValueError(error + (f" ({count:,} of {summary.rows:,} rows are so)" if count > 1 else ""))
+        if not summary.items:
+            where = f"{source.where}: " if source.where != "rows" else source.prefix.replace(", ", ": ")
+            first = next((error for _, error, _ in summary.notes.values()), None)
+            raise ValueError(
+                where + (f"every row was skipped, first {first}" if first else f"there are no {self._NOUN}")
+            )
+
+    def _weighted_sources(self) -> dict[str, tuple[range, float]]:
+        if not (weights := self.config.source_weights):
+            return {}
+        pools: dict[str, range] = {}
+        for name, parts in itertools.groupby(self.parts, lambda part: not part.is_held_out and part.source.name):
+            if isinstance(name, str):
+                ranges = [part.numbers for part in parts]
+                pools[name] = range(ranges[0].start, ranges[-1].stop)
+        if weights.keys() != pools.keys():
+            raise ValueError(f"source_weights must name each of {', '.join(pools)}; got {', '.join(weights)}")
+        total = sum(weights.values())
+        return {name: (numbers, weights[name] / total) for name, numbers in pools.items()} if len(pools) > 1 else {}
+
+    def _key(self, source: Source, is_held_out: bool) -> list[Any]:
+        """All that a row's tokens depend on, beside the row and our code."""
+        tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
+        # Encoding sets these on a tokenizer, and they change nothing here.
+        rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None} if backend else None
+        of_tokenizer = [
+            type(tokenizer).__name__,
+            rules or [self.settings["student"], sorted(tokenizer.get_vocab().items())],
+        ]
+        of_tokenizer += [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+        contexts = {name: model.context_length for name, model in {"": self.student, **self.teachers}.items()}
+        settings = {setting.name: getattr(self.config, setting.name) for setting in fields(ChatConfig)}
+        return [
+            *(of_tokenizer, contexts, settings, self.date, self.vocabulary.size, self.vocabulary.closing_ids),
+            *(type(self).__name__, self._is_version_1(is_held_out), self._instructions()),
+        ]
+
+    def _instructions(self) -> list[Any]:
+        """The texts for tools and for Think Max, which may come from any of a model's files."""
+        question, tool = [{"role": "user", "content": "?"}], {"name": "f", "description": "?", "parameters": {}}
+        found: list[Any] = []
+        for tools, effort in ([tool], None), (None, "max"):
+            try:
+                found.append(self.chat.prompt(question, tools, effort))
+            except ValueError:
+                found.append(None)
+        return found
+
+    def _chat_format(self) -> Any:
+        config, name = self.config, self.config.chat_format
+        if config.chat_template is not None:
+            self.tokenizer.chat_template, name = load_template(config.chat_template), "template"
+        elif not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = next(iter(self.vocabulary.chat_templates.values()), None)
+        prose = None if config.chat_prose is None else Prose.load(config.chat_prose)
+        is_dated = writes_date(f"{self.tokenizer.chat_template}{config.chat_template_args}")
+        self.date = first_date(config.out) if is_dated else None
+        arguments, read_file = config.chat_template_args, self._student_file
+        chat = chat_format(
+            self.tokenizer, name, prose=prose, template_arguments=arguments, date=self.date, read_file=read_file
+        )
+        if prose is not None and isinstance(chat, DeepSeekFormat):
+            add_special_tokens(self.tokenizer, prose=prose)  # it has them all; this saves the prose with the model
+        return chat
 
     def _student_file(self, name: str) -> bytes | None:
         return next(filter(None, (checkpoint.read_bytes(name) for checkpoint in self.student.checkpoints)), None)
@@ -137,167 +344,3 @@ def first_date(out: str | Path) -> datetime.date:
         return datetime.date.fromisoformat(record["choices"]["date"])
     # A run without a date could only be started again on its first day, so its record was last written on that day.
     return datetime.date.fromtimestamp(Path(out, RECORD).expanduser().stat().st_mtime)
-
-
-@lru_cache(maxsize=2)  # or every step would shuffle all the rows again
-def _epoch_order(count: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(f"{seed}/{epoch}").sample(range(count), count)
-
-
-class Example(NamedTuple):
-    """Token ids and a loss mask for each of a row's completions."""
-
-    place: str
-    sequences: tuple[tuple[np.ndarray, np.ndarray], ...]
-
-    @property
-    def longest(self) -> int:
-        return sum(len(ids) for ids, _ in self.sequences)
-
-    def digests(self) -> list[str]:
-        return [hashlib.sha256(ids.tobytes() + mask.tobytes()).hexdigest() for ids, mask in self.sequences]
-
-    def samples(self, id: str, number: int) -> list[Sample]:
-        """Several are one group, and their metadata gives the index of their `completion`."""
-        group, samples = id if len(self.sequences) > 1 else None, []
-        for index, sequence in enumerate(self.sequences):
-            ids, mask = map(torch.from_numpy, sequence)
-            metadata = {"number": number, "completion": index}
-            samples.append(Sample(f"{id}-{index}" if group else id, ids, mask, group=group, metadata=metadata))
-        return samples
-
-
-class Examples(Dataset[Example]):
-    overlong = 0  # sequences that were skipped or truncated
-
-    def samples(self, step: int, world: World) -> list[Sample]:
-        """This rank's share of the `batch_size` samples of the step that follows `step`."""
-        count = max(1, self.config.batch_size // len(self.items[0].sequences))
-        chosen = self.shuffled(step * count, count)[world.rank :: world.size]
-        return [sample for id, number in chosen for sample in self.items[number].samples(id, number)]
-
-    def held_out_samples(self, world: World) -> list[Sample]:
-        """This rank's share."""
-        numbers = self.held_out[world.rank :: world.size]
-        return [sample for number in numbers for sample in self.items[number].samples(str(number), number)]
-
-
-def read_examples(
-    config: TrainingConfig,
-    rows: Rows,
-    eval_rows: Rows | None = None,
-    *,
-    teachers: Mapping[str, str | Path] | None = None,
-    completions: Sequence[str] = ("completion",),
-    max_length: int | None = None,
-    overlong: Literal["refuse", "skip", "truncate"] = "refuse",
-) -> Examples:
-    """Conversations, or prompts with a completion in each of the columns `completions`.
-
-    A conversation gives several examples where its format drops earlier reasoning.
-    """
-    dataset = Examples(config, teachers or {})
-    columns = ["prompt"] if len(completions) > 1 else ["messages", "conversations", "prompt"]
-    encode = partial(_examples, dataset, completions, max_length, overlong)
-    for source in (rows,) if eval_rows is None else (rows, eval_rows):
-        count, before = 0, len(dataset.items)
-        for count, (examples, too_long) in enumerate(_parallel_map(encode, read_rows(source, *columns)), 1):
-            dataset.items += examples
-            dataset.overlong += too_long
-            if count % _ROWS_PER_NOTICE == 0 and os.environ.get("RANK", "0") == "0":
-                say(f"tokenized {count:,} conversations")
-        if len(dataset.items) == before:
-            where = f"{source}: " if isinstance(source, str | os.PathLike) else ""
-            raise ValueError(where + ("every conversation is too long" if count else "there are no conversations"))
-        dataset.training_count = dataset.training_count or len(dataset.items)
-    dataset.record_rows("data", Example.digests)
-    return dataset
-
-
-def _examples(
-    dataset: Examples, completions: Sequence[str], max_length: int | None, overlong: str, placed: tuple[str, Any]
-) -> tuple[list[Example], int]:
-    """A row's examples, and how many of its sequences were too long."""
-    place, row = placed
-    with cells.at_place(place):
-        effort = cells.effort_of(row, dataset.config.effort)
-        columns = [_sequences(dataset, row, column, len(completions) == 1, effort) for column in completions]
-        if len(set(map(len, columns))) > 1:
-            raise ValueError(f"{' and '.join(completions)} must have as many replies")
-        limits = dataset.limits(effort) | ({"max_length": max_length} if max_length else {})
-        contexts = {f"the context of {name!r}": teacher.context_length for name, teacher in dataset.teachers.items()}
-        limits |= {name: context for name, context in contexts.items() if context}
-        lengths = [len(ids) for sequences in columns for ids, _ in sequences]
-        longest = max(lengths)
-        name, limit = min(limits.items(), key=lambda item: item[1], default=("", longest))
-        if longest > limit and overlong == "refuse":
-            raise ValueError(f"{longest} tokens do not fit {name} ({limit} tokens); set overlong to skip or truncate")
-        examples = [
-            Example(place, tuple((dataset.checked(ids[:limit]), np.array(mask[:limit], bool)) for ids, mask in group))
-            for group in zip(*columns, strict=True)
-            if all((len(ids) <= limit or overlong == "truncate") and any(mask[:limit]) for ids, mask in group)
-        ]
-        if not examples and longest <= limit:
-            raise ValueError("there is no reply of the assistant's to train on")
-        return examples, sum(length > limit for length in lengths)
-
-
-def _sequences(
-    dataset: Examples, row: Mapping[str, Any], column: str, takes_conversations: bool, effort: str | None
-) -> list[Any]:
-    if takes_conversations and ("messages" in row or "conversations" in row):
-        messages = cells.text_or_messages(row.get("messages", row.get("conversations")), "conversation")
-        if isinstance(messages, str):
-            raise ValueError("the conversation is not a JSON list of messages")
-    elif column not in row:
-        raise ValueError(f"a prompt needs a {column}")
-    else:
-        prompt, completion = (cells.text_or_messages(row[name], name) for name in ("prompt", column))
-        if isinstance(prompt, str) and isinstance(completion, str):
-            check_text_prompt(cells.tools_of(row))
-            prompt = cells.with_system_column(row, prompt)
-            return [dataset.chat.text_sequence(prompt, completion, dataset.tokenizer.eos_token_id)]
-        messages = cells.with_completion(cells.as_messages("user", prompt), completion)
-    if effort != "none":
-        check_answers(messages)
-    return dataset.chat.sequences(cells.with_system_column(row, messages), cells.tools_of(row), effort)
-
-
-def _parallel_map(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """In order, on this rank's share of the cores, reading only a little ahead. A ValueError arrives as it was."""
-    items = iter(items)
-    yield from map(function, itertools.islice(items, _ROWS_WITHOUT_WORKERS))
-    if (workers := _workers()) < 2:
-        yield from map(function, items)
-    elif first := list(itertools.islice(items, _ROWS_PER_CHUNK)):
-        chunks = itertools.chain([first], iter(lambda: list(itertools.islice(items, _ROWS_PER_CHUNK)), []))
-        # Unlike a pool's, a DataLoader's workers end when their parent is killed. Forking spares users a main guard.
-        for results in data.DataLoader(
-            _Applied(function),
-            batch_size=None,
-            sampler=chunks,
-            num_workers=workers,
-            collate_fn=lambda results: results,
-            multiprocessing_context="fork",
-            generator=torch.Generator(),
-        ):
-            if isinstance(results, ValueError):
-                raise results
-            yield from results
-
-
-class _Applied(data.Dataset[Any]):
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
-
-    def __getitem__(self, chunk: list[Any]) -> list[Any] | ValueError:
-        try:
-            return list(map(self._function, chunk))
-        except ValueError as error:  # the loader would put a traceback into its message
-            return ValueError(str(error))
-
-
-def _workers() -> int:
-    if multiprocessing.current_process().daemon or not hasattr(os, "sched_getaffinity"):
-        return 1
-    return min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

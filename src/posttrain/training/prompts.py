@@ -2,8 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,15 +14,23 @@ import torch
 
 from posttrain.agents import DEFAULT_TOOLS, AgentConfig, Episode, Tool, tool_schemas
 from posttrain.chat import DeepSeekFormat
-from posttrain.columns import known_weights, weights_in
+from posttrain.columns import TableRow, known_weights, weights_in
 from posttrain.data import Sample
-from posttrain.rewards import is_judging_row, judging_task
+from posttrain.rewards import is_judging_row, judging_task, math
 from posttrain.rollout import Request, Rollout, to_sample
 from posttrain.rows import cells
 from posttrain.rows.cells import Messages, at_place
-from posttrain.rows.tables import read_rows
-from posttrain.training.config import REFERENCE, Rows, SamplingConfig
-from posttrain.training.dataset import Dataset
+from posttrain.rows.shapes import Unusable
+from posttrain.rows.sources import Source, find_sources
+from posttrain.rows.tables import table_row
+from posttrain.training.config import REFERENCE, Reward, SamplingConfig
+from posttrain.training.dataset import Dataset, Overlong, Part
+from posttrain.training.metrics import say
+from posttrain.training.tokenized import Item, is_main, once, parallel_map, workers
+
+# The most tokens in a reply by default, on a CPU and on a GPU: the first with which the run fits its memory.
+_REPLY_LIMITS = (1024, 512, 256), (16384, 8192, 4096, 2048, 1024)
+_ROWS_PER_CHECK = 2048
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Row:
     tools: list[Mapping[str, Any]] | None
     effort: str | None
     columns: Mapping[str, Any]
+    source: str = "rows"  # its name
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,13 +51,29 @@ class Prompt:
     longest: int  # with the prompt, and for an agent with all its turns
     is_agent: bool
     teachers: Mapping[str, float]  # all above zero
-    teacher_ids: Mapping[str, np.ndarray]  # for the teachers that have a system prompt
+    teacher_ids: Mapping[str, np.ndarray]  # for the teachers that read another prompt
     completion: tuple[np.ndarray, np.ndarray] | None  # the row's own: the tokens before it, and its tokens
     best_position: int | None  # where a labelled judging row shows its best response
 
     @property
     def place(self) -> str:
         return self.row.place
+
+    @property
+    def source(self) -> str:
+        return self.row.source
+
+
+class _Tokens(NamedTuple):
+    """What is kept of a prompt beside its row. It holds for any limit on replies."""
+
+    ids: np.ndarray
+    room: int  # for all that follows them
+    given: int  # what the row's own completion adds to them
+    is_agent: bool
+    teachers: dict[str, float]
+    teacher_ids: dict[str, np.ndarray]
+    completion: tuple[np.ndarray, np.ndarray] | None
 
 
 class Job(NamedTuple):
@@ -93,9 +120,10 @@ class Trajectory:
 
 
 class Prompts(Dataset[Prompt]):
-    """Made by `read_prompts`."""
+    """Made by `read_prompts`. `reply_limit` is the most tokens in a reply to a row that has no effort."""
 
     config: SamplingConfig
+    _NOUN, _SETTING = "prompts", "prompts"
 
     def __init__(
         self,
@@ -105,9 +133,16 @@ class Prompts(Dataset[Prompt]):
         system_prompts: Mapping[str, str],
         tools: Sequence[Tool],
         rewarded: bool,
+        completions: bool,
+        checks_math: bool,
     ) -> None:
         super().__init__(config, frozen)
         self.tools, self._weights, self._system_prompts, self._rewarded = tools, weights, system_prompts, rewarded
+        self._completions, self._checks_math = completions, checks_math
+        fixed = config.max_new_tokens or self.stored.get("max_new_tokens")
+        on_gpu = config.device != "cpu" if config.device else torch.cuda.is_available()
+        self.reply_limit: int = fixed or _REPLY_LIMITS[on_gpu][0]
+        self.settings["max_new_tokens"], self._is_limit_open = self.reply_limit, not fixed
         self.agents = AgentConfig(
             max_turns=max(1, config.agent_turns),
             substrate=config.sandbox_substrate,
@@ -119,10 +154,6 @@ class Prompts(Dataset[Prompt]):
         """A judging row shows its responses in a new order for each seed, so that their places teach nothing."""
         prompt = self.items[number]
         return prompt if prompt.best_position is None else self.encode(prompt.row, seed=seed)
-
-    def check_rows(self, check: Callable[[list[Row]], None], key: Any = None, forks: bool = False) -> None:
-        """Give all rows to `check`, which raises for a bad one."""
-        check([prompt.row for prompt in self.items])
 
     def given_sample(self, job: Job, completion: Sequence[int] | None = None) -> Sample:
         """Of tokens that the student did not draw: these, or the row's own. Their log-probabilities are NaN."""
@@ -140,12 +171,13 @@ class Prompts(Dataset[Prompt]):
 
     def seen_by(self, teacher: str, sample: Sample) -> Sample:
         """All that follows the prompt, after the teacher's own prompt."""
-        if teacher not in self._system_prompts:
-            return sample
-        if "number" not in sample.metadata:
+        if teacher in self._system_prompts and "number" not in sample.metadata:
             raise ValueError(f"teacher {teacher!r} has a system prompt, and sample {sample.id!r} is of no prompt's job")
+        if "number" not in sample.metadata or not self.largest("teacher_prompts"):
+            return sample
         prompt = self.items[sample.metadata["number"]]
-        own = prompt.teacher_ids[teacher]
+        if (own := prompt.teacher_ids.get(teacher)) is None:
+            return sample
         # A token that spans the prompt and a given completion takes the place of the prompt's last ones.
         start = len(os.path.commonprefix([prompt.token_ids.tolist(), sample.token_ids.tolist()]))  # noqa: RUF071
         before = torch.from_numpy(own[: len(own) - (len(prompt.token_ids) - start)])
@@ -154,38 +186,161 @@ class Prompts(Dataset[Prompt]):
 
     def encode(self, row: Row, with_own_completion: bool = False, seed: str = "") -> Prompt:
         with at_place(row.place):
-            best, is_agent = None, self._is_agent(row)
-            if self._rewarded and is_judging_row(row.columns):
-                messages, best = judging_task(row.columns, seed)
-                row = replace(row, prompt=list(messages), tools=None)
-            tools = tool_schemas(self.tools) if is_agent else row.tools
-            weights = teachers_of(row.columns, self._weights) if self._weights else {}
-            teachers = {name: weight for name, weight in sorted(weights.items()) if weight}
-            ids = self.checked(self.chat.prompt(row.prompt, tools, row.effort))
-            own = {
-                name: self.checked(self.chat.prompt(cells.with_system(row.prompt, text), tools, row.effort))
-                for name, text in self._system_prompts.items()
-                if name in teachers
-            }
-            has_completion = with_own_completion and row.columns.get("completion")
-            completion = self._completion(row, tools, teachers) if has_completion else None
-            limits = {name: (len(ids), limit) for name, limit in self.limits(row.effort).items()}
-            for name in teachers or self.teachers:
-                if context := self.teachers[name].context_length:
-                    reader = f"teacher {name!r}" if teachers else f"the {name}"
-                    limits[f"the context of {reader}"] = len(own.get(name, ids)), context
-            given = sum(map(len, completion)) - len(ids) if completion else 0
-            new_tokens, room = self._room(row, limits, given)
-            longest = len(ids) + (room if is_agent else max(given, new_tokens))
-            return Prompt(row, ids, new_tokens, longest, is_agent, teachers, own, completion, best)
+            return self._prompt(row, self._tokens(row, with_own_completion, seed)[0], seed)
 
-    def content(self, prompt: Prompt) -> list[Any]:
-        """What must stay the same for a run to resume. A plain row's room follows from the run's settings."""
+    def check_rows(self, check: Callable[[list[Row]], None], key: Any = None, forks: bool = False) -> None:
+        """Give all rows to `check` in batches, if `forks` on all cores. It raises ValueError for a bad one.
+
+        Cached rows that have passed under the same `key`, which is JSON, are not given again.
+        """
+
+        def check_batch(numbers: range) -> None:
+            check([self.items[number].row for number in numbers])
+
+        def check_part(part: Part) -> None:
+            batches = (part.numbers[start:][:_ROWS_PER_CHECK] for start in range(0, len(part.numbers), _ROWS_PER_CHECK))
+            cores = workers(shared=False) if forks and part.tokens.folder and key is not None else 1
+            deque(parallel_map(check_batch, batches, cores, chunk_size=1), maxlen=0)
+
+        for part in self.parts:
+            once(part.tokens, None if key is None else [key, list(self._blank_row)], partial(check_part, part))
+
+    def fit_replies(self, device_type: str, fits: Callable[[], bool]) -> None:
+        limits = _REPLY_LIMITS[device_type != "cpu"]
+        for limit in limits if self._is_limit_open and self.largest("lacks_effort") else ():
+            self.reply_limit = self.settings["max_new_tokens"] = limit
+            if fits():
+                if is_main():
+                    why = "the default" if limit == limits[0] else "all that the memory allows"
+                    say(f"a reply may have {limit:,} tokens ({why}), or the rest of the context; see --max-new-tokens")
+                return
+
+    @cached_property
+    def _blank_row(self) -> dict[str, None]:
+        """TRL gives a function every column of the data set, for every row."""
+        return {name: None for part in self.parts for name in part.tokens.summary.columns}
+
+    def _row(self, source: Source, is_held_out: bool, place: str, given: TableRow) -> Row:
+        if self._is_version_1(is_held_out):
+            columns = given | {"prompt": given.get("prompt")}
+        else:
+            columns = self.shapes.for_sampling(given)
+        if source.is_named and source.name in self._weights:
+            columns = columns | {"teacher": source.name}
+        prompt = _answerable(cells.with_system_column(columns, cells.text_or_messages(columns["prompt"], "prompt")))
+        tools, effort = cells.tools_of(columns), cells.effort_of(columns, self.config.effort)
+        return Row(place, prompt, tools, effort, columns | {"prompt": prompt}, source.name)
+
+    def _encode(self, source: Source, is_held_out: bool, place: str, row: TableRow) -> list[Item]:
+        given = self._row(source, is_held_out, place, row)
+        if self._checks_math and (self._rewarded or is_held_out) and "reward" not in row:
+            self._check_gold_answer(row, given.columns)
+        tokens, overlong = self._tokens(given, self._completions and not is_held_out)
+        prompt = self._prompt(given, tokens)
+        # What must stay the same for a run to resume. A plain row's room follows from the run's settings.
         content = [prompt.token_ids.tolist(), *[prompt.row.columns] * prompt.is_agent]
-        content += [prompt.longest] * (prompt.is_agent or prompt.row.effort is not None)
+        content += [prompt.longest] * (prompt.is_agent or given.effort is not None)
         if prompt.teachers:
             content += [sorted(prompt.teachers.items()), prompt.completion and prompt.completion[1].tolist()]
-        return content + [prompt.row.columns] * self._rewarded
+        content += [prompt.row.columns] * self._rewarded
+        content += [given.columns["teacher_prompt"]] if self._has_teacher_prompt(given) else []
+        read = max(map(len, [tokens.ids, *tokens.teacher_ids.values()]))
+        if prompt.is_agent or given.effort is not None:
+            lengths = (read + prompt.longest - len(tokens.ids),) * 3
+        else:
+            lengths = (read + tokens.given, read, read + tokens.room)
+        facts = {"teachers": len(tokens.teachers), "lacks_completion": not (is_held_out or tokens.completion)}
+        facts |= {"teacher_prompts": len(tokens.teacher_ids), "lacks_effort": given.effort is None}
+        items = [Item([place, dict(row.original), list(tokens)], content, lengths, facts)]
+        if overlong:
+            raise Overlong(overlong, items)
+        return items
+
+    def _check_gold_answer(self, row: TableRow, columns: Mapping[str, Any]) -> None:
+        """A few of a public set's solutions end in no answer. A row's own column is left to the reward's check."""
+        if "answer" in columns and ("answer" not in row or self.config.skip_bad_rows):
+            try:
+                math.check(columns)  # type: ignore[attr-defined]
+            except ValueError as error:
+                raise Unusable("the reward math cannot read the gold answer") from error
+
+    def _decode(self, part: Part, record: Any) -> Prompt:
+        place, original, tokens = record
+        row = self._row(part.source, part.is_held_out, place, table_row(original))
+        row.columns.original = self._blank_row | dict(row.columns.original)  # type: ignore[attr-defined]
+        return self._prompt(row, _Tokens(*tokens))
+
+    def _key(self, source: Source, is_held_out: bool) -> list[Any]:
+        own = [self._weights, self._system_prompts, self._rewarded, self._completions, self._checks_math, is_held_out]
+        own += [source.is_named and source.name in self._weights and source.name, self.config.max_new_tokens]
+        agents = [tool_schemas(self.tools), self.agents] if self.config.agent_turns else []
+        return [*super()._key(source, is_held_out), *own, *agents]
+
+    def _first_text(self) -> tuple[str, str]:
+        return "the first prompt", self.tokenizer.decode(self.items[0].token_ids.tolist())
+
+    def _judging(self, row: Row, seed: str) -> tuple[Row, int | None]:
+        """A judging row as the prompt to judge, with the position of its best response. Any other as it is."""
+        if not (self._rewarded and is_judging_row(row.columns)):
+            return row, None
+        messages, best = judging_task(row.columns, seed)
+        return replace(row, prompt=list(messages), tools=None), best
+
+    def _prompt(self, row: Row, tokens: _Tokens, seed: str = "") -> Prompt:
+        row, best = self._judging(row, seed)
+        ids, room, given, is_agent, teachers, teacher_ids, completion = tokens
+        new_tokens = min(room, self.reply_limit if row.effort is None else self.config.max_new_tokens or room)
+        longest = len(ids) + (room if is_agent else max(given, new_tokens))
+        return Prompt(row, ids, new_tokens, longest, is_agent, teachers, teacher_ids, completion, best)
+
+    def _tokens(self, row: Row, with_own_completion: bool, seed: str = "") -> tuple[_Tokens, str | None]:
+        """And why they were truncated, if they were. Raises Overlong for a row that is too long and may not be."""
+        is_agent, (row, _) = self._is_agent(row), self._judging(row, seed)
+        tools = tool_schemas(self.tools) if is_agent else row.tools
+        weights = teachers_of(row.columns, self._weights) if self._weights else {}
+        teachers = {name: weight for name, weight in sorted(weights.items()) if weight}
+        ids = self.checked(self.chat.prompt(row.prompt, tools, row.effort))
+        own = {
+            name: self.checked(self.chat.prompt(prompt, tools, row.effort))
+            for name, prompt in self._teacher_prompts(row, teachers).items()
+        }
+        has_completion = with_own_completion and row.columns.get("completion")
+        completion = self._completion(row, tools, teachers) if has_completion else None
+        given = sum(map(len, completion)) - len(ids) if completion else 0
+        limits = {name: ("", limit) for name, limit in self.limits(row.effort).items()}  # each with its reader
+        for name in teachers or self.teachers:
+            if context := self.teachers[name].context_length:
+                limits[f"the context of teacher {name!r}" if teachers else f"the context of the {name}"] = name, context
+        needed, overlong = max(given, (row.effort is None and self.config.max_new_tokens) or 1), None
+        for name, (reader, limit) in limits.items():
+            if (read := len(own.get(reader, ids))) + needed > limit:
+                overlong = f"{read} prompt tokens and up to {needed} new ones do not fit {name} ({limit} tokens)"
+                break
+        if overlong:
+            if self.config.overlong != "truncate" or is_agent:
+                raise Overlong(overlong)
+            least = min(limit for _, limit in limits.values())
+            kept = least - min(self.config.max_new_tokens or least, least // 2)
+            ids, own = _without_middle(ids, kept), {name: _without_middle(text, kept) for name, text in own.items()}
+            completion, given = None, 0
+        rooms = (limit - len(own.get(reader, ids)) for reader, limit in limits.values())
+        room = min(rooms, default=self.config.window("high"))
+        return _Tokens(ids, room, given, is_agent, teachers, own, completion), overlong
+
+    def _has_teacher_prompt(self, row: Row) -> bool:
+        return bool(self._weights) and "teacher_prompt" in row.columns and not self._is_version_1(False)
+
+    def _teacher_prompts(self, row: Row, teachers: Mapping[str, float]) -> dict[str, str | Messages]:
+        """For those of the row's teachers that read another prompt than the student."""
+        prompts = dict.fromkeys((name for name in self._system_prompts if name in teachers), row.prompt)
+        if self._has_teacher_prompt(row):
+            prompt = cells.text_or_messages(row.columns["teacher_prompt"], "teacher_prompt")
+            prompt = prompt if isinstance(row.prompt, str) else cells.as_messages("user", prompt)
+            prompts = dict.fromkeys(teachers, _answerable(cells.with_system_column(row.columns, prompt)))
+        return {
+            name: cells.with_system(prompt, self._system_prompts[name]) if name in self._system_prompts else prompt
+            for name, prompt in prompts.items()
+        }
 
     def _is_agent(self, row: Row) -> bool:
         if not self.config.agent_turns or (self._rewarded and is_judging_row(row.columns)):
@@ -217,16 +372,6 @@ class Prompts(Dataset[Prompt]):
         trained = self.checked(list(itertools.compress(sequence.token_ids, sequence.loss_mask)))
         return self.checked(sequence.token_ids[: sequence.loss_mask.index(True)]), trained
 
-    def _room(self, row: Row, limits: Mapping[str, tuple[int, int]], given: int) -> tuple[int, int]:
-        """For one reply, and for all that follows the prompt. A limit comes with the prompt's length under it."""
-        config = self.config
-        needed = max(given, config.plain_new_tokens if row.effort is None else 1)
-        for name, (read, limit) in limits.items():
-            if read + needed > limit:
-                raise ValueError(f"{read} prompt tokens and up to {needed} new ones do not fit {name} ({limit} tokens)")
-        room = min((limit - read for read, limit in limits.values()), default=config.window("high"))
-        return config.plain_new_tokens if row.effort is None else min(room, config.max_new_tokens or room), room
-
 
 def read_prompts(
     config: SamplingConfig,
@@ -238,45 +383,38 @@ def read_prompts(
     tools: Sequence[Tool] = DEFAULT_TOOLS,
     completions: bool = False,
     rewarded: bool = False,
+    held_out_split: bool = False,
+    rewards: Iterable[Reward] | None = None,
 ) -> Prompts:
     """`config.prompts` and `config.eval_prompts`.
 
-    A row's column "teacher" chooses among `teachers`; a `reference` is one frozen model that scores every row. `tools`
+    A source's name, or a row's "teacher", chooses among `teachers`; a `reference` scores every row. `tools`
     are an agent's. With `completions`, a row's own is tokenized too. With `rewarded`, a row's other columns count as
-    its content, and a judging row becomes a prompt to judge.
+    its content, and a judging row becomes a prompt to judge. With `held_out_split`, a data set in `config.prompts`
+    gives its validation or test split, as one in `config.eval_prompts` does. `rewards` are those that will score
+    the rows, by default the config's.
     """
     if teachers and reference:
         raise ValueError("give teachers or a reference, not both")
-    rows = prompt_rows(config.prompts, config.effort)
-    held_out = [] if config.eval_prompts is None else prompt_rows(config.eval_prompts, config.effort)
+    training = find_sources(config.prompts, held_out=held_out_split)
+    held_out = [] if config.eval_prompts is None else find_sources(config.eval_prompts, held_out=True)
     weights: dict[str, float] = {}
     if teachers:
+        if unknown := [source.name for source in training if source.is_named and source.name not in teachers]:
+            raise ValueError(f"the prompts name {unknown[0]!r}, which is not a teacher; they are {', '.join(teachers)}")
         with at_place("teacher_weights"):
             given = teacher_weights or dict.fromkeys(teachers, 1 / len(teachers))
             weights = dict.fromkeys(teachers, 0.0) | _checked_weights(given, teachers)
     frozen = {REFERENCE: reference} if reference else teachers or {}
-    prompts = Prompts(config, frozen, weights, teacher_system_prompts or {}, tools, rewarded)
-    prompts.items = [prompts.encode(row, with_own_completion=completions) for row in rows]
-    prompts.items += [prompts.encode(row) for row in held_out]
-    prompts.training_count = len(rows)
-    prompts.record_rows("prompts", prompts.content)
+    rewards = getattr(config, "rewards", ()) if rewards is None else rewards
+    checks_math = any(
+        reward in ("math", math) for reward in (rewards.values() if isinstance(rewards, Mapping) else rewards)
+    )
+    prompts = Prompts(config, frozen, weights, teacher_system_prompts or {}, tools, rewarded, completions, checks_math)
+    prompts.read(training, held_out)
     if not teachers:
         prompts.settings[REFERENCE] = prompts.settings.pop("teachers", {}).get(REFERENCE)
     return prompts
-
-
-def prompt_rows(source: Rows, default_effort: str | None = None) -> list[Row]:
-    rows = []
-    for place, row in read_rows(source, "prompt"):
-        with at_place(place):
-            prompt = cells.with_system_column(row, cells.text_or_messages(row["prompt"], "prompt"))
-            if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant" and "task" not in prompt[-1]:
-                raise ValueError("the last message is the assistant's, so there is nothing to answer; remove it")
-            tools, effort = cells.tools_of(row), cells.effort_of(row, default_effort)
-            rows.append(Row(place, prompt, tools, effort, row | {"prompt": prompt}))
-    if not rows:
-        raise ValueError(f"{source}: no prompts" if isinstance(source, str | os.PathLike) else "there are no prompts")
-    return rows
 
 
 def teachers_of(row: Mapping[str, Any], defaults: Mapping[str, float]) -> Mapping[str, float]:
@@ -285,6 +423,17 @@ def teachers_of(row: Mapping[str, Any], defaults: Mapping[str, float]) -> Mappin
         raise ValueError('the column is called "teacher", also for several')
     given = weights_in(row.get("teacher"), "teacher", defaults)
     return _checked_weights(given, defaults) if given else defaults
+
+
+def _answerable(prompt: str | Messages) -> str | Messages:
+    if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant" and "task" not in prompt[-1]:
+        raise ValueError("the last message is the assistant's, so there is nothing to answer; remove it")
+    return prompt
+
+
+def _without_middle(ids: np.ndarray, kept: int) -> np.ndarray:
+    """The start has the system prompt, and the end the question and the header of the reply."""
+    return ids if len(ids) <= kept else np.concatenate([ids[: kept // 2], ids[kept // 2 - kept :]])
 
 
 def _checked_weights(weights: Mapping[str, Any], teachers: Mapping[str, Any]) -> dict[str, float]:

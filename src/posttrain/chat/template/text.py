@@ -205,7 +205,9 @@ class TemplateText:
 
     def _apply(self, messages: Messages, options: Mapping[str, Any], for_reply: bool) -> str:
         if not self.source:
-            raise ValueError("the prompt is a list of messages, but no model has a chat template")
+            raise ValueError(
+                "the prompt is a list of messages, but no model has a chat template; give one with --chat-template"
+            )
         try:
             return self._tokenizer.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=for_reply, **options
