@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 def require_containers():
     if os.geteuid() != 0:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("containers need root")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("these tests need root, or a user namespace's")
     for program in ("runc", "busybox", "mkfs.ext4"):
         require_program(program)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from posttrain.sandbox.images import ImageStore
-from posttrain.sandbox.spec import Command, Limits, Spec
+from posttrain.sandbox.spec import Command, Limits, Spec, waived_limits
 from posttrain.sandbox.substrates.container import ContainerSubstrate
 from posttrain.sandbox.substrates.function import FunctionSubstrate
 
@@ -44,7 +44,7 @@ class Host:
         self.started = []
 
     def start(self, substrate="container", snapshot=None, image=None, env=None, workdir=None, **limits):
-        spec = Spec(substrate, image, env or {}, workdir, Limits(**limits))
+        spec = Spec(substrate, image, env or {}, workdir, Limits(**limits), waived_limits())
         self.started.append(self.wait(self.substrates[substrate].start(spec, snapshot)))
         return Blocking(self.started[-1], self.wait)
 

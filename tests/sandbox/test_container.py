@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from posttrain.sandbox.errors import SandboxLost
-from posttrain.sandbox.spec import MIB, Command, Spec
+from posttrain.sandbox.spec import MIB, Command, Spec, waived_limits
 from posttrain.sandbox.substrates.container import ContainerSubstrate
+from posttrain.sandbox.substrates.rootless import is_rootless
 from tests.programs import require_program
 from tests.sandbox.runtime import eventually, leftovers, temporary_host
 
@@ -77,6 +78,8 @@ def test_a_file_cannot_be_written_as_a_folder_or_below_a_file(box):
 
 def test_layers_mount_where_new_loop_devices_get_no_node(host, tmp_path):
     """As in a privileged Docker container."""
+    if is_rootless():
+        pytest.skip("without root, layers are unpacked")
     mount = (
         "import pathlib, sys; from posttrain.sandbox.substrates.mounts import mount_layer;"
         "mount_layer(*map(pathlib.Path, sys.argv[1:]))"
@@ -227,7 +230,7 @@ def test_a_snapshot_forks_the_files_and_outlives_its_sandbox(host, tmp_path):
             "hosts",
             "passwd",
         ]
-    assert (tmp_path / "disk.img").stat().st_blocks * 512 < 16 * MIB
+    assert next(tmp_path.glob("disk.*")).stat().st_blocks * 512 < 16 * MIB
     (tmp_path / "container.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(ValueError, match="format 2"):
         host.start(snapshot=tmp_path)
@@ -278,12 +281,12 @@ def test_nothing_is_left_even_by_a_cancelled_start(host, tmp_path):
     substrate = ContainerSubstrate(tmp_path, host.images)
 
     async def scenario():
-        boxes = await asyncio.gather(*(substrate.start(Spec()) for _ in range(4)))
+        boxes = await asyncio.gather(*(substrate.start(Spec(waive=waived_limits())) for _ in range(4)))
         await asyncio.gather(*(box.exec(Command("setsid sleep 99 &")) for box in boxes))
         running = agents(tmp_path)
         assert leftovers(tmp_path, running)
         processes = [process for agent in running.values() for process in (agent, *agent.children())]
-        starting = asyncio.create_task(substrate.start(Spec()))
+        starting = asyncio.create_task(substrate.start(Spec(waive=waived_limits())))
         while len(list(tmp_path.glob("boxes/*"))) == len(boxes):
             await asyncio.sleep(0.001)
         starting.cancel()
@@ -303,11 +306,11 @@ def test_containers_end_with_their_edge_and_are_reaped(host, tmp_path):
     script = """
 import asyncio, pathlib, sys
 from posttrain.sandbox.images import ImageStore
-from posttrain.sandbox.spec import Command, Spec
+from posttrain.sandbox.spec import Command, Spec, waived_limits
 from posttrain.sandbox.substrates.container import ContainerSubstrate
 async def main():
     substrate = ContainerSubstrate(pathlib.Path(sys.argv[1]), ImageStore(sys.argv[2]))
-    boxes = [await substrate.start(Spec()) for _ in range(2)]
+    boxes = [await substrate.start(Spec(waive=waived_limits())) for _ in range(2)]
     await boxes[0].exec(Command("sleep 99 &"))
     with substrate.runc.paused(boxes[1]._box):
         print(flush=True)

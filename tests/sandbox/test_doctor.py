@@ -37,13 +37,14 @@ def test_a_bare_host_is_told_what_to_install(tmp_path, monkeypatch):
     assert f"dpkg -x linux-image-*.deb {tmp_path}/kernel" in text
 
 
-def test_a_user_without_root_still_has_virtual_machines(tmp_path, monkeypatch):
+def test_a_user_without_root_or_namespaces_still_has_virtual_machines(tmp_path, monkeypatch):
     require_machines()
     monkeypatch.setattr(doctor, "make_home", lambda home: home)
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setattr(doctor.rootless, "enter_user_namespace", lambda: None)
     findings = doctor.diagnose(tmp_path)
     assert doctor.usable(findings) == ["microvm", "vm"]
-    assert "container: needs root" in doctor.report(findings)
+    assert "container: needs root or a user namespace" in doctor.report(findings)
 
 
 def test_a_busybox_that_needs_the_hosts_libraries_is_refused(tmp_path, monkeypatch):

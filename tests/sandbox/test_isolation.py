@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from posttrain.sandbox.errors import IsolationUnavailable
-from posttrain.sandbox.spec import MIB, Command, Spec
+from posttrain.sandbox.spec import MIB, Command, Spec, waived_limits
 from posttrain.sandbox.substrates.container import ContainerSubstrate
+from posttrain.sandbox.substrates.rootless import is_rootless
 from tests.sandbox.runtime import leftovers, temporary_host
 
 
@@ -107,7 +108,8 @@ def test_privileges_are_dropped(box):
     assert box.out("readlink /proc/self/ns/user") != str(Path("/proc/self/ns/user").readlink())
     for command in ("mount -t tmpfs x /tmp", "unshare -U true", "unshare -u true", "chroot / true", "mknod n c 1 3"):
         assert box.run(command).exit_code == 1, command
-    assert box.out("touch o; chown nobody o; su nobody -s /bin/sh -c 'id -u'; rm o") == "65534"
+    if not is_rootless():
+        assert box.out("touch o; chown nobody o; su nobody -s /bin/sh -c 'id -u'; rm o") == "65534"
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64"), reason="knows these system call numbers only")
@@ -152,6 +154,8 @@ def test_output_is_limited(box):
 
 
 def test_memory_is_limited_and_the_agent_is_not_the_victim(box):
+    if "memory_bytes" in box.spec.waive:
+        pytest.skip("the limit is waived")
     assert box.call("def f(): return len(b'x' * 300 * 2**20)", "f").exit_code == 137
     # Each of these is smaller than the agent.
     box.run("for i in $(seq 14); do dd if=/dev/zero bs=9M count=1 | sleep 1 & done; wait")
@@ -167,6 +171,8 @@ def test_processes_are_limited(box):
 
 @pytest.mark.parametrize(("path", "most"), [("/big", 16), ("/tmp/big", 16), ("/dev/shm/big", 32)])
 def test_files_are_limited(box, path, most):
+    if "disk_bytes" in box.spec.waive and box.spec.substrate == "container" and "shm" not in path:
+        pytest.skip("the limit is waived")
     result = box.run(f"dd if=/dev/zero of={path} bs=1M count=48; wc -c <{path}; rm {path}")
     assert b"No space left" in result.stderr and most * MIB * 0.8 < int(result.stdout) <= most * MIB
 
@@ -190,8 +196,10 @@ def test_without_isolation_nothing_runs(host, tmp_path, monkeypatch, fault):
         (tmp_path / "runc").chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     substrate = ContainerSubstrate(tmp_path / "own", host.images)
-    with pytest.raises(IsolationUnavailable, match={"not root": "root", "no runc": "runc"}.get(fault, "no cgroups")):
-        host.wait(substrate.start(Spec()))
+    with pytest.raises(
+        IsolationUnavailable, match={"not root": "user namespaces", "no runc": "runc"}.get(fault, "no cgroups")
+    ):
+        host.wait(substrate.start(Spec(waive=waived_limits())))
     assert not list(tmp_path.glob("own/boxes/*"))
     host.wait(substrate.close())
     assert not leftovers(tmp_path, ())

@@ -6,15 +6,18 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 from posttrain.sandbox.errors import IsolationUnavailable, SandboxError
 from posttrain.sandbox.home import home_path, images_path, make_home
 from posttrain.sandbox.images import ImageStore
 from posttrain.sandbox.images.host import static_busybox
-from posttrain.sandbox.spec import SUBSTRATES, Command, Spec
+from posttrain.sandbox.spec import SUBSTRATES, WAIVE_VARIABLE, Command, Spec, waived_limits
+from posttrain.sandbox.substrates import rootless
 from posttrain.sandbox.substrates.container import ContainerSubstrate
 from posttrain.sandbox.substrates.qemu.host import EMULATION_WARNING, PACKAGES, choose_accelerator, find_kernel, program
 
@@ -49,18 +52,21 @@ def diagnose(home: Path | None = None) -> list[Finding]:
     check("state folder", SUBSTRATES, lambda: make_home(home))
     check("image store", SUBSTRATES, lambda: ImageStore(images_path(home)).folder)
     check("busybox", SUBSTRATES, static_busybox)
-    check("root", _CONTAINERS, _root)
+    check("root or a user namespace", _CONTAINERS, partial(_as_edge, _rights))
     check("runc", _CONTAINERS, partial(_on_path, "runc", "runc"))
-    check("mkfs.ext4", ("container",), partial(_on_path, "mkfs.ext4", "e2fsprogs"))
-    for name in ("erofs", "overlay"):
-        check(name, _CONTAINERS, partial(_filesystem, name))
+    if rootless.is_rootless():
+        check("limits", _CONTAINERS, _limits)
+    else:
+        check("mkfs.ext4", ("container",), partial(_on_path, "mkfs.ext4", "e2fsprogs"))
+        check("erofs", _CONTAINERS, partial(_filesystem, "erofs"))
+    check("overlay", _CONTAINERS, partial(_filesystem, "overlay"))
     for name in PACKAGES:
         check(name, _MACHINES, partial(program, name))
     # A vm brings its own kernel, and needs this one only for the trial of KVM.
     emulated = os.environ.get("POSTTRAIN_SANDBOX_ACCELERATOR") == "tcg" or not os.access("/dev/kvm", os.R_OK | os.W_OK)
     check("guest kernel", ("microvm",) if emulated else _MACHINES, lambda: find_kernel().image)
     if "container" in usable(findings):
-        check("a real container", _CONTAINERS, lambda: asyncio.run(_try_container(home)))
+        check("a real container", _CONTAINERS, partial(_as_edge, _real_container, home))
     if "vm" in usable(findings):
         check("accelerator", _MACHINES, partial(_accelerator, home))
     return findings
@@ -80,10 +86,21 @@ def report(findings: list[Finding]) -> str:
     return "\n".join(lines)
 
 
-def _root() -> str:
+def _as_edge(function: Callable[..., str], *arguments: object) -> str:
+    """In a process that has the edge's rights."""
+    with ProcessPoolExecutor(1, get_context("fork"), rootless.enter_user_namespace) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _rights() -> str:
     if os.geteuid():
-        raise IsolationUnavailable("containers mount layers and set limits: run as root, or use substrate='microvm'")
-    return "running as root"
+        raise IsolationUnavailable(rootless.NO_NAMESPACES)
+    return "root of a user namespace" if rootless.is_rootless() else "running as root"
+
+
+def _limits() -> str:
+    enforced = rootless.cgroup_limits(Spec(waive=waived_limits()))
+    return f"cgroups enforce {' and '.join(sorted(enforced)) or 'none, and they are waived'}"
 
 
 def _on_path(name: str, package: str) -> str:
@@ -109,16 +126,22 @@ def _accelerator(home: Path) -> str:
     return EMULATION_WARNING
 
 
+def _real_container(home: Path) -> str:
+    return asyncio.run(_try_container(home))
+
+
 async def _try_container(home: Path) -> str:
     with tempfile.TemporaryDirectory(dir=home, prefix="doctor-") as folder:
         substrate = ContainerSubstrate(Path(folder), ImageStore(images_path(home)))
         try:
-            container = await substrate.start(Spec())
+            container = await substrate.start(Spec(waive=waived_limits()))
             try:
                 result = await container.exec(Command("python3 --version"))
             finally:
                 await container.destroy()
         except SandboxError as error:
+            if WAIVE_VARIABLE in str(error):
+                raise
             advice = _NESTED_CGROUPS if "cannot enter cgroupv2" in str(error) else _PRIVILEGED
             raise IsolationUnavailable(f"{str(error).partition(': run `')[0]}. {advice}") from error
         finally:

@@ -1,12 +1,15 @@
 """What a sandbox is made from, and what it is asked to run. Both are checked as they are built."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 SUBSTRATES = ("function", "container", "microvm", "vm")
 MIB = 1 << 20
+WAIVE_VARIABLE = "POSTTRAIN_SANDBOX_WAIVE"
+_WAIVABLE = ("memory_bytes", "cpus", "disk_bytes")
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # Linux's limit on one argument or variable
 
 
@@ -28,6 +31,14 @@ class Limits:
         check_seconds("timeout", self.timeout)
 
 
+def waived_limits() -> tuple[str, ...]:
+    """Those that the user lets a sandbox run without, on a host that cannot enforce them."""
+    names = tuple(os.environ.get(WAIVE_VARIABLE, "").replace(",", " ").lower().split())
+    if unknown := set(names) - set(_WAIVABLE):
+        raise ValueError(f"{WAIVE_VARIABLE} may name {', '.join(_WAIVABLE)}; got {min(unknown)!r}")
+    return names
+
+
 @dataclass(frozen=True)
 class Spec:
     substrate: str = "container"
@@ -35,6 +46,7 @@ class Spec:
     env: Mapping[str, str] = field(default_factory=dict)  # on top of the image's
     workdir: str | None = None  # None: the image's. It is created if missing.
     limits: Limits = field(default_factory=Limits)
+    waive: Sequence[str] = field(default=(), compare=False)  # it is about the host, so it is not logged
 
     def __post_init__(self) -> None:
         if self.substrate not in SUBSTRATES:
@@ -48,7 +60,7 @@ class Spec:
         object.__setattr__(self, "env", checked_env(self.env))
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "waive"}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Spec":

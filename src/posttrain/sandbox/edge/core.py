@@ -6,6 +6,7 @@ import shutil
 import socket
 import time
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -184,7 +185,7 @@ class Edge:
             spec, origin, ttl = parent.spec, (parent.name, parent.id, source[1]), ttl or parent.ttl
         with self._snapshots.hold(origin) as folder, self._substrates.hold(spec.substrate):
             async with self._admission.admit(spec.limits.memory_bytes):
-                instance = await self._substrates.start(spec, folder)
+                instance = await self._substrates.start(replace(spec, waive=options.get("waive", ())), folder)
             try:
                 trajectory = await self._log.begin(name, spec, origin, ttl or DEFAULT_TTL, who)
             except BaseException:
@@ -212,7 +213,7 @@ class Edge:
 def _check_options(known: Trajectory, options: dict[str, Any]) -> None:
     recorded = known.spec.to_json()
     for field, value in options.items():
-        if value != recorded[field]:
+        if field != "waive" and value != recorded[field]:
             raise Diverged(
                 f"sandbox {known.name!r} was opened with {field}={brief(recorded[field])}, "
                 f"not {brief(value)}. {_START_OVER}"

@@ -17,6 +17,7 @@ from posttrain.sandbox.edge.core import Edge
 from posttrain.sandbox.edge.resources import adopt_orphans
 from posttrain.sandbox.errors import SandboxError, encode_error
 from posttrain.sandbox.home import LOCK_NAME
+from posttrain.sandbox.substrates.rootless import enter_user_namespace
 from posttrain.sandbox.wire import PROTOCOL_VERSION, SIZE, pack, unpack
 
 _REQUESTS = {"open", "run", "set_ttl", "close", "forget", "status", "statuses", "entry", "names", "has", "room"}
@@ -156,6 +157,7 @@ def main(home: str, lock: str, listener: str) -> None:
     # The first client's way with signals is not the edge's: with SIGCHLD ignored, every program would seem to succeed.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    enter_user_namespace()
     logging.basicConfig(format="%(asctime)s %(message)s")
     for descriptor in (lock, listener):
         os.set_inheritable(int(descriptor), False)  # an orphan that held the lock would keep the next edge out

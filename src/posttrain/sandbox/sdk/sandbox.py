@@ -24,6 +24,7 @@ from posttrain.sandbox.spec import (
     check_seconds,
     check_terminal_size,
     check_text,
+    waived_limits,
 )
 from posttrain.sandbox.wire import MAX_DATA_BYTES
 
@@ -79,6 +80,8 @@ class AsyncSandbox:
         }
         given = {field: value for field, value in given.items() if value is not None}
         options = {field: value for field, value in Spec(**given).to_json().items() if field in given}
+        if waive := waived_limits():  # the edge's own environment is that of its first client
+            options["waive"] = waive
         if limits is not None:
             check_integer("output_bytes", limits.output_bytes, 1, MAX_DATA_BYTES)
         edge = edge_kind(edge)

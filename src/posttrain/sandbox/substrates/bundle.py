@@ -7,6 +7,7 @@ import resource
 import socket
 import stat
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend rt_sigtimed
 sigaltstack pause alarm getitimer setitimer timer_create timer_delete timer_settime timer_gettime timer_getoverrun
 time times gettimeofday clock_gettime clock_getres clock_nanosleep nanosleep
 getuid geteuid getresuid setuid setreuid setresuid setfsuid getgid getegid getresgid setgid setregid setresgid setfsgid
-getgroups setgroups capget capset getrlimit setrlimit prlimit64 getrusage getpriority setpriority ioprio_get
+getgroups setgroups capget capset getrlimit setrlimit getrusage getpriority setpriority ioprio_get
 sched_yield sched_getaffinity sched_setaffinity sched_getparam sched_setparam sched_getscheduler sched_setscheduler
 sched_getattr sched_setattr sched_get_priority_min sched_get_priority_max sched_rr_get_interval
 uname sysinfo getcpu getrandom
@@ -55,13 +56,12 @@ shmget shmat shmdt shmctl semget semop semtimedop semctl msgget msgsnd msgrcv ms
 """
 _QUEUES = "mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr"
 _AGENT = "mount chroot setns"  # commands lack the capabilities that these need
-_NEW_USER_NAMESPACE = 0x10000000  # which would hand those capabilities back
 _NETLINK, _NETLINK_ROUTE = 16, 0
 _PERSONALITIES = (0, 0x40000, 0xFFFFFFFF)  # plain; without address randomisation, for debuggers; the query
 
 
-def mount_trusted_root(folder: Path, toolkit: Path) -> None:
-    """The agent, the toolkit and a few devices, all read-only. The devices are not the host's own nodes."""
+def mount_trusted_root(folder: Path, toolkit: Path, is_rootless: bool) -> None:
+    """The agent, the toolkit and a few devices, all read-only. Root would own the host's nodes, so it makes others."""
     linux.mount("root", str(folder), "tmpfs", linux.NOSUID, "mode=755")
     for name in ("/agent", "/dev/shm", "/dev/pts", "/proc", TOOLKIT, root.IMAGE, root.SCRATCH):
         make_folder(folder / name[1:])
@@ -73,8 +73,12 @@ def mount_trusted_root(folder: Path, toolkit: Path) -> None:
         cpus = f"sys/devices/system/cpu/{name}"
         _write(folder / cpus, Path("/", cpus).read_bytes())
     for name, numbers in _DEVICES.items():
-        os.mknod(folder / "dev" / name, stat.S_IFCHR, os.makedev(*numbers))
-        (folder / "dev" / name).chmod(0o666)
+        if is_rootless:
+            (folder / "dev" / name).touch()
+            _bind_read_only(Path("/dev", name), folder / "dev" / name)
+        else:
+            os.mknod(folder / "dev" / name, stat.S_IFCHR, os.makedev(*numbers))
+            (folder / "dev" / name).chmod(0o666)
     for name, target in _LINKS.items():
         (folder / "dev" / name).symlink_to(target)
     for name, source in agent_files().items():
@@ -82,11 +86,23 @@ def mount_trusted_root(folder: Path, toolkit: Path) -> None:
         cached = path.parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"
         py_compile.compile(str(path), str(cached), doraise=True, optimize=0)
     linux.mount("", str(folder), flags=linux.REMOUNT | linux.RDONLY | linux.NOSUID)
-    linux.mount(f"{toolkit}{TOOLKIT}", f"{folder}{TOOLKIT}", flags=linux.BIND)
+    _bind_read_only(toolkit / TOOLKIT[1:], folder / TOOLKIT[1:])
 
 
-def configuration(trusted_root: Path, image: Path, limits: Limits, calls: str | None) -> dict[str, Any]:
-    """`calls` is "commands" or "python" for a stateless container, which serves nothing else."""
+def _bind_read_only(source: Path, target: Path) -> None:
+    """A user namespace may not drop the flags that the source has."""
+    linux.mount(str(source), str(target), flags=linux.BIND)
+    kept = os.statvfs(source).f_flag & (linux.NOSUID | linux.NODEV | linux.NOEXEC)
+    linux.mount("", str(target), flags=linux.REMOUNT | linux.BIND | linux.RDONLY | kept)
+
+
+def configuration(
+    trusted_root: Path, image: Path, limits: Limits, calls: str | None, delegated: Collection[str] | None
+) -> dict[str, Any]:
+    """`calls` is "commands" or "python" for a stateless container, which serves nothing else.
+
+    `delegated` is None for root, and otherwise the limits that this user's cgroups can enforce.
+    """
     # Files in memory cannot be reclaimed, so they must leave room for the agent.
     arguments = [PYTHON, "-I", "-S", "-B", "/agent/main.py", "--busybox", BUSYBOX, "--shm", limits.memory_bytes // 4]
     if calls:
@@ -94,7 +110,17 @@ def configuration(trusted_root: Path, image: Path, limits: Limits, calls: str | 
     capabilities = [f"CAP_{name}" for name in (*linux.COMMAND_CAPABILITIES, *_AGENT_CAPABILITIES)]
     files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1 << 16)
     # Ids stay as they are, so layers need no shifting; the namespace is what voids capabilities towards the host.
-    same_ids = [{"containerID": 0, "hostID": 0, "size": (1 << 32) - 1}]
+    same_ids = [{"containerID": 0, "hostID": 0, "size": (1 << 32) - 1 if delegated is None else 1}]
+    processes, rlimits = limits.processes + _OWN_PROCESSES, {"NOFILE": files}
+    resources: dict[str, Any] = {}
+    if delegated is None:
+        resources = {"devices": [{"allow": False, "access": "rwm"}], "pids": {"limit": processes}}  # runc adds a few
+    else:  # Linux counts a user's processes in each user namespace, and exempts only the true root
+        rlimits["NPROC"] = min(processes, resource.getrlimit(resource.RLIMIT_NPROC)[1] % (1 << 63))
+    if delegated is None or "memory_bytes" in delegated:
+        resources["memory"] = {"limit": limits.memory_bytes, **_no_swap(limits.memory_bytes)}
+    if delegated is None or "cpus" in delegated:
+        resources["cpu"] = {"quota": limits.cpus * _CPU_PERIOD, "period": _CPU_PERIOD}
     return {
         "ociVersion": "1.0.2",
         "hostname": "sandbox",
@@ -106,7 +132,7 @@ def configuration(trusted_root: Path, image: Path, limits: Limits, calls: str | 
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
             "noNewPrivileges": True,
-            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": files, "hard": files}],
+            "rlimits": [{"type": f"RLIMIT_{name}", "soft": most, "hard": most} for name, most in rlimits.items()],
         },
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc", "options": ["nosuid", "nodev", "noexec"]},
@@ -117,13 +143,8 @@ def configuration(trusted_root: Path, image: Path, limits: Limits, calls: str | 
             "namespaces": [{"type": kind} for kind in ("user", "pid", "network", "mount", "ipc", "uts", "cgroup")],
             "uidMappings": same_ids,
             "gidMappings": same_ids,
-            "resources": {
-                "devices": [{"allow": False, "access": "rwm"}],  # runc adds the usual few
-                "memory": {"limit": limits.memory_bytes, **_no_swap(limits.memory_bytes)},
-                "pids": {"limit": limits.processes + _OWN_PROCESSES},
-                "cpu": {"quota": limits.cpus * _CPU_PERIOD, "period": _CPU_PERIOD},
-            },
-            "seccomp": _seccomp_profile(stateless=bool(calls)),
+            "resources": resources,
+            "seccomp": _seccomp_profile(bool(calls), delegated is not None),
         },
     }
 
@@ -137,7 +158,7 @@ def _no_swap(memory_bytes: int) -> dict[str, int]:
 
 
 def _bind(source: Path, destination: str) -> dict[str, Any]:
-    return {"destination": destination, "type": "bind", "source": str(source), "options": ["bind"]}
+    return {"destination": destination, "type": "bind", "source": str(source), "options": ["rbind"]}
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -147,19 +168,22 @@ def _write(path: Path, content: bytes) -> None:
     path.chmod(0o644)
 
 
-def _seccomp_profile(stateless: bool) -> dict[str, Any]:
+def _seccomp_profile(stateless: bool, is_rootless: bool) -> dict[str, Any]:
     """As the OCI runtime specification has it. Only the native calling convention is allowed."""
-    no_new_user = {"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": _NEW_USER_NAMESPACE, "valueTwo": 0}
+    no_new_user = {"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": linux.NEWUSER, "valueTwo": 0}
     # Not AF_VSOCK above all, which no network namespace confines.
     families = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
     rules = [
         # A POSIX queue would outlast a stateless call unseen.
         _allow(f"{_ORDINARY} {_AGENT} {'' if stateless else _QUEUES}"),
-        _allow("clone unshare", no_new_user),
+        _allow("clone unshare", no_new_user),  # which would hand the agent's capabilities back
+        _allow("prlimit64", *[_equal(0, 0)] * is_rootless),
         *(_allow("socket", _equal(0, family)) for family in families),
         _allow("socket", _equal(0, _NETLINK), _equal(2, _NETLINK_ROUTE)),
         *(_allow("personality", _equal(0, value)) for value in _PERSONALITIES),
     ]
+    if is_rootless:  # or a command could lower the agent's limits
+        rules.append(_allow("prlimit64", _equal(0, 0) | {"op": "SCMP_CMP_NE"}) | {"action": "SCMP_ACT_ERRNO"})
     return {"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": errno.ENOSYS, "syscalls": rules}
 
 

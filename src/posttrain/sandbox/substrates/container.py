@@ -24,8 +24,8 @@ from posttrain.sandbox.errors import IsolationUnavailable, SandboxError, Sandbox
 from posttrain.sandbox.guest.agent import linux
 from posttrain.sandbox.images import Image, ImageStore, Layer
 from posttrain.sandbox.images.upper import Entry, upper_entries
-from posttrain.sandbox.spec import Limits, Spec
-from posttrain.sandbox.substrates import bundle, mounts
+from posttrain.sandbox.spec import Spec
+from posttrain.sandbox.substrates import bundle, mounts, rootless
 from posttrain.sandbox.substrates.base import GuestInstance, Substrate
 from posttrain.sandbox.substrates.mounts import copy_sparse
 
@@ -45,11 +45,16 @@ class Box:
     channel: socket.socket
     agent: int | None = None  # a pidfd
     disk: int | None = None  # the detached file system that holds its changes
+    delegated: set[str] | None = None  # without root, the limits that cgroups enforce
     handles: ExitStack = field(default_factory=ExitStack)
 
     @property
     def disk_file(self) -> Path:
         return self.folder / "disk.img"
+
+    @property
+    def pid(self) -> int:
+        return int((self.folder / "pid").read_text())
 
     def last_words(self) -> str:
         with suppress(FileNotFoundError):
@@ -62,20 +67,22 @@ class Runc:
 
     def __init__(self, folder: Path, images: ImageStore) -> None:
         self.folder, self._images = folder.resolve(), images
-        self._sharing = threading.Lock()
+        self.is_rootless, self._sharing = rootless.is_rootless(), threading.Lock()
+        self.snapshot_name = "disk.tar" if self.is_rootless else "disk.img"
         self._layers: dict[str, Path] = {}
         self._root: Path | None = None
 
-    def launch(self, image: Image, limits: Limits, calls: str | None, disk: Path | None = None) -> Box:
+    def launch(self, image: Image, spec: Spec, calls: str | None, disk: Path | None = None) -> Box:
         """A container for stateless `calls` has no disk. Another starts with a copy of `disk`, or a blank one."""
         if os.geteuid() != 0:
-            raise IsolationUnavailable(f"containers need root, to mount layers and set limits: {_DOCTOR}")
+            raise IsolationUnavailable(rootless.NO_NAMESPACES)
         _program("runc")
+        delegated = rootless.cgroup_limits(spec) if self.is_rootless else None
         ours, theirs = socket.socketpair()
-        box = Box(self.folder / "boxes" / f"posttrain-{uuid.uuid4().hex[:16]}", ours)
+        box = Box(self.folder / "boxes" / f"posttrain-{uuid.uuid4().hex[:16]}", ours, delegated=delegated)
         try:
             with theirs:
-                self._launch(box, theirs, image, limits, calls, disk)
+                self._launch(box, theirs, image, spec, calls, disk)
         except BaseException as error:
             words = box.last_words()
             ours.close()
@@ -101,19 +108,22 @@ class Runc:
 
     @contextmanager
     def paused(self, box: Box) -> Iterator[None]:
+        if self.is_rootless:
+            with rootless.stopped(box.pid):
+                yield
+            return
         self._command("pause", box.folder.name)
         try:
             yield
         finally:
             self._command("resume", box.folder.name)
 
-    def memory_file(self, box: Box) -> Path:
+    def memory_bytes(self, box: Box) -> int:
+        if box.delegated is not None and "memory_bytes" not in box.delegated:
+            return rootless.resident_bytes(box.pid)
         cgroups = json.loads((self.folder / "state" / box.folder.name / "state.json").read_bytes())["cgroup_paths"]
-        return (
-            Path(cgroups["memory"], "memory.usage_in_bytes")
-            if "memory" in cgroups
-            else Path(cgroups[""], "memory.current")
-        )
+        controller, name = ("memory", "memory.usage_in_bytes") if "memory" in cgroups else ("", "memory.current")
+        return int(Path(cgroups[controller], name).read_text())
 
     def reap(self) -> None:
         if not self.folder.exists():
@@ -127,30 +137,36 @@ class Runc:
                 shutil.rmtree(self.folder / name)
 
     def _launch(
-        self, box: Box, channel: socket.socket, image: Image, limits: Limits, calls: str | None, disk: Path | None
+        self, box: Box, channel: socket.socket, image: Image, spec: Spec, calls: str | None, disk: Path | None
     ) -> None:
         with self._sharing:
             root = self._trusted_root()
             # A read-only overlay needs two folders, so an empty one stands in for an image with no layers.
             lowers = [*(list(map(self._mounted, image.layers)) or [root / "proc"]), root / bundle.SKELETON]
-            if not calls:
-                disk = disk or self._blank_disk(limits.disk_bytes)
-        merged, changes = box.folder / "image", None if disk is None else box.folder / "disk"
+            if not (calls or self.is_rootless):
+                disk = disk or self._blank_disk(spec.limits.disk_bytes)
+        merged, changes = box.folder / "image", None if calls else box.folder / "disk"
         merged.mkdir(parents=True)
         with ExitStack() as attached:
-            if disk is not None and changes is not None:
+            if changes is not None:
                 changes.mkdir()
-                mounts.copy_sparse(disk, box.disk_file)
-                mounts.mount_disk(box.disk_file, changes)
+                if box.delegated is not None:
+                    rootless.mount_disk(changes, spec, "memory_bytes" in box.delegated)
+                elif disk is not None:
+                    mounts.copy_sparse(disk, box.disk_file)
+                    mounts.mount_disk(box.disk_file, changes)
                 attached.callback(mounts.detach, changes)
+                if self.is_rootless and disk is not None:
+                    rootless.restore_changes(disk, changes)
                 box.disk = box.handles.enter_context(mounts.opened(changes))
-            mounts.mount_overlay(lowers, changes, merged)
+            mounts.mount_overlay(lowers, changes, merged, self.is_rootless)
             attached.callback(mounts.detach, merged)
-            (box.folder / "config.json").write_text(json.dumps(bundle.configuration(root, merged, limits, calls)))
+            configuration = bundle.configuration(root, merged, spec.limits, calls, box.delegated)
+            (box.folder / "config.json").write_text(json.dumps(configuration))
             arguments = ["run", "--detach", "--bundle", box.folder, "--pid-file", box.folder / "pid", box.folder.name]
             with (box.folder / "log").open("ab") as log:
                 self._run(arguments, stdin=channel, stdout=log, stderr=log).check_returncode()
-        box.agent = linux.open_pidfd(int((box.folder / "pid").read_text()))
+        box.agent = linux.open_pidfd(box.pid)
         box.handles.callback(os.close, box.agent)
 
     def _trusted_root(self) -> Path:
@@ -158,14 +174,16 @@ class Runc:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             toolkit = self._mounted(self._images.toolkit())
             (root := self.folder / "shared" / f"root-{uuid.uuid4().hex[:8]}").mkdir()
-            bundle.mount_trusted_root(root, toolkit)
+            bundle.mount_trusted_root(root, toolkit, self.is_rootless)
             self._root = root
         return self._root
 
     def _mounted(self, layer: Layer) -> Path:
         if layer.digest not in self._layers:
-            (target := self.folder / "shared" / layer.digest).mkdir(parents=True, exist_ok=True)
-            mounts.mount_layer(layer.path, target)
+            target = self.folder / "shared" / layer.digest
+            shutil.rmtree(target, ignore_errors=True)  # half of it, if the disk was full
+            target.mkdir(parents=True)
+            (rootless.unpack_layer if self.is_rootless else mounts.mount_layer)(layer.path, target)
             self._layers[layer.digest] = target
         return self._layers[layer.digest]
 
@@ -183,8 +201,9 @@ class Runc:
             raise SandboxError(f"runc {arguments[0]} failed: {done.stderr.decode(errors='replace').strip()}")
 
     def _run(self, arguments: list[Any], **streams: Any) -> subprocess.CompletedProcess[Any]:
-        # Rootless, runc would ignore limits that it cannot set. It also heeds systemd's variables.
-        command = [_program("runc"), "--root", str(self.folder / "state"), "--rootless=false", *arguments]
+        # Rootless, runc does without the cgroups that have no limit to enforce. It would heed systemd's variables.
+        mode = f"--rootless={self.is_rootless}".lower()
+        command = [_program("runc"), "--root", str(self.folder / "state"), mode, *arguments]
         return subprocess.run(command, env={}, start_new_session=True, **streams)
 
 
@@ -203,15 +222,19 @@ class Container(GuestInstance):
     async def snapshot(self, folder: Path) -> None:
         """Of its files. Processes, the persistent shell among them, are not saved."""
 
+        saved = folder / self._runc.snapshot_name
+
         def save() -> None:
+            if self._runc.is_rootless:
+                return rootless.save_changes(f"/proc/{os.getpid()}/fd/{self._box.disk}", saved)
             linux.call("syncfs", self._box.disk)
-            copy_sparse(self._box.disk_file, folder / "disk.img")
+            copy_sparse(self._box.disk_file, saved)
 
         await self._while_paused(save)
         layers = [layer.digest for layer in self.image.layers]
         image = {"name": self.image.name, "layers": layers, "env": dict(self.image.env), "workdir": self.image.workdir}
         (folder / "container.json").write_text(json.dumps({"format": SNAPSHOT_FORMAT, "image": image}))
-        for path in (folder / "disk.img", folder / "container.json", folder):
+        for path in (saved, folder / "container.json", folder):
             await asyncio.to_thread(sync_path, path)
 
     async def commit(self, name: str) -> Image:
@@ -219,7 +242,7 @@ class Container(GuestInstance):
 
     async def memory_bytes(self) -> int:
         self.client.check()
-        return int(self._runc.memory_file(self._box).read_text())
+        return self._runc.memory_bytes(self._box)
 
     async def destroy(self) -> None:
         self.disconnect()
@@ -231,6 +254,8 @@ class Container(GuestInstance):
         for info, content in upper_entries(f"/proc/self/fd/{self._box.disk}/upper"):
             if (room := room - info.size) < 0:  # a layer stores a sparse file at its full size
                 raise ValueError(f"with /{info.name}, the changed files are larger than the sandbox's disk")
+            if self._runc.is_rootless:
+                info.pax_headers = rootless.as_root_marks(info.pax_headers)
             yield info, content
 
     async def _while_paused(self, work: Callable[[], T]) -> T:
@@ -250,7 +275,10 @@ class ContainerSubstrate(Substrate):
     async def start(self, spec: Spec, snapshot: Path | None = None) -> Container:
         if snapshot is None:
             return await self.launch(spec, await self.image(spec))
-        return await self.launch(spec, self._image_of(snapshot), disk=snapshot / "disk.img")
+        image, saved = self._image_of(snapshot), snapshot / self.runc.snapshot_name
+        if not saved.exists():
+            raise ValueError(f"{snapshot} was taken {'with' if self.runc.is_rootless else 'without'} root")
+        return await self.launch(spec, image, disk=saved)
 
     async def reap(self) -> None:
         await _finishing(self.runc.reap)
@@ -262,7 +290,7 @@ class ContainerSubstrate(Substrate):
         made: list[Container] = []
 
         def launch() -> Box:
-            box = self.runc.launch(image, spec.limits, calls, disk)
+            box = self.runc.launch(image, spec, calls, disk)
             made.append(Container(spec, image, self, box))
             return box
 

@@ -170,7 +170,7 @@ class FunctionSubstrate(base.Substrate):
         if snapshot is not None:
             raise ValueError("the function substrate has no state, so it cannot start from a snapshot")
         image, limits = await self._containers.image(spec), spec.limits
-        key = (image.layers, limits.memory_bytes, limits.processes, limits.disk_bytes, limits.cpus)
+        key = (image.layers, limits.memory_bytes, limits.processes, limits.disk_bytes, limits.cpus, *spec.waive)
         if key not in self._pools:
             self._pools[key] = [Pool(self._containers, spec, image, serves) for serves in ("commands", "python")]
         functions = Functions(spec, image, self._pools[key])

@@ -39,7 +39,7 @@ def mount_disk(file: Path, target: Path) -> None:
         linux.mount(device, str(target), "ext4", _INERT | linux.NOATIME, "nobarrier,noinit_itable")
 
 
-def mount_overlay(lowers: Sequence[Path], disk: Path | None, target: Path) -> None:
+def mount_overlay(lowers: Sequence[Path], disk: Path | None, target: Path, is_rootless: bool) -> None:
     """`lowers` is lowest first. Changes go to `disk`/upper as whole files, which is what a layer can hold."""
     with ExitStack() as stack:
 
@@ -52,7 +52,8 @@ def mount_overlay(lowers: Sequence[Path], disk: Path | None, target: Path) -> No
                 if not (disk / name).exists():
                     make_folder(disk / name)
             options += f",upperdir={short(disk / 'upper')},workdir={short(disk / 'work')}"
-            options += ",index=off,metacopy=off,redirect_dir=off"
+            options += ",index=off" if is_rootless else ",index=off,metacopy=off,redirect_dir=off"
+        options += ",userxattr" * is_rootless  # which also turns those two off
         linux.mount("overlay", str(target), "overlay", _INERT, options)
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _AGENT_GROUP = 65533
+_GROUPS = "/proc/self/gid_map"
 _USER_NAMESPACES = "/proc/sys/user/max_user_namespaces"
 
 
@@ -52,7 +53,9 @@ def _protect() -> None:
     linux.signal.signal(linux.signal.SIGINT, linux.signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # With mixed group ids no command counts as the agent's owner, who could lower its limits. exec undoes the mix.
-    os.setresgid(0, 0, _AGENT_GROUP)
+    # Without root there is only one group, and seccomp keeps each process to its own limits.
+    if not os.access(_GROUPS, os.F_OK) or linux.read(_GROUPS).split()[2] != b"1":
+        os.setresgid(0, 0, _AGENT_GROUP)
     linux.prctl(linux.SET_DUMPABLE, 0)
     linux.prctl(linux.SET_CHILD_SUBREAPER, 1)
     linux.bound_capabilities()
