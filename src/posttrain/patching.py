@@ -30,6 +30,7 @@ class Kind(IntEnum):
     QAT = auto()  # rounds the masters, so it comes before their cast
     AUTOCAST = auto()
     FASTER = auto()  # computes what the class does in another way, so it is left out over someone else's wrapper
+    ATTENTION = auto()  # takes the place of the class's, in calls that bring a layout of their tokens
 
 
 def patch(module: nn.Module, kind: Kind, function: Patch) -> None:

@@ -15,7 +15,7 @@ from tests.data.samples import grouped, random_samples
 from tests.hub import BASE, download
 from tests.tiny_models import ARCHITECTURES, tiny_model
 
-LEAKY = {"deepseek_v4", "qwen3_5_text", "lfm2"}
+LEAKY = {"qwen3_5_text", "lfm2"}
 LENGTHS = [21, 2, 70, 1, 9, 66]
 
 

@@ -14,8 +14,11 @@ from transformers import AttentionInterface
 
 from posttrain import internals
 from posttrain.internals import TorchDispatchMode, tree_leaves
+from posttrain.models import deepseek_v4
 from posttrain.models.architecture import context_length
+from posttrain.models.attention.packed import Segments
 from posttrain.models.attention.variant import has_only_variants
+from posttrain.models.decoding.deepseek_v4 import cache_bytes
 from posttrain.models.head import last_hidden_states
 from posttrain.patching import Forward, Kind, patched
 
@@ -58,6 +61,8 @@ def measure_activations(model: Any, layers: Sequence[nn.Module], expands_kv: boo
         _log.info("%s does not run on the meta device, so its activations are guessed: %r", type(model).__name__, error)
         return Activations(*usual)
     fits = np.polynomial.polynomial.polyfit(lengths, passes, 2).T.round(3).clip(0).tolist()
+    if deepseek_v4.is_deepseek_v4(model):
+        fits[-1] = [*cache_bytes(model.config, model.get_input_embeddings().weight.dtype), 0]
     return Activations(*(Growth(*fit) if any(fit) else guess for fit, guess in zip(fits, usual, strict=True)))
 
 
@@ -99,7 +104,11 @@ def _trace(model: Any, layers: Sequence[nn.Module], length: int, expands_kv: boo
         for layer, layer_type in zip(layers, layer_types, strict=True):
             kind = layer_type, *((name, weight.shape) for name, weight in layer.named_parameters())
             undo.enter_context(patched(layer, Kind.TRACE, partial(run_layer, kind)))
-        last_hidden_states(model, torch.zeros(1, length, dtype=torch.long, device="meta"), use_cache=False)
+        token_ids = torch.zeros(length, dtype=torch.long, device="meta")
+        if deepseek_v4.is_deepseek_v4(model):
+            deepseek_v4.hidden_states(model, token_ids, Segments([length], token_ids.device))
+        else:
+            last_hidden_states(model, token_ids[None], use_cache=False)
     kept = [sum(layer.saved) for _, layer in calls]
     largest = max(size for layer in kinds.values() for size in layer.saved)
     return [sum(kept), sum(size for size, _ in calls), max(kept), largest, sum(layer.kv_cache for _, layer in calls)]

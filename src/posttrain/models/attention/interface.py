@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from posttrain import internals
+from posttrain.models import deepseek_v4
 from posttrain.models.attention.packed import Segments, packed_attention
 from posttrain.models.attention.variant import VARIANT_KEYWORDS, Variant, exact_implementation, has_only_variants
 from posttrain.models.head import last_hidden_states, own_hook
@@ -53,6 +54,8 @@ _ROW: ContextVar[Segments | _Probe | None] = ContextVar("packed_row", default=No
 
 def packed_hidden_states(model: Any, token_ids: Tensor, segments: Segments) -> Tensor:
     """[T, H], for a model that `probe_packing` has passed."""
+    if deepseek_v4.is_deepseek_v4(model):
+        return deepseek_v4.hidden_states(model, token_ids, segments)
     return _forward(model, token_ids, segments.positions, segments)
 
 
@@ -63,6 +66,8 @@ def probe_packing(model: Any, device: torch.device) -> tuple[bool, bool]:
     however coarse the dtype. The comparison is for what bypasses them: a use of the ids, or of the place in the row.
     Then comes B's second half once more, as a branch from the first half, and it must agree too.
     """
+    if deepseek_v4.is_deepseek_v4(model):
+        return (packs := deepseek_v4.probe(model, device)), packs
     config, vocab_size = model.config.get_text_config(), model.get_input_embeddings().weight.shape[0]
     other, same = (torch.arange(2 * _PROBE_TOKENS, device=device) * 37 + 11).remainder(vocab_size).chunk(2)
     own = exact_implementation(config)
