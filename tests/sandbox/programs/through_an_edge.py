@@ -32,7 +32,7 @@ def look():
         seen["has memory"] = box.status().memory_bytes > 1 << 20
         seen["forks fail"] = b"can't fork" in box.exec("for i in $(seq 60); do sleep 9 & done").stderr
     with Sandbox.open(substrate="function", limits=LIMITS) as functions:
-        seen["sum"], seen["greedy call"] = functions.call(add, 2, 3).value, functions.exec(GREEDY).exit_code
+        seen["sum"], seen["greedy call"] = functions.call(add, [2, 3]).value, functions.exec(GREEDY).exit_code
     return seen | {"usable": usable(diagnose())[:2]}
 
 
