@@ -1,38 +1,84 @@
-"""Attention of single tokens over keys and values that lie in pages."""
+"""Attention over keys and values that lie in pages, for decoding and for prefill, and the rounding of rows to FP8.
+
+The work comes as tiles. A tile is some neighbouring tokens of the pass and a range of one sequence's keys, which it
+reads once for all of them. Several programs split that range, and a last kernel weighs their results. Lengths are read
+from tensors, so a batch of any shape takes the same compiled kernels, and a CUDA graph can replay them.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
+from posttrain_kernels import mxfp4_format
+from posttrain_kernels.fp8 import from_e4m3, to_e4m3
 from posttrain_kernels.launch import launch
+from posttrain_kernels.mxfp4_numerics import NAN_SCALE, scale_values, widen
 from posttrain_kernels.numerics import narrow, tanh
 
 _BELOW_ALL = tl.constexpr(-1e30)
+_CARRY = tl.constexpr(mxfp4_format.E4M3_CARRY)
 _LEAST_SIDE = 16  # of an operand of tl.dot
+
+# Ranges are split until there are so many programs: several for each that a GPU holds, so that all end together.
+_PROGRAMS = 4096
+_MOST_SPLITS = 32
+_LEAST_SPLIT_KEYS = 256
+
+
+class Tiles(NamedTuple):
+    """`rows` is int64 [tiles, 5]: first token, number of tokens, start of the pages in the table, first key, key limit.
+
+    The last two are multiples of the page's size. A row of zeros does nothing.
+    """
+
+    rows: Tensor
+    most_tokens: int
 
 
 @triton.jit
-def _product(left: tl.tensor, right: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
-    if WIDEN:
-        return tl.dot(left.to(tl.float32), right.to(tl.float32), input_precision="ieee")
+def _matmul(left: tl.tensor, right: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    if DOT.primitive_bitwidth == 32:
+        return tl.dot(left.to(DOT), right.to(DOT), input_precision="ieee")
     else:
-        return tl.dot(left, right)
+        return tl.dot(left.to(DOT), right.to(DOT))
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit
+def _load_states(
+    plane: tl.tensor, entries: tl.tensor, exist: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Keys or values, without their scales."""
+    lanes = tl.arange(0, BLOCK)[None, :]
+    states = tl.load(plane + entries[:, None] * SIZE + lanes, mask=exist[:, None] & (lanes < SIZE), other=0)
+    if plane.dtype.element_ty != tl.uint8:
+        return states
+    elif cuda_capability_geq(8, 9):
+        return states.to(tl.float8e4nv, bitcast=True)
+    else:
+        return from_e4m3(states)
+
+
+@triton.jit(do_not_specialize=["parts", "first_part"], do_not_specialize_on_alignment=["tiles", "table", "positions"])
 def _paged_attention_kernel(
     query: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    output: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    tiles: tl.tensor,
     table: tl.tensor,
-    rows: tl.tensor,
     positions: tl.tensor,
-    sinks: tl.tensor,
+    outputs: tl.tensor,
+    totals: tl.tensor,
     token_stride: int,
     head_stride: int,
-    table_stride: int,
+    parts: int,
+    first_part: int,
     scale: float,
     softcap: float | None,
     window: int | None,
@@ -41,60 +87,112 @@ def _paged_attention_kernel(
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     PAGE: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
+    LEAST_KEYS: tl.constexpr,
+    QUERY_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     TOKEN_BLOCK: tl.constexpr,
-    WIDEN: tl.constexpr,
+    DOT: tl.constexpr,
 ) -> None:
-    """One program serves the query heads of one token that share a key head, so it reads each key once."""
-    token, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    members = tl.program_id(2) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-    heads, real = key_head * GROUP + members, members < GROUP
-    key_lanes, value_lanes = tl.arange(0, KEY_BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
-    own = query + token * token_stride + heads[:, None] * head_stride + key_lanes
-    queries = tl.load(own, mask=real[:, None] & (key_lanes < KEY_SIZE), other=0.0)
+    """A program's queries are those of one tile that share a key head, and its keys one split of the tile's."""
+    key_head, first_query = tl.program_id(0) % KEY_HEADS, tl.program_id(0) // KEY_HEADS * QUERY_BLOCK
+    split, tile = tl.program_id(1), tiles + tl.program_id(2) * 5
+    query_count = tl.load(tile + 1).to(tl.int32) * GROUP
+    if first_query >= query_count:
+        return
+    members = first_query + tl.arange(0, QUERY_BLOCK)
+    real = members < query_count
+    members = tl.minimum(members, query_count - 1)
+    tokens, heads = tl.load(tile) + members // GROUP, key_head * GROUP + members % GROUP
+    position = tl.load(positions + tokens).to(tl.int32)
 
-    position = tl.load(positions + token).to(tl.int32)
-    pages = table + tl.load(rows + token) * table_stride
-    first = 0
+    low, high = tl.load(tile + 3).to(tl.int32), tl.minimum(tl.load(tile + 4).to(tl.int32), tl.max(position) + 1)
     if window is not None:
-        first = tl.maximum(position + 1 - window, 0)
-    peak, total = tl.full([HEAD_BLOCK], _BELOW_ALL, tl.float32), tl.zeros([HEAD_BLOCK], tl.float32)
-    if sinks is not None:
-        peak = tl.maximum(peak, tl.load(sinks + heads, mask=real, other=0.0).to(tl.float32))
-        total += 1.0
-    mixed = tl.zeros([HEAD_BLOCK, VALUE_BLOCK], tl.float32)
+        low = tl.maximum(low, tl.min(position) + 1 - window)
+    first_block = low // TOKEN_BLOCK
+    blocks = tl.maximum(
+        tl.cdiv(tl.cdiv(high, TOKEN_BLOCK) - first_block, tl.num_programs(1)), LEAST_KEYS // TOKEN_BLOCK
+    )
+    low = (first_block + split * blocks) * TOKEN_BLOCK
+    high = tl.minimum(high, low + blocks * TOKEN_BLOCK)
+    if low >= high:
+        return
 
-    offsets = tl.arange(0, TOKEN_BLOCK)
-    for start in range(first // TOKEN_BLOCK * TOKEN_BLOCK, position + 1, TOKEN_BLOCK):
-        seen = (start + offsets >= first) & (start + offsets <= position)
+    key_lanes, value_lanes = tl.arange(0, KEY_BLOCK)[None, :], tl.arange(0, VALUE_BLOCK)[None, :]
+    own = query + tokens[:, None] * token_stride + heads[:, None] * head_stride + key_lanes
+    queries = tl.load(own, mask=key_lanes < KEY_SIZE, other=0.0).to(DOT)
+    peak, total = tl.full([QUERY_BLOCK], _BELOW_ALL, tl.float32), tl.zeros([QUERY_BLOCK], tl.float32)
+    mixed = tl.zeros([QUERY_BLOCK, VALUE_BLOCK], tl.float32)
+    pages, offsets = table + tl.load(tile + 2), tl.arange(0, TOKEN_BLOCK)
+    for start in range(low, high, TOKEN_BLOCK):
         base = (tl.load(pages + start // PAGE) * PAGE + start % PAGE) * KEY_HEADS + key_head
-        entries = offsets[:, None] * KEY_HEADS
-        block = keys + base * KEY_SIZE + (entries * KEY_SIZE + key_lanes)
-        block = tl.load(block, mask=seen[:, None] & (key_lanes < KEY_SIZE), other=0.0)
-        scores = _product(queries, tl.trans(block), WIDEN) * scale
+        entries, exist = offsets * KEY_HEADS, start + offsets < high
+        block = _load_states(keys + base * KEY_SIZE, entries, exist, KEY_SIZE, KEY_BLOCK)
+        scores = _matmul(queries, tl.trans(block.to(DOT)), DOT) * scale
+        if key_scales is not None:
+            scores *= tl.load(key_scales + base + entries, mask=exist, other=0.0)[None, :]
         if softcap is not None:
             scores = softcap * tanh(scores / softcap)
-        scores = tl.where(seen[None, :], scores, _BELOW_ALL)
+        behind = (position - start)[:, None] - offsets[None, :]
+        seen = behind >= 0
+        if window is not None:
+            seen &= behind < window
+        scores = tl.where(seen, scores, _BELOW_ALL)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
-        payload = values + base * VALUE_SIZE + (entries * VALUE_SIZE + value_lanes)
-        payload = tl.load(payload, mask=seen[:, None] & (value_lanes < VALUE_SIZE), other=0.0)
-        mixed = mixed * decay[:, None] + _product(narrow(weights, values.dtype.element_ty), payload, WIDEN)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        if value_scales is not None:
+            weights *= tl.load(value_scales + base + entries, mask=exist, other=0.0)[None, :]
+        block = _load_states(values + base * VALUE_SIZE, entries, exist, VALUE_SIZE, VALUE_BLOCK)
+        mixed = mixed * decay[:, None] + _matmul(weights, block, DOT)
 
-    place = output + (token * KEY_HEADS * GROUP + heads[:, None]) * VALUE_SIZE + value_lanes
-    result = narrow(mixed / total[:, None], output.dtype.element_ty)
-    tl.store(place, result, mask=real[:, None] & (value_lanes < VALUE_SIZE))
+    places = (tokens * (KEY_HEADS * GROUP) + heads) * parts + first_part + split
+    tl.store(totals + places, peak + tl.log(total), mask=real)
+    inside = real[:, None] & (value_lanes < VALUE_SIZE)
+    tl.store(outputs + places[:, None] * VALUE_SIZE + value_lanes, mixed / total[:, None], mask=inside)
+
+
+@triton.jit(do_not_specialize=["count", "parts"])
+def _merge_parts_kernel(
+    outputs: tl.tensor,
+    totals: tl.tensor,
+    sinks: tl.tensor,
+    merged: tl.tensor,
+    count: int,
+    parts: int,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A row is one head of one token. A part that nothing wrote has a total of -inf, and a row without any gives 0."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    real, lanes = rows < count, tl.arange(0, BLOCK)
+    peak, total = tl.full([ROWS], _BELOW_ALL, tl.float32), tl.full([ROWS], 1.0, tl.float32)
+    if sinks is not None:
+        peak = tl.maximum(peak, tl.load(sinks + rows % HEADS).to(tl.float32))
+    mixed = tl.zeros([ROWS, BLOCK], tl.float32)
+    for start in range(0, parts, PARTS):
+        members = start + tl.arange(0, PARTS)[None, :]
+        places = rows[:, None] * parts + members
+        own = tl.load(totals + places, mask=real[:, None] & (members < parts), other=float("-inf"))
+        written = (own != float("-inf"))[:, :, None] & (lanes < SIZE)[None, None, :]
+        block = tl.load(outputs + places[:, :, None] * SIZE + lanes[None, None, :], mask=written, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(own, 1))
+        decay, weights = tl.exp(peak - new_peak), tl.exp(own - new_peak[:, None])
+        mixed = mixed * decay[:, None] + tl.sum(block * weights[:, :, None], 1)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+    result = narrow(mixed / total[:, None], merged.dtype.element_ty)
+    tl.store(merged + rows[:, None] * SIZE + lanes[None, :], result, mask=real[:, None] & (lanes < SIZE)[None, :])
 
 
 def paged_attention(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
+    tile_sets: list[Tiles],
     table: Tensor,
-    rows: Tensor,
     positions: Tensor,
     page: int,
     *,
@@ -102,35 +200,122 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    scales: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """[tokens, heads, value size], where token t sees positions up to `positions[t]` of the row `rows[t]`.
+    """[tokens, heads, value size], where a token sees the keys of its tiles up to its own position.
 
-    `query` is [tokens, heads, size]. `keys` and `values` are contiguous [pages * page, key heads, size], and the
-    int64 `table` [rows, width] lists each row's pages. `page` is a multiple of 64. Nothing is read back to the host.
+    A token is in at most one tile of each set. `query` is [tokens, heads, size]. `keys` and `values` are contiguous
+    [pages * page, key heads, size]: in the query's dtype, or E4M3 bytes with one fp32 scale each in `scales`.
+    The flat int64 `table` lists pages. `page` is a multiple of 64. Nothing is read back to the host.
     """
     query = query if query.stride(2) == 1 else query.contiguous()
-    (tokens, heads, key_size), (_, key_heads, value_size) = query.shape, values.shape
-    output = query.new_empty((tokens, heads, value_size))
+    (tokens, heads, key_size), (slots, key_heads, value_size) = query.shape, values.shape
+    # Each split has its own outputs, so a pass of many tokens takes few, however few its tiles.
+    programs = key_heads * max(tokens // 4, *(len(tiles.rows) for tiles in tile_sets))
+    splits = max(min(_PROGRAMS // programs, _MOST_SPLITS, slots // _LEAST_SPLIT_KEYS), 1)
+    parts, group = splits * len(tile_sets), heads // key_heads
+    totals = query.new_full((tokens, heads, parts), -math.inf, dtype=torch.float32)
+    outputs = query.new_empty((tokens, heads, parts, value_size), dtype=torch.float32)
     key_block, value_block = (max(triton.next_power_of_2(size), _LEAST_SIDE) for size in (key_size, value_size))
-    wide, widest = query.dtype == torch.float32, max(key_block, value_block)
+    for index, (tiles, most_tokens) in enumerate(tile_sets):
+        options = _tiling(most_tokens * group, max(key_block, value_block), query.dtype, scales is not None)
+        launch(
+            _paged_attention_kernel,
+            (key_heads * triton.cdiv(most_tokens * group, options["QUERY_BLOCK"]), splits, len(tiles)),
+            query.device,
+            *(query, keys, values, *(scales or (None, None)), tiles, table, positions, outputs, totals),
+            *(query.stride(0), query.stride(1), parts, index * splits),
+            *(float(scale), None if softcap is None else float(softcap), window),
+            KEY_HEADS=key_heads,
+            GROUP=group,
+            KEY_SIZE=key_size,
+            VALUE_SIZE=value_size,
+            PAGE=page,
+            LEAST_KEYS=_LEAST_SPLIT_KEYS,
+            KEY_BLOCK=key_block,
+            VALUE_BLOCK=value_block,
+            **options,
+        )
+    merged, rows = query.new_empty((tokens, heads, value_size)), max(1024 // value_block, 1)
     launch(
-        _paged_attention_kernel,
-        (tokens, key_heads, triton.cdiv(heads // key_heads, _LEAST_SIDE)),
+        _merge_parts_kernel,
+        (triton.cdiv(tokens * heads, rows),),
         query.device,
-        *(query, keys, values, output, table, rows, positions, sinks),
-        *(query.stride(0), query.stride(1), table.stride(0)),
-        *(float(scale), None if softcap is None else float(softcap), window),
-        KEY_HEADS=key_heads,
-        GROUP=heads // key_heads,
-        KEY_SIZE=key_size,
-        VALUE_SIZE=value_size,
-        PAGE=page,
-        HEAD_BLOCK=_LEAST_SIDE,
-        KEY_BLOCK=key_block,
-        VALUE_BLOCK=value_block,
-        TOKEN_BLOCK=16 if wide or widest > 256 else 64 if widest <= 128 else 32,
-        WIDEN=wide or triton.knobs.runtime.interpret,  # the interpreter cannot multiply bf16
-        num_warps=4 if widest <= 128 else 8,
-        num_stages=2,
+        *(outputs, totals, sinks, merged, tokens * heads, parts),
+        HEADS=heads,
+        SIZE=value_size,
+        ROWS=rows,
+        PARTS=4,
+        BLOCK=value_block,
     )
-    return output
+    return merged
+
+
+def _tiling(queries: int, width: int, dtype: torch.dtype, is_fp8: bool) -> dict[str, int]:
+    """The largest blocks that spill no registers. With five stages, two blocks of keys and values are in flight."""
+    is_interpreted = triton.knobs.runtime.interpret
+    is_fp32 = dtype == torch.float32 and not is_interpreted  # which has no registers to spill
+    most_queries = _LEAST_SIDE if is_fp32 or width > 256 else 128 if width <= 128 else 64
+    query_block = min(max(triton.next_power_of_2(queries), _LEAST_SIDE), most_queries)
+    # fp16 lacks the range for weights times scales, and the interpreter cannot multiply bf16.
+    dot = tl.float16 if dtype == torch.float16 and not is_fp8 else tl.bfloat16
+    return {
+        "QUERY_BLOCK": query_block,
+        "TOKEN_BLOCK": 16 if is_fp32 or width > 256 else 32 if width > 128 or (is_fp8 and query_block > 64) else 64,
+        "DOT": tl.float32 if is_fp32 or is_interpreted else dot,
+        "num_warps": 4 if width <= 128 and query_block <= 32 else 8,
+        "num_stages": 2 if is_fp32 or width > 256 else 5,
+    }
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["slots"])
+def _round_to_e4m3_kernel(
+    source: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    slots: tl.tensor,
+    count: int,
+    token_stride: int,
+    head_stride: int,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    tokens, heads, real, lanes = rows // HEADS, rows % HEADS, rows < count, tl.arange(0, BLOCK)[None, :]
+    source += (tokens * token_stride + heads * head_stride)[:, None] + lanes
+    if slots is not None:
+        rows = tl.load(slots + tokens, mask=real, other=0) * HEADS + heads
+    peak = tl.zeros([ROWS], tl.int32)
+    for start in range(0, SIZE, BLOCK):
+        x = widen(tl.load(source + start, mask=real[:, None] & (start + lanes < SIZE), other=0.0))
+        peak = tl.maximum(peak, tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1))
+    exponents = tl.maximum((peak + (_CARRY - (8 << 23))) >> 23, 1)
+    tl.store(scales + rows, scale_values(tl.where(peak < 0x7F800000, exponents, NAN_SCALE)), mask=real)
+    for start in range(0, SIZE, BLOCK):
+        inside = real[:, None] & (start + lanes < SIZE)
+        x = widen(tl.load(source + start, mask=inside, other=0.0)) * scale_values(254 - exponents)[:, None]
+        tl.store(data + rows[:, None] * SIZE + start + lanes, to_e4m3(x)[0], mask=inside)
+
+
+def round_to_e4m3(source: Tensor, data: Tensor, scales: Tensor, slots: Tensor | None = None) -> None:
+    """From `source` [tokens, heads, size] to contiguous bytes, with one fp32 scale for each head of each token.
+
+    Token t goes to `data[slots[t]]` and `scales[slots[t]]`, by default to t.
+    """
+    source = source if source.stride(2) == 1 else source.contiguous()
+    tokens, heads, size = source.shape
+    block = min(triton.next_power_of_2(size), 4096)
+    rows = max(1024 // block, 1)
+    launch(
+        _round_to_e4m3_kernel,
+        (triton.cdiv(tokens * heads, rows),),
+        source.device,
+        *(source, data, scales, slots, tokens * heads, source.stride(0), source.stride(1)),
+        HEADS=heads,
+        SIZE=size,
+        ROWS=rows,
+        BLOCK=block,
+        num_warps=4 if block <= 1024 else 8,
+    )

@@ -4,7 +4,7 @@ import torch
 
 from posttrain.models.attention import variant as variant_module
 from posttrain.models.attention.variant import Variant
-from posttrain.models.decoding import attention, torch_attention
+from posttrain.models.decoding import torch_attention
 from posttrain.models.decoding.attention import lay_out
 from posttrain.models.decoding.decoder import Span
 from posttrain.models.decoding.pages import PagePool
@@ -35,7 +35,6 @@ def plain_attention(query, keys, values, variant):
 )
 def test_ragged_attention(device, monkeypatch, dtype, heads, key_heads, key_size, value_size, window, softcap, sinks):
     monkeypatch.setattr(torch_attention, "_COPY_BELOW", 0.7)
-    monkeypatch.setattr(attention, "_SHORT_ROW", 4)
     monkeypatch.setattr(torch_attention, "_QUERY_BLOCK", 50)
     variant = Variant(0.3, window, softcap, torch.randn(heads, device=device) if sinks else None)
     shapes = (heads, key_size), (key_heads, key_size), (key_heads, value_size)

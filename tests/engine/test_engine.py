@@ -109,7 +109,7 @@ def test_rows_give_way_under_the_memory_budget_and_nothing_is_held_when_idle(mod
     requests = [Request(str(index), prompt(60, index), 75) for index in range(3)]
     engine = LocalEngine(model, memory_gb=4 * PAGE_GB)
     transcript = Transcript().submit(engine, requests).step(engine)
-    pool = engine._decoder._pool
+    pool = engine._decoder.pool
     memory, address = weakref.ref(pool.planes[0]), pool.planes[0].data_ptr()
     while engine.pending:
         assert (pool.capacity, pool.planes[0].data_ptr()) == (4, address)
@@ -121,18 +121,18 @@ def test_rows_give_way_under_the_memory_budget_and_nothing_is_held_when_idle(mod
 
 @pytest.mark.parametrize("device", ["torch", "interpreter"], indirect=True)
 def test_the_pool_stays_within_the_budget_while_it_grows(device, monkeypatch):
-    alive, held, allocate = [], [], pages.allocate
+    alive, held, grow = [], [], pages.PagePool._grow
 
-    def watched(*arguments):
-        store = allocate(*arguments)
-        alive.append(weakref.ref(store))
-        held.append(sum(reference().nbytes for reference in alive if reference() is not None))
-        return store
+    def watched(pool, capacity):
+        old = [reference() for reference in alive if reference() is not None]
+        grow(pool, capacity)
+        alive.append(weakref.ref(pool._stores[0]))
+        held.append(sum(store.nbytes for store in [*old, pool._stores[0]]))
 
     model = tiny_model("llama", num_hidden_layers=1, num_key_value_heads=1)
     budget = 10 * 64 * 2 * 16 * 4  # pages, tokens, keys and values, width, bytes
     engine, transcript = LocalEngine(model, memory_gb=budget / GIB), Transcript()
-    monkeypatch.setattr(pages, "allocate", watched)
+    monkeypatch.setattr(pages.PagePool, "_grow", watched)
     requests = [Request(str(index), prompt(2, index), 4) for index in range(3)]
     for request in requests:
         transcript.submit(engine, [request]).step(engine)
@@ -181,7 +181,7 @@ def test_a_model_in_training_is_left_as_it_was(architecture):
 
 
 def fused_step(model):
-    model(torch.tensor([prompt(9)]), labels=torch.tensor([prompt(9)])).loss.backward()
+    model(token_ids := torch.tensor([prompt(9)], device=model.device), labels=token_ids).loss.backward()
     torch.optim.AdamW(model.parameters(), lr=0.02, fused=True).step()
 
 

@@ -7,7 +7,6 @@ from itertools import islice
 import pytest
 import torch
 
-from posttrain.models.decoding import graphs
 from posttrain.models.decoding.general import UncachedDecoder
 from posttrain.models.routing import Recorder, replay_routing
 from posttrain.rollout import LocalEngine, Request, RolloutClient, read_wal, to_sample
@@ -61,18 +60,6 @@ def test_every_decoder_records_every_position(architecture, decoder, hardware, t
     assert engine.decoder == decoder
     assert_as_in_a_plain_pass(model, generate(engine, truncating(), tmp_path))
     assert engine.statistics.shared_tokens
-
-
-@pytest.mark.parametrize("device", ["interpreter"], indirect=True)
-def test_a_graph_gives_the_routing_of_each_step(device, monkeypatch, tmp_path):
-    captures = []
-    monkeypatch.setattr(graphs, "capture", lambda step, _: captures.append(step) or step)
-    model = tiny_model("mixtral", num_hidden_layers=1, num_key_value_heads=1)
-    engine = LocalEngine(model, keep_routing=True, max_batch_size=2)
-    engine._decoder.cuda_graphs = True
-    requests = [Request(str(length), prompt(length), 1 + length) for length in (1, 3, 2)]
-    assert_as_in_a_plain_pass(model, generate(engine, requests, tmp_path))
-    assert captures
 
 
 @torch.no_grad()

@@ -71,11 +71,11 @@ def test_neighbouring_seeds_and_positions_are_independent(seed_step, position_st
     assert chi_squared_p(first * 9 + second, probabilities.outer(probabilities).flatten()) > 1e-3
 
 
-def test_rows_with_different_settings_do_not_affect_each_other(hardware):
-    logits = torch.randn(6, 5000).to(hardware)
+def test_rows_with_different_settings_do_not_affect_each_other(device):
+    logits = torch.randn(6, 5000).to(device)
     options = [{}, {"temperature": 0}, {"top_k": 1}, {"top_p": 0.95}, {"top_k": 9000}, {"top_k": 300, "top_p": 0.1}]
     requests, seeds = [settings(**each) for each in options], [0, 1, 2, 3, 4, 2**63 - 1]
-    token_ids, logprobs, _ = Sampler(5000, hardware)(logits, requests, seeds, [3] * 6)
+    token_ids, logprobs, _ = Sampler(5000, device)(logits, requests, seeds, [3] * 6)
     for row, request in enumerate(requests):
         assert token_ids[row] == draw(logits[row], request, [seeds[row]], [3])[0]
         expected = reference(logits[row], request if request.temperature else settings())

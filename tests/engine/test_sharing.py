@@ -77,7 +77,7 @@ def test_tasks_forked_from_a_long_prefix_hold_it_and_read_it_once():
         with Calls() as calls:
             transcript.step(engine)
         assert calls.keys_read <= readings * once
-        assert engine._decoder._pool.used == 2000 // PAGE + 6
+        assert engine._decoder.pool.used == 2000 // PAGE + 6
     assert calls.most_gathered < 2000
     assert_sampled_from(model, requests, transcript.finish(engine))
     assert (engine.statistics.passes, engine.statistics.computed_tokens) == (8, 2000 + 22 + 6 * 3)

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from posttrain.cpu import decoding_forwards
 from posttrain.internals import using_attention
 from posttrain.models.attention.variant import exact_implementation
 from posttrain.models.routing import Recorder
-from posttrain.patching import FastForwards, without_training
+from posttrain.patching import FastForwards, Forward, without_training
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -68,9 +68,10 @@ class Decoder(Protocol):
 class SamplingPatch:
     """For a model's modules as they are now. Make a new one after its weights or its structure change."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, forwards: Sequence[tuple[nn.Module, Forward]] = ()) -> None:
+        """`forwards` take the place of those modules' own."""
         self._modules, self._config = list(model.modules()), model.config.get_text_config(decoder=True)
-        self._forwards = FastForwards(decoding_forwards(model))
+        self._forwards = FastForwards(list(dict([*decoding_forwards(model), *forwards]).items()))
 
     @contextmanager
     def applied(self) -> Iterator[None]:

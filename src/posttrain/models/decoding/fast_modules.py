@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from posttrain.internals import GLOBAL_FORWARD_HOOKS, forward_hooks, own_parameters
-from posttrain.patching import FastForwards
+from posttrain.patching import FastForwards, computes_as_its_class
 
 Attend = Callable[..., Tensor]  # query, key, value [tokens, heads, size], and the keywords of the attention interface
 
@@ -89,8 +89,12 @@ class FastModules:
 
 
 def _kind(module: nn.Module) -> str | None:
-    is_original = type(module).__module__.startswith("transformers.models.") and "forward" not in vars(module)
-    return _KINDS.get(type(module).__name__) if is_original else None
+    kind = _KINDS.get(type(module).__name__)
+    if kind == "RMSNorm" and "forward" in vars(module) and own_parameters(module)["weight"].is_cpu:
+        return None  # its patch is faster there
+    return (
+        kind if type(module).__module__.startswith("transformers.models.") and computes_as_its_class(module) else None
+    )
 
 
 def _norm(module: Any) -> Callable[[Tensor], Tensor]:

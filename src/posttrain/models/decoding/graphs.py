@@ -1,32 +1,24 @@
-"""Decoding steps as CUDA graphs: one launch instead of hundreds."""
+"""Passes as CUDA graphs: one launch instead of hundreds. They are kept for as long as they are right."""
 
-import itertools
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import TypeVar
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from posttrain.models.decoding.attention import RaggedBatch, index_arrays, joins_launch
-from posttrain.models.decoding.decoder import Output, Span
-from posttrain.models.decoding.pages import PagePool
+from posttrain.internals import TorchDispatchMode, tree_leaves
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
-# Up to this many tokens a step waits for the weights, so padding costs less than another capture.
-_FREE_TOKENS = 64
-
-# New rows join a graph's step up to this many tokens in all. With a long queue, nearly every step has one.
-_MIXED_TOKENS = 512
-
-_PADDING = Span(None, [0], 0, 1)
+_FIRST_INPUTS = 1 << 18
 
 
 @dataclass(kw_only=True)
@@ -36,74 +28,109 @@ class GraphCounts:
 
 
 @dataclass
-class _Graph:
-    columns: Tensor
-    table: Tensor
-    keep: Tensor
-    replay: Callable[[], Output] | None = None
+class _Memory:
+    """Where graphs have their temporaries. They share it, so a graph's outputs last until any graph is replayed."""
 
+    device: torch.device
 
-def worth_a_graph(spans: Sequence[Span]) -> bool:
-    """A step in which no row decodes is not repeated often enough."""
-    sizes = [span.stop - span.start for span in spans]
-    return 1 in sizes and sum(sizes) <= max(_MIXED_TOKENS, len(spans)) and all(map(joins_launch, spans))
+    @cached_property
+    def pool(self) -> Any:
+        return torch.cuda.graph_pool_handle()
 
 
 class Graphs:
-    """One graph for each power of two of tokens, captured on first use. They last as long as the pool's memory."""
+    """Graphs by key, captured on first use, and the tensor `inputs` through which they are told what to do.
 
-    def __init__(self, pool: PagePool, run: Callable[[RaggedBatch, Tensor], Output], counts: GraphCounts) -> None:
-        self._pool, self._run, self._counts = pool, run, counts
-        self.release()
+    A graph holds addresses and no tensors, so the weights and the cache can be freed under it. Whoever may have
+    changed anything that a step reads calls `verify` before the next `run`.
+    """
 
-    def release(self) -> None:
-        self._graphs: dict[int, _Graph] = {}
-        self._capacity = self._pool.capacity
+    def __init__(self, device: torch.device, enabled: bool, counts: GraphCounts) -> None:
+        self.enabled, self._device, self._counts = enabled, device, counts
+        self.inputs = torch.zeros(_FIRST_INPUTS, dtype=torch.long, device=device)
+        self._signature: list[Any] = []
+        self._forget()
 
-    def replay(self, spans: Sequence[Span]) -> Output | None:
-        """The logits after each span and the routing of their tokens, or None if the model cannot be captured."""
-        pool, ends = self._pool, list(itertools.accumulate(span.stop - span.start for span in spans))
-        if self._capacity != pool.capacity:
-            self.release()
-        count = ends[-1]
-        fitting = [size for size in self._graphs if count <= size <= max(2 * count - 1, _FREE_TOKENS)]
-        size = min(fitting, default=1 << (count - 1).bit_length())
-        if size not in self._graphs:
-            zeros = partial(torch.zeros, dtype=torch.long, device=pool.device)
-            self._graphs[size] = _Graph(zeros(4, size), zeros(size, pool.capacity), zeros(size))
-        graph, padding = self._graphs[size], size - count
-        tables = [pool.tables[span.row] for span in spans] + [[pool.capacity]] * padding
-        columns, table = index_arrays([*spans, *[_PADDING] * padding], tables)
-        graph.keep[: len(spans)].copy_(torch.tensor(ends) - 1)
-        graph.columns.copy_(torch.from_numpy(columns))
-        graph.table[: len(table), : table.shape[1]].copy_(torch.from_numpy(table))
-        if graph.replay is None:
-            step = partial(self._run, RaggedBatch(pool, graph.columns, graph.table, size), graph.keep)
+    def reserve_inputs(self, size: int) -> None:
+        if size > len(self.inputs):
+            self.inputs = self.inputs.new_zeros(2 * size)
+            self._forget()
+
+    def verify(self, step: Callable[[], object], tensors: Iterable[Tensor]) -> None:
+        """Forget all graphs, unless a sample `step` does and returns what it did last time, at the same addresses.
+
+        So a changed hook, adapter or setting is noticed like a moved weight. `tensors` are those that kernels may
+        read without torch's knowledge.
+        """
+        if not self.enabled:
+            return
+        with _without_autocast_cache():
+            step()  # what it makes once and then keeps must exist before the trace, for its address to count
+            with _Trace() as trace:
+                result = step()
+        signature = [result, trace.calls, [(tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in tensors]]
+        if signature != self._signature:
+            self._signature = signature
+            self._forget()
+
+    def run(self, key: Hashable, step: Callable[[], T]) -> T:
+        """`step()`, which must do the same for the same key, and no harm if it is repeated."""
+        if self.enabled and key not in self._replays:
             try:
-                graph.replay = capture(step, pool.device)
+                self._replays[key] = capture(step, self._memory)
+                self._counts.graphs_captured += 1
             except torch.OutOfMemoryError:
+                self._forget()
                 raise
             except RuntimeError as error:
                 _log.warning("decoding will be slower, because a CUDA graph could not be captured: %s", error)
                 self._counts.graph_failures += 1
-                return None
-            self._counts.graphs_captured += 1
-        logits, routing = graph.replay()
-        return Output(logits[: len(spans)], routing)
+                self.enabled = False
+                self._forget()
+        return self._replays.get(key, step)()
+
+    def _forget(self) -> None:
+        self._replays: dict[Hashable, Callable[[], Any]] = {}
+        self._memory = _Memory(self._device)
 
 
-def capture(step: Callable[[], T], device: torch.device) -> Callable[[], T]:
+class _Trace(TorchDispatchMode):
+    """Notes every operator with its arguments, and the address of each tensor that no earlier one touched."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Any] = []
+        self._known: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls.append([func, *map(self._describe, tree_leaves((args, kwargs)))])
+        result = func(*args, **kwargs or {})
+        for leaf in tree_leaves(result):
+            self._describe(leaf)
+        return result
+
+    def _describe(self, value: object) -> object:
+        if not isinstance(value, Tensor):
+            return repr(value)  # NaN equals itself as text
+        if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+            return object()  # its memory cannot be seen, so it equals nothing
+        address = value.untyped_storage().data_ptr()
+        is_new = address not in self._known
+        self._known.add(address)
+        return address if is_new else None, value.storage_offset(), value.shape, value.stride(), value.dtype
+
+
+def capture(step: Callable[[], T], memory: _Memory) -> Callable[[], T]:
     """A function that repeats the idempotent `step` as a graph. Raises RuntimeError with the cause if there is none."""
-    # Autocast's cache would hand the graph weights that are freed when the caller's block ends.
-    autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-    with torch.cuda.device(device), autocast:
+    device = memory.device
+    with torch.cuda.device(device), _without_autocast_cache():
         stream, graph = _capture_stream(device), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         try:
             # Around the capture too, which does not switch back to the caller's stream when it fails.
             with torch.cuda.stream(stream):
                 _warm_up(step)
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, memory.pool, stream, capture_error_mode="thread_local"):
                     output = step()
         finally:
             torch.cuda.current_stream().wait_stream(stream)
@@ -114,6 +141,18 @@ def capture(step: Callable[[], T], device: torch.device) -> Callable[[], T]:
         return output
 
     return replay
+
+
+@contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """It would hand a graph weights that are freed when the caller's block ends."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 @cache

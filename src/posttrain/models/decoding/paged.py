@@ -12,17 +12,15 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from posttrain.backend import use_triton
 from posttrain.internals import using_attention
 from posttrain.models.attention.variant import (
     VARIANT_KEYWORDS,
     Variant,
     has_only_variants,
 )
-from posttrain.models.decoding.attention import RaggedBatch, lay_out
+from posttrain.models.decoding.attention import Batch, lay_out, split_by_span
 from posttrain.models.decoding.decoder import Caller, Output, Span
 from posttrain.models.decoding.fast_modules import FastModules
-from posttrain.models.decoding.graphs import GraphCounts, Graphs, worth_a_graph
 from posttrain.models.decoding.pages import PagePool, Shape, pages_for
 
 _IMPLEMENTATION, _SURVEY = "posttrain_decode", "posttrain_survey"
@@ -50,79 +48,67 @@ class PagedDecoder:
 
     name, crops, chunks = "paged", True, True
 
-    def __init__(
-        self, model: Any, cuda_graphs: bool = False, *, fast: bool = True, counts: GraphCounts | None = None
-    ) -> None:
+    def __init__(self, model: Any, *, fast: bool = True) -> None:
         self.call = Caller(model)
         self._config = model.config.get_text_config(decoder=True)
-        self._windows, shapes, dtype = self._survey()
-        self._pool = PagePool(shapes, dtype, self.call.device)
-        self._graphs = Graphs(self._pool, self._run, counts or GraphCounts())
-        self.cuda_graphs = cuda_graphs
+        self._windows, self._shapes, dtype = self._survey()
+        self.pool = PagePool(self._shapes, dtype, self.call.device)
         self.probe_cache: Any = None
         self.routing: list[np.ndarray] = []
         self._fast = fast
         self._modules: FastModules | None = None
 
+    def use_fp8_cache(self) -> None:
+        self.pool = PagePool(self._shapes, self.pool.dtype, self.call.device, fp8=True)
+
     def bytes_for(self, lengths: Sequence[int]) -> int:
-        return self._pool.page_bytes * (sum(map(pages_for, lengths)) + self._pool.spare_pages)
+        return self.pool.page_bytes * (sum(map(pages_for, lengths)) + self.pool.spare_pages)
 
     def reserve(self, lengths: Sequence[int], budget: int) -> bool:
-        pool = self._pool
+        pool = self.pool
         wanted, most = sum(map(pages_for, lengths)), budget // pool.page_bytes - pool.spare_pages
         if min(wanted, most) <= pool.capacity:
             return False
-        wanted = max(wanted, 2 * pool.capacity)
+        wanted = max(wanted, 2 * pool.capacity, pool.last_capacity)
         if 4 * wanted <= most:  # growing holds the old pool and the new at once, and both fit
             pool.expected = wanted
             return False
         had_rows = bool(pool.tables)
-        self._graphs.release()
         pool.release()
         pool.expected = most
         return had_rows
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         for span in spans:
-            self._pool.extend(span.row, span.stop)
-        (logits, routing), last = self._pass(spans)
+            self.pool.extend(span.row, span.stop)
+        batch, last = lay_out(self.pool, spans)
+        logits, routing = self.run(batch, last)
         if routing is not None:
-            places = zip(spans, (last + 1).tolist(), strict=True)
-            tokens = routing.cpu().numpy()
-            self.routing = [tokens[end - (span.stop - span.start) : end] for span, end in places]
+            self.routing = split_by_span(routing.cpu().numpy(), spans, last.tolist())
         return logits
 
     def fork(self, source: Hashable, row: Hashable, length: int) -> None:
-        self._pool.fork(source, row, length)
+        self.pool.fork(source, row, length)
 
     def export(self, row: Hashable, length: int) -> tuple[dict[str, Tensor], Any]:
-        slots = self._pool.send(self._pool.slots(row, length))
-        return {str(index): plane.index_select(0, slots) for index, plane in enumerate(self._pool.planes)}, None
+        slots = self.pool.send(self.pool.slots(row, length))
+        return {str(index): plane.index_select(0, slots) for index, plane in enumerate(self.pool.planes)}, None
 
     def load(self, row: Hashable, length: int, tensors: dict[str, Tensor], layout: Any) -> None:
-        self._pool.extend(row, length)
-        slots = self._pool.send(self._pool.slots(row, length))
-        for index, plane in enumerate(self._pool.planes):
+        self.pool.extend(row, length)
+        slots = self.pool.send(self.pool.slots(row, length))
+        for index, plane in enumerate(self.pool.planes):
             plane.index_copy_(0, slots, tensors[str(index)].to(plane.device))
 
     def drop(self, row: Hashable) -> None:
-        self._pool.drop(row)
+        self.pool.drop(row)
 
     def release(self) -> None:
-        self._graphs.release()
-        self._pool.release()
+        self.pool.release()
         self._modules = None
 
-    def _pass(self, spans: Sequence[Span]) -> tuple[Output, np.ndarray | Tensor]:
-        """The output, and the place of each span's last token in its routing."""
-        if self.cuda_graphs and use_triton(self._pool.device) and worth_a_graph(spans):
-            if (output := self._graphs.replay(spans)) is not None:
-                return output, np.cumsum([span.stop - span.start for span in spans]) - 1
-            self.cuda_graphs = False
-        batch, last = lay_out(self._pool, spans)
-        return self._run(batch, last), last
-
-    def _run(self, batch: RaggedBatch, keep: Tensor) -> Output:
+    def run(self, batch: Batch, keep: Tensor) -> Output:
+        """With the logits after the batch's tokens at the places `keep`."""
         layers = itertools.count()
 
         def attend_by_token(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:

@@ -12,7 +12,6 @@ from transformers import DynamicCache
 from posttrain.models.decoding.decoder import Caller, Decoder, Span
 from posttrain.models.decoding.fast_modules import has_fast_modules
 from posttrain.models.decoding.general import CachedDecoder, UncachedDecoder
-from posttrain.models.decoding.graphs import GraphCounts
 from posttrain.models.decoding.paged import PagedDecoder
 from posttrain.models.routing import probe_routing
 
@@ -36,9 +35,7 @@ class _MisleadingCache(DynamicCache):
     get_query_offset = get_seq_length
 
 
-def choose_decoder(
-    model: Any, cuda_graphs: bool, keep_routing: bool = False, counts: GraphCounts | None = None
-) -> tuple[Decoder, int]:
+def choose_decoder(model: Any, keep_routing: bool = False) -> tuple[Decoder, int]:
     """The decoder, and the number of logits. Takes five or six short forward passes for most models."""
     vocab_size = model.get_input_embeddings().weight.shape[0]
     token_ids = (torch.arange(2 * _TOKENS).view(2, _TOKENS) * 37 + 11) % min(vocab_size, 1000)
@@ -72,10 +69,10 @@ def choose_decoder(
         return decoder
 
     def paged(fast: bool) -> Decoder:
-        decoder = PagedDecoder(model, fast=fast, counts=counts)
+        decoder = PagedDecoder(model, fast=fast)
         decoder.probe_cache = _MisleadingCache(config=model.config)
         verified(decoder)
-        decoder.probe_cache, decoder.cuda_graphs = None, cuda_graphs and expected.is_cuda
+        decoder.probe_cache = None
         return decoder
 
     def cached(pads: bool, chunks: bool) -> Callable[[], Decoder]:

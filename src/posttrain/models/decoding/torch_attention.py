@@ -1,4 +1,4 @@
-"""Attention over pages in plain torch, for decoding and for prefill. On a GPU a kernel does most of this work."""
+"""Attention over pages in plain torch, for decoding and for prefill. On a GPU the kernels do this work."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence

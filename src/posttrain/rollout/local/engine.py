@@ -11,15 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from posttrain.addresses import Arena
 from posttrain.memory import GIB, free_bytes
 from posttrain.models.architecture import context_length
 from posttrain.models.decoding.decoder import Decoder, SamplingPatch, Span
-from posttrain.models.decoding.graphs import GraphCounts
+from posttrain.models.decoding.fp8 import fp8_forwards, roundable_linears
+from posttrain.models.decoding.graphs import Graphs
+from posttrain.models.decoding.paged import PagedDecoder
 from posttrain.models.decoding.probe import choose_decoder
 from posttrain.models.routing import Recorder
 from posttrain.rollout.engine import Tokens
 from posttrain.rollout.identity import ModelIdentity
 from posttrain.rollout.local import snapshots
+from posttrain.rollout.local.device_loop import DeviceLoop, PassCounts, Sampled, WeightsChanged
 from posttrain.rollout.local.sampler import Drawn, Sampler, support_bound
 from posttrain.rollout.local.scheduler import Limits, Row, Scheduler
 from posttrain.rollout.local.weights import WeightChangeCheck, fingerprint
@@ -32,13 +36,16 @@ GPU_DEFAULTS = 256, 4096
 # An engine that has lost its caches this often since its last token will never finish a prefill.
 _MOST_RESTARTS = 32
 
+# A row's last token and three drafts, times four query heads for each key head, fill the attention kernel's least tile.
+DRAFT_TOKENS = 3
+
+_NOTHING = Sampled([], Drawn([], [], None))
+
 
 @dataclass
-class Statistics(GraphCounts):
+class Statistics(PassCounts):
     """Totals since the engine was made."""
 
-    passes: int = 0
-    computed_tokens: int = 0  # run through the model, in prefill or in decoding
     sampled_tokens: int = 0
     shared_tokens: int = 0  # taken from another row's cache
     restored_tokens: int = 0  # read from a suspended cache
@@ -48,11 +55,25 @@ class Statistics(GraphCounts):
 class _Shift:
     """All that is derived from the weights or holds memory. It ends when the engine is idle or the weights change."""
 
-    def __init__(self, model: Any, sampler: Sampler, limits: Limits, setting: Hashable) -> None:
-        self.limits, self.sampler = limits, sampler
-        self.patch, self.weight_check = SamplingPatch(model), WeightChangeCheck(model)
+    def __init__(
+        self,
+        model: Any,
+        patch: SamplingPatch,
+        sampler: Sampler,
+        loop: DeviceLoop | None,
+        limits: Limits,
+        setting: Hashable,
+    ) -> None:
+        self.patch, self.sampler, self.loop, self.limits = patch, sampler, loop, limits
         self.identity = cache(lambda: f"{fingerprint(model)} {setting}")
+        self.weight_check = WeightChangeCheck(model)
         self._model, self._is_first_pass, self._writes_own_weights = model, True, False
+
+    def weights_changed(self) -> bool:
+        """Before a pass. The values are left to a loop that reads them with its results, which spares a wait."""
+        if self.loop and self.loop.weight_check:
+            return self.weight_check.marks_changed()
+        return self.weight_check.changed()
 
     def accept_own_writes(self) -> None:
         """After a pass. What a model does to its weights as it runs, as peft does to adapted experts, is no update.
@@ -61,6 +82,8 @@ class _Shift:
         """
         if (self._is_first_pass or self._writes_own_weights) and self.weight_check.changed():
             self.weight_check, self._writes_own_weights = WeightChangeCheck(self._model), True
+        elif self._is_first_pass and self.loop:
+            self.loop.weight_check = self.weight_check
         self._is_first_pass = False
 
 
@@ -73,6 +96,9 @@ class LocalEngine:
 
     `keep_support=K` adds the field "support", the up to K ids that each token was drawn from. `keep_routing` adds
     "routing", the experts of a MoE model at the position before each token, the prompt's tokens included.
+
+    `fp8_kv_cache` keeps keys and values in FP8, and `fp8_weights` multiplies by FP8 copies of the linear layers. Both
+    change the distribution a little. On a GPU a pass verifies up to `draft_tokens` guesses a row, which does not.
     """
 
     def __init__(
@@ -88,11 +114,16 @@ class LocalEngine:
         policy_version: int = 0,
         keep_support: int | None = None,
         keep_routing: bool = False,
+        fp8_kv_cache: bool = False,
+        fp8_weights: bool = False,
+        draft_tokens: int = DRAFT_TOKENS,
     ) -> None:
         counts = {"vocab_size": vocab_size, "max_batch_size": max_batch_size, "prefill_tokens": prefill_tokens}
         for name, value in (counts | {"max_context": max_context, "keep_support": keep_support}).items():
             if value is not None and not (type(value) is int and value > 0):
                 raise ValueError(f"{name} must be a positive integer, got {value!r}")
+        if type(draft_tokens) is not int or not 0 <= draft_tokens <= 15:
+            raise ValueError(f"draft_tokens must be an integer from 0 to 15, got {draft_tokens!r}")
         if memory_gb is not None and not 0 < memory_gb < math.inf:
             raise ValueError(f"memory_gb must be positive and finite, got {memory_gb!r}")
         if not hasattr(model, "get_input_embeddings") or model.config.is_encoder_decoder:
@@ -102,12 +133,15 @@ class LocalEngine:
         self._vocab_size, self._memory_gb, self._cuda_graphs = vocab_size, memory_gb, cuda_graphs
         self._max_batch_size, self._prefill_tokens = max_batch_size, prefill_tokens
         self._keep_support, self._keep_routing = keep_support, keep_routing
+        self._fp8_kv_cache, self._fp8_weights, self._draft_tokens = fp8_kv_cache, fp8_weights, draft_tokens
         self._scheduler = Scheduler()
+        self._rows_changed = False  # since the batch was made
         self._shift: _Shift | None = None
         self._saved: Path | None = None
         self._restarts = 0  # since the last token
+        self._budget = 0
         self._probe()
-        self._budget = self._measure_budget()
+        self._measure_budget()
 
     @property
     def decoder(self) -> str:
@@ -142,33 +176,25 @@ class LocalEngine:
         self._check_ids(f"request {request.id!r}", generated)
         if not (row := Row.start(request, generated)).finished:
             self._scheduler.add(row)
+            self._rows_changed = True
 
     def step(self) -> Tokens:
-        if not self._scheduler:
-            return Tokens([], [], [], self.policy_version)
+        if self._shift and self._shift.weights_changed():
+            self._end_shift()
         try:
-            shift = self._current_shift() or self._begin_shift()
-            with shift.patch.applied():
-                self._make_batch(shift)
-                rows, drawn = self._advance(shift)
-            shift.accept_own_writes()
+            sampled = self._advance(self._shift or self._begin_shift()) if self._scheduler else _NOTHING
+        except WeightsChanged:
+            self._end_shift()
+            sampled = _NOTHING
         except BaseException:
             # A pass that broke off leaves caches half written. The tokens are all that is needed to resume.
             self._end_shift()
             raise
-        if rows:
-            self._restarts = 0
-        tokens = self._report(rows, drawn)
-        del shift  # so that its buffers are free by the time the last request ends
-        for row, token in zip(rows, drawn.token_ids, strict=True):
-            row.tokens.append(token)
-            if row.finished:
-                self.cancel(row.request.id)
-        self.statistics.sampled_tokens += len(rows)
-        return tokens
+        return self._take(sampled)
 
     def cancel(self, request_id: str) -> None:
         if row := self._scheduler.remove(request_id):
+            row.is_removed = self._rows_changed = True
             self._decoder.drop(row)
             if not self._scheduler:
                 self._end_shift()
@@ -180,7 +206,7 @@ class LocalEngine:
 
     def suspend(self, folder: Path) -> None:
         try:
-            if shift := self._current_shift():
+            if (shift := self._shift) and not shift.weight_check.changed():
                 rows = [row for row in self._scheduler.running.values() if row.cached]
                 snapshots.save(Path(folder), rows, self._decoder, shift.identity)
         finally:
@@ -213,21 +239,28 @@ class LocalEngine:
         return device, self.model.dtype, autocast, self.model.get_input_embeddings().weight.shape[0]
 
     def _probe(self) -> None:
+        device = self.model.device
+        if self._fp8_weights:
+            roundable_linears(self.model)
         with SamplingPatch(self.model).applied():
-            decoder, logits = choose_decoder(self.model, self._cuda_graphs, self._keep_routing, self.statistics)
+            decoder, logits = choose_decoder(self.model, self._keep_routing)
+        if self._fp8_kv_cache:
+            if not isinstance(decoder, PagedDecoder):
+                raise ValueError(f"fp8_kv_cache needs the paged decoder, and this model takes the {decoder.name} one")
+            decoder.use_fp8_cache()
         if (self._vocab_size or 0) > logits:
             raise ValueError(f"vocab_size is {self._vocab_size}, but the model gives {logits} logits")
         self._decoder: Decoder = decoder
+        self._graphs = Graphs(device, self._cuda_graphs and device.type == "cuda", self.statistics)
+        self._fp8_arena = Arena(device)
         self._probed, self._output_size = self._setting(), self._vocab_size or logits
         self._input_size = self._probed[-1]
 
-    def _measure_budget(self) -> int:
-        return int(self._memory_gb * GIB) if self._memory_gb else free_bytes(self.model.device) // 2
-
-    def _current_shift(self) -> _Shift | None:
-        if self._shift and self._shift.weight_check.changed():
-            self._end_shift()
-        return self._shift
+    def _measure_budget(self) -> None:
+        """A small change is ignored, since a cache of another size needs other graphs."""
+        budget = int(self._memory_gb * GIB) if self._memory_gb else free_bytes(self.model.device) // 2
+        if not math.isclose(budget, self._budget, rel_tol=0.1):
+            self._budget = budget
 
     def _begin_shift(self) -> _Shift:
         if self._restarts >= _MOST_RESTARTS:
@@ -238,14 +271,20 @@ class LocalEngine:
             )
         if self._setting() != self._probed:
             self._probe()
-        decoder, self._budget = self._decoder, self._measure_budget()
+        decoder = self._decoder
+        patch = SamplingPatch(self.model, fp8_forwards(self.model, self._fp8_arena) if self._fp8_weights else ())
+        self._measure_budget()
         rows, tokens = CPU_DEFAULTS if self.model.device.type == "cpu" else GPU_DEFAULTS
         rows, tokens = self._max_batch_size or rows, self._prefill_tokens or tokens
         limits = Limits(rows, tokens, self._budget, decoder.bytes_for, decoder.crops, decoder.chunks)
-        setting = decoder.name, *self._probed[1:], *["routing"] * self._keep_routing
+        options = {"routing": self._keep_routing, "fp8 cache": self._fp8_kv_cache, "fp8 weights": self._fp8_weights}
+        setting = decoder.name, *self._probed[1:], *(name for name, is_on in options.items() if is_on)
         sampler = Sampler(self._output_size, self.model.device, self._keep_support)
         decoder.call.recorder = Recorder(self.model) if self._keep_routing else None
-        self._shift = _Shift(self.model, sampler, limits, setting)
+        loop = None
+        if isinstance(decoder, PagedDecoder) and decoder.pool.uses_kernels:
+            loop = DeviceLoop(decoder, self._graphs, patch, sampler, self._draft_tokens, self.statistics)
+        self._shift = _Shift(self.model, patch, sampler, loop, limits, setting)
         return self._shift
 
     def _end_shift(self) -> None:
@@ -281,45 +320,78 @@ class LocalEngine:
         scheduler.find_sources(admitted, limits)
         self._fork()
 
-    def _fork(self) -> list[tuple[Row, Row]]:
-        forks = self._scheduler.take_forks()
-        for source, row in forks:
+    def _fork(self) -> None:
+        for source, row in self._scheduler.take_forks():
             self._decoder.fork(source, row, row.cached)
             if source.routing is not None:
                 row.keep_routing(0, source.routing[: row.cached])
             self.statistics.shared_tokens += row.cached
-        return forks
 
-    def _advance(self, shift: _Shift) -> tuple[list[Row], Drawn]:
-        """One pass. Returns the rows that reached their last token, and the next of each."""
+    def _advance(self, shift: _Shift) -> Sampled:
+        loop, sampled = shift.loop, _NOTHING
+        if loop and loop.is_decoding:
+            sampled = loop.collect(may_go_on=not self._rows_changed)
+        else:
+            self._make_batch(shift)
+            rows, self._rows_changed = list(self._scheduler.running.values()), False
+            if loop and all(row.cached == len(row.tokens) - 1 and not row.source for row in rows):
+                loop.start_decoding(rows)
+            else:
+                sampled = self._run_pass(shift)
+        shift.accept_own_writes()
+        return sampled
+
+    def _run_pass(self, shift: _Shift) -> Sampled:
+        """Gives the next token of each row that reaches its last, and of that row's twins."""
         work = self._scheduler.plan(shift.limits)
-        logits = self._decoder.forward([Span(row, row.tokens, row.cached, stop) for row, stop in work])
+        spans = [Span(row, row.tokens, row.cached, stop) for row, stop in work]
+        places = {row: place for place, (row, stop) in enumerate(work) if stop == len(row.tokens)}
+        twins = (row for row in self._scheduler.running.values() if row.shared == len(row.tokens))
+        places |= {row: places[row.source] for row in twins if row.source in places}
+        rows, chosen = list(places), list(places.values())
+        if shift.loop:
+            drawn, routing = shift.loop.run(spans, rows, chosen)
+        else:
+            with shift.patch.applied():
+                logits, routing, drawn = self._decoder.forward(spans), self._decoder.routing, _NOTHING.drawn
+            if rows:
+                logits = logits if chosen == list(range(len(work))) else logits[chosen]
+                requests, seeds = [row.request for row in rows], [row.seed for row in rows]
+                drawn = shift.sampler(logits, requests, seeds, [len(row.tokens) for row in rows])
         self.statistics.passes += 1
-        places = {}
         for place, (row, stop) in enumerate(work):
             self.statistics.computed_tokens += stop - row.cached
             if self._keep_routing:
-                row.keep_routing(row.cached, self._decoder.routing[place])
+                row.keep_routing(row.cached, routing[place])
             row.cached = stop
-            if stop == len(row.tokens):
-                places[row] = place
-        places |= {row: places[source] for source, row in self._fork() if row.cached == len(row.tokens)}
-        if not (rows := list(places)):
-            return [], Drawn([], [], None)
-        if (chosen := list(places.values())) != list(range(len(work))):
-            logits = logits[chosen]
-        requests, seeds = [row.request for row in rows], [row.seed for row in rows]
-        return rows, shift.sampler(logits, requests, seeds, [len(row.tokens) for row in rows])
+        self._fork()
+        return Sampled(rows, drawn)
 
-    def _report(self, rows: Sequence[Row], drawn: Drawn) -> Tokens:
-        fields = {} if drawn.support is None else {"support": drawn.support}
-        routed = [(row.request, row.routing[: row.cached]) for row in rows if row.routing is not None]
-        if routed:
-            fields["routing"] = np.stack([routing[-1] for _, routing in routed])
-        prompts = {
-            request.id: {"routing": routing[:-1].copy()}
-            for request, routing in routed
-            if len(routing) == len(request.prompt_ids)
-        }
-        request_ids = [row.request.id for row in rows]
-        return Tokens(request_ids, drawn.token_ids, drawn.logprobs, self.policy_version, fields, prompts)
+    def _take(self, sampled: Sampled) -> Tokens:
+        """Give the rows their tokens, up to the one that ends each."""
+        rows, (token_ids, logprobs, support), routing = sampled
+        taken, routes, prompt_fields = [], [], {}
+        for place, (row, token) in enumerate(zip(rows, token_ids, strict=True)):
+            if row.is_removed:
+                continue
+            taken.append(place)
+            row.cached = length = len(row.tokens)
+            if routing is not None:
+                row.keep_routing(length - 1, routing[place, None])
+            if row.routing is not None:
+                routes.append(row.routing[length - 1])
+                if length == len(row.request.prompt_ids):
+                    prompt_fields[row.request.id] = {"routing": row.routing[: length - 1].copy()}
+            row.tokens.append(token)
+            if token in row.stop_ids or length + 1 == row.final_length:
+                self.cancel(row.request.id)
+        if len(taken) < len(rows):
+            token_ids, logprobs = [token_ids[place] for place in taken], [logprobs[place] for place in taken]
+        fields = {} if support is None or not taken else {"support": support[taken]}
+        if routes:
+            fields["routing"] = np.stack(routes)
+        if taken:
+            self._restarts = 0
+        self.statistics.sampled_tokens += len(taken)
+        request_ids = [rows[place].request.id for place in taken]
+        return Tokens(request_ids, token_ids, logprobs, self.policy_version, fields, prompt_fields)

@@ -23,6 +23,8 @@ class Row:
     seed: int
     stop_ids: frozenset[int]
     final_length: int
+    prompt_hash: int  # rows with the same one are a group
+    is_removed: bool = False  # a pass that holds it may still be on the device
     cached: int = 0
     source: "Row | None" = None  # it waits to copy the first `shared` tokens' cache from this row
     shared: int = 0
@@ -32,7 +34,8 @@ class Row:
     def start(cls, request: Request, generated: Sequence[int]) -> "Row":
         tokens = [*request.prompt_ids, *map(int, generated)]
         final_length = len(request.prompt_ids) + request.max_new_tokens
-        return cls(request, tokens, request.effective_seed, frozenset(request.stop_ids), final_length)
+        stop_ids, prompt_hash = frozenset(request.stop_ids), hash(tuple(request.prompt_ids))
+        return cls(request, tokens, request.effective_seed, stop_ids, final_length, prompt_hash)
 
     def forget_cache(self) -> None:
         self.cached, self.source, self.routing = 0, None, None

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import operator
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -53,7 +55,7 @@ class WeightChangeCheck:
 
     def __init__(self, model: Any) -> None:
         device = model.device
-        self._places = [
+        places = [
             (holder, name, tensor)
             for module in model.modules()
             for holder in (own_parameters(module), own_buffers(module))
@@ -61,18 +63,29 @@ class WeightChangeCheck:
             if type(tensor) in (Tensor, nn.Parameter) and tensor.device == device and tensor.is_contiguous()
             if holder is own_parameters(module) or tensor.dtype == torch.uint8  # MXFP4; other buffers may be state
         ]
-        self._tensors = [tensor for _, _, tensor in self._places]
+        self._holders, self._names, self._tensors = ([place[part] for place in places] for part in range(3))
+        self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._marks = self._read_marks()
-        self._windows = [tensor.detach().view(-1).view(torch.uint8)[:_WATCHED_BYTES] for tensor in self._tensors]
-        self._values = torch.cat(self._windows) if self._windows else None
+        self.windows = [tensor.detach().view(-1).view(torch.uint8)[:_WATCHED_BYTES] for tensor in self._tensors]
+        self.windows = self.windows or [torch.empty(0, dtype=torch.uint8, device=device)]
+        self.addresses = np.array(self._marks[0]).tobytes()  # of the windows, in a form that is hashed only once
+        self._values = self.read_values().cpu().numpy().tobytes()
 
     def changed(self) -> bool:
-        if any(holder.get(name) is not tensor for holder, name, tensor in self._places):
-            return True
         # Addresses come first: the memory behind a window may have been freed.
-        if self._read_marks() != self._marks:
-            return True
-        return self._values is not None and not torch.equal(torch.cat(self._windows), self._values)
+        return self.marks_changed() or self.values_changed(self.read_values().cpu().numpy())
 
-    def _read_marks(self) -> list[tuple[int, int]]:
-        return [(tensor.data_ptr(), version_counter(tensor)) for tensor in self._tensors]
+    def marks_changed(self) -> bool:
+        """The part that does not wait for the device. It runs in every step, so its loops are left to `map`."""
+        in_place = all(map(operator.is_, map(dict.get, self._holders, self._names), self._tensors))
+        return not in_place or self._read_marks() != self._marks
+
+    def read_values(self) -> Tensor:
+        return torch.cat(self.windows)
+
+    def values_changed(self, values: np.ndarray) -> bool:
+        """For what `read_values` gave."""
+        return values.tobytes() != self._values
+
+    def _read_marks(self) -> tuple[list[int], list[int]]:
+        return list(map(Tensor.data_ptr, self._tensors)), list(map(version_counter, self._versioned))
