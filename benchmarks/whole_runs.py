@@ -51,7 +51,7 @@ def trl(config):
         "output_dir": str(config.out),
         "max_steps": config.steps,
         "per_device_train_batch_size": config.batch_size,
-        "learning_rate": config.lr,
+        "learning_rate": config.lr or config.DEFAULT_LR,
         "bf16": False,
         "use_cpu": True,
         "gradient_checkpointing": False,
@@ -88,7 +88,7 @@ def _distillation_trainer(config, shared):
     from trl import DistillationConfig, DistillationTrainer
 
     dtypes = {name: {"dtype": "float32"} for name in config.teachers}
-    length = config.plain_new_tokens
+    length = config.max_new_tokens
     settings = DistillationConfig(max_completion_length=length, beta=1.0, teacher_model_init_kwargs=dtypes, **shared)
     prompts = Dataset.from_list([{"prompt": row["prompt"], "teacher_id": row["teacher"]} for row in config.prompts])
     teachers = {name: str(source) for name, source in config.teachers.items()}
@@ -100,7 +100,7 @@ def _grpo_trainer(config, shared):
     from trl import GRPOConfig, GRPOTrainer
 
     objective = {"beta": config.beta, "loss_type": "grpo", "scale_rewards": "none"}
-    sampling = {"max_completion_length": config.plain_new_tokens, "num_generations": config.group_size}
+    sampling = {"max_completion_length": config.max_new_tokens, "num_generations": config.group_size}
     prompts = Dataset.from_list([{"prompt": row["prompt"]} for row in config.prompts])
     return partial(
         GRPOTrainer, str(config.student), config.rewards, GRPOConfig(**objective, **sampling, **shared), prompts

@@ -19,6 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from posttrain import internals
 from posttrain.models import deepseek_v4
 from posttrain.models.attention.packed import Segments, packed_attention
+from posttrain.models.attention.split import split_attention
 from posttrain.models.attention.variant import VARIANT_KEYWORDS, Variant, exact_implementation, has_only_variants
 from posttrain.models.head import last_hidden_states, own_hook
 from posttrain.patching import without_training
@@ -54,9 +55,13 @@ _ROW: ContextVar[Segments | _Probe | None] = ContextVar("packed_row", default=No
 
 def packed_hidden_states(model: Any, token_ids: Tensor, segments: Segments) -> Tensor:
     """[T, H], for a model that `probe_packing` has passed."""
+    positions, split = segments.positions, segments.split
     if deepseek_v4.is_deepseek_v4(model):
-        return deepseek_v4.hidden_states(model, token_ids, segments)
-    return _forward(model, token_ids, segments.positions, segments)
+        layout = (None, None) if split is None else (split.places_of, split.group)
+        return deepseek_v4.hidden_states(model, token_ids, segments, *layout)
+    if split is not None:  # its padding has the last position, by which some models choose their frequencies
+        positions = split.own(positions, positions.max())
+    return _forward(model, token_ids, positions, segments)
 
 
 def probe_packing(model: Any, device: torch.device) -> tuple[bool, bool]:
@@ -135,7 +140,8 @@ def _attention(
     if not isinstance(attention_mask, _PackedMask):
         return _own_attention(own, module)(module, query, key, value, attention_mask, **options)
     variant = Variant.of_call(query, attention_mask.window, options)
-    return packed_attention(query, key, value, attention_mask.segments, variant), None
+    attend = packed_attention if attention_mask.segments.split is None else split_attention
+    return attend(query, key, value, attention_mask.segments, variant), None
 
 
 def _own_attention(own: str, module: nn.Module) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from posttrain.data.packing import Integers, runs_within
 from posttrain.models.attention.fused import Run, fused_attention, has_kernel
 from posttrain.models.attention.variant import Variant, attend
+from posttrain.parallel.context import Split
 from posttrain.prefetch import to_device
 
 # Queries taken at a time where a mask or the scores must be written out.
@@ -47,6 +48,7 @@ class Segments:
             Run([queries[index] for index in run], [paths[index] for index in run], copies, device)
             for run in runs_within([len(path) for path in paths], _MOST_COPIED * self.tokens)
         ]
+        self.split: Split | None = None  # under context parallelism, the model sees only this rank's tokens
         self.was_seen = False  # set once the model has been given these boundaries in place of a mask
 
 
@@ -79,11 +81,6 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
     # Copies of a long prefix are made again in the backward pass: kept, they would outweigh the row's activations.
     pieces = zip(query.split([sum(run.queries) for run in segments.runs]), segments.runs, strict=True)
     return torch.cat([_recomputed(_attend_run, piece, key, value, run, variant) for piece, run in pieces])[None]
-
-
-def attend_sample(query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-    """Of one sample, whose queries are the last of its keys' positions. All are [tokens, heads, D]."""
-    return _attend_run(query, key, value, Run([len(query)], [np.arange(len(key))], False, query.device), variant)
 
 
 def _attend_run(query: Tensor, key: Tensor, value: Tensor, run: Run, variant: Variant) -> Tensor:
