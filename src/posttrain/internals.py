@@ -3,10 +3,11 @@
 tests/test_internals.py fails when one of them moves or changes its meaning. Importing this loads no transformers.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -62,6 +63,11 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
 
 def version_counter(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def version_counters(tensors: Iterable[Tensor]) -> list[int]:
+    """Of tensors that were not made in inference mode."""
+    return list(map(attrgetter("_version"), tensors))
 
 
 def is_fsdp_managed(module: nn.Module) -> bool:
