@@ -13,7 +13,8 @@ from tests import hub
 from tests.engine.driving import Transcript, assert_sampled_from, mixed_requests, prompt, run
 from tests.tiny_models import ARCHITECTURES, VOCAB_SIZE, tiny_model
 
-SLOWER = {"qwen3_5_text", "lfm2", "deepseek_v4"}
+SLOWER = {"qwen3_5_text", "lfm2"}
+DECODERS = dict.fromkeys(SLOWER, "cached") | {"deepseek_v4": "compressed"}
 BAMBA = {"num_hidden_layers": 2, "attn_layer_indices": [1], "intermediate_size": 32, "num_key_value_heads": 2}
 BAMBA |= {"num_attention_heads": 4, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 16}
 SMALL = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 32}
@@ -25,7 +26,7 @@ LLAMA4 |= {"attention_chunk_size": 16, "floor_scale": 16}
 def test_batches_match_a_forward_pass_and_survive_suspension(architecture, hardware, tmp_path):
     model, requests = tiny_model(architecture).to(hardware), mixed_requests()
     engine = LocalEngine(model, prefill_tokens=48)
-    assert engine.decoder == ("cached" if architecture in SLOWER else "paged")
+    assert engine.decoder == DECODERS.get(architecture, "paged")
     unbroken = run(engine, requests)
     assert_sampled_from(model, requests, unbroken)
 
@@ -110,7 +111,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_found_out(dtype, atol):
 def test_bfloat16(architecture, hardware):
     model, requests = tiny_model(architecture, initializer_range=0.05).to(hardware, torch.bfloat16), mixed_requests()
     engine = LocalEngine(model)
-    assert engine.decoder == ("cached" if architecture in SLOWER else "paged")
+    assert engine.decoder == DECODERS.get(architecture, "paged")
     assert_sampled_from(model, requests, run(engine, requests), atol=0.1)
 
 
@@ -120,7 +121,7 @@ def test_packed_fp4_experts_sample_the_policy_that_is_trained(architecture, hard
     enable_qat(model)
     packed = packed_copy(model)
     engine = LocalEngine(packed)
-    assert engine.decoder == ("cached" if architecture in SLOWER else "paged")
+    assert engine.decoder == DECODERS.get(architecture, "paged")
     transcript = Transcript().submit(engine, requests).step(engine)
     for parameter in model.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)

@@ -50,7 +50,7 @@ def truncating():
 
 @pytest.mark.parametrize(
     ("architecture", "decoder"),
-    [("deepseek_v3", "paged"), ("gpt_oss", "paged"), ("deepseek_v4", "cached"), ("granitemoe", "uncached")],
+    [("deepseek_v3", "paged"), ("gpt_oss", "paged"), ("deepseek_v4", "compressed"), ("granitemoe", "uncached")],
 )
 def test_every_decoder_records_every_position(architecture, decoder, hardware, tmp_path):
     model = tiny_model(architecture, **{"index_topk": 64} if decoder == "cached" else {}).to(hardware)

@@ -10,9 +10,11 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from posttrain.models.decoding.decoder import Caller, Decoder, Span
+from posttrain.models.decoding.deepseek_v4 import CompressedDecoder
 from posttrain.models.decoding.fast_modules import has_fast_modules
 from posttrain.models.decoding.general import CachedDecoder, UncachedDecoder
 from posttrain.models.decoding.paged import PagedDecoder
+from posttrain.models.deepseek_v4 import is_deepseek_v4
 from posttrain.models.routing import probe_routing
 
 _log = logging.getLogger(__name__)
@@ -80,6 +82,8 @@ def choose_decoder(model: Any, keep_routing: bool = False) -> tuple[Decoder, int
 
     makers: list[Callable[[], Decoder]] = [partial(paged, True)] if has_fast_modules(model) else []
     makers += [partial(paged, False), *(cached(pads, chunks) for pads in (True, False) for chunks in (True, False))]
+    if is_deepseek_v4(model):
+        makers.insert(0, lambda: verified(CompressedDecoder(model)))
     for make in makers:
         try:
             return make(), expected.shape[-1]
