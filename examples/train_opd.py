@@ -38,7 +38,7 @@ def main():
     with open_run(config, prompts) as run:
         rollouts = Rollouts(run)
         for step in run.steps():
-            batch = run.distribute([trajectory.sample() for trajectory in rollouts.generate(step)])
+            batch = run.distribute([trajectory.sample() for trajectory in rollouts.generate(step)], sliced=True)
             run.teachers.score(batch.samples)
             run.forward_backward(batch, partial(reverse_kl, run.teachers, batch.trained_tokens))
             run.optim_step()

@@ -15,7 +15,7 @@ from posttrain.recipes import grpo
 from posttrain.rollout import LocalEngine
 from posttrain.training import Halted
 from posttrain.training.policy import Policy
-from posttrain.training.rollouts import read_saved
+from posttrain.training.token_logs import read_saved
 from tests.ranks import PROCESSES, on_ranks
 from tests.recipes.conftest import PROMPTS, conversation, vowels
 from tests.recipes.support import assert_same_run, column, signal_at

@@ -32,7 +32,7 @@ def distill(
             if rollouts.are_due(step):
                 samples, jobs = warm_up(run, config, prompts, rollouts)
                 samples += [trajectory.sample() for trajectory in rollouts.generate(step, jobs)]
-                batches = run.distribute_steps(samples, config.batch_size)
+                batches = run.distribute_steps(samples, config.batch_size, sliced=True)
                 with run.timed("teachers", len(batches)):
                     # Also the steps that an earlier start has done, or the rounding would depend on where it stopped.
                     run.teachers.clear()
@@ -42,7 +42,7 @@ def distill(
             beta = 0.0 if step < config.teacher_warmup_steps else config.beta_of_jsd
             run.teachers.expect(filter(None, batch.micro_batches))
             run.forward_backward(batch, partial(divergence, run, config, beta, batch.trained_tokens))
-            run.optim_step()
+            run.optim_step(rollouts.metrics(step))
     return run.out / "model"
 
 
@@ -68,13 +68,18 @@ def divergence(
     return output.loss, {"loss": output.per_token.double() / tokens, "entropy": output.entropy.double() / tokens}
 
 
-def warm_up(run: Run, config: DistillConfig, prompts: Prompts, rollouts: Rollouts) -> tuple[list[Sample], list[Job]]:
+def warm_up(
+    run: Run, config: DistillConfig, prompts: Prompts, rollouts: Rollouts
+) -> tuple[list[Sample], list[Job] | None]:
     """This rank's samples for the rollout batch's steps of warm-up, and the jobs that are left for the student.
 
-    They are the rows' own completions, or else those of one of a row's teachers, drawn by weight.
+    They are the rows' own completions, or else those of one of a row's teachers, drawn by weight. After the warm-up
+    there are none, and the rollouts choose the jobs.
     """
     first_step = run.step - run.step % config.steps_per_rollout
-    jobs, count = rollouts.jobs(run.step), max(0, config.teacher_warmup_steps - first_step) * config.batch_size
+    if first_step >= config.teacher_warmup_steps:
+        return [], None
+    jobs, count = rollouts.jobs(run.step), (config.teacher_warmup_steps - first_step) * config.batch_size
     answered = [job for job in jobs[:count] if job.prompt.completion]
     samples = [prompts.given_sample(job) for job in answered[run.world.rank :: run.world.size]]
     asked: dict[str, list[Job]] = {}
@@ -92,7 +97,9 @@ def held_out_kl(run: Run, config: DistillConfig, rollouts: Rollouts) -> dict[str
     """By teacher, the mean KL per token over the samples that give it weight."""
     samples, results = [trajectory.sample() for trajectory in rollouts.held_out()], {}
     for name in sorted(config.teachers):
-        batch = run.distribute([replace(sample, teachers={name: 1.0}) for sample in samples if name in sample.teachers])
+        batch = run.distribute(
+            [replace(sample, teachers={name: 1.0}) for sample in samples if name in sample.teachers], sliced=True
+        )
         run.teachers.score(batch.samples)
         run.teachers.expect(filter(None, batch.micro_batches))
         if sums := run.measure(batch, partial(divergence, run, config, config.beta_of_jsd, batch.trained_tokens)):

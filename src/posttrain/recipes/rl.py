@@ -13,7 +13,7 @@ from torch import Tensor
 
 from posttrain.agents import DEFAULT_TOOLS, Tool
 from posttrain.data import Sample
-from posttrain.losses import GRPOObjective, Head, fused_grpo, group_advantages
+from posttrain.losses import GRPOObjective, Head, group_advantages
 from posttrain.recipes.configs import GRPOConfig
 from posttrain.rewards import JudgeConfig, LengthPenalty
 from posttrain.training import (
@@ -52,10 +52,13 @@ def grpo(
         # Here the sampler's log-probabilities are the trainer's but for their last bits, which depend on what else it
         # decoded at the time. The trainer's own take their place, so that a resumed run has the same bits.
         is_cpu_fp32 = run.world.device.type == "cpu" and run.policy.dtype == torch.float32
-        is_exact = is_cpu_fp32 and not engine and not config.servers
+        differs = config.max_staleness or config.fp8_sampler or config.fp8_kv_cache
+        is_exact = is_cpu_fp32 and not engine and config.engine == "local" and not differs
         for step in run.steps(partial(held_out_rewards, run, config, rollouts) if prompts.held_out else None):
             if rollouts.are_due(step):
-                batches = run.distribute_steps(with_advantages(config, rollouts.generate(step)), config.batch_size)
+                batches = run.distribute_steps(
+                    with_advantages(config, rollouts.generate(step)), config.batch_size, sliced=True
+                )
                 old = own_log_probs(run, rollouts, batches) if is_exact else {}
                 reference = run.teacher_log_probs("reference", batches) if config.beta else {}
 
@@ -70,7 +73,7 @@ def grpo(
                 "no_advantage_share": fmean(not sample["advantage"] for sample in batch.metadata),
                 "off_policy": int(sums.get("off_policy", 0)),
             }
-            run.optim_step(metrics, checkpoint=not rewards.may_be_dead)
+            run.optim_step(metrics | rollouts.metrics(step), checkpoint=not rewards.may_be_dead)
     return run.out / "model"
 
 
@@ -122,18 +125,17 @@ def loss(
     if old and all(sample.id in old for sample in samples):
         old_log_probs = torch.cat([old[sample.id] for sample in samples])
     delta = None if math.isinf(config.delta) else config.delta
-    output = fused_grpo(
+    output = run.grpo(
         hidden,
         head,
-        trained(samples, hidden.device),
-        [sample.trained_tokens for sample in samples],
-        [sample.metadata["advantage"] for sample in samples],
+        samples,
         None if old is None else old_log_probs,
         torch.cat([reference[sample.id] for sample in samples]) if config.beta else None,
         GRPOObjective(config.clip_low, config.clip_high, config.beta, delta),
-        sequence_weight=[1 / sum(sample["reward"] is not None for sample in batch.metadata)] * len(samples),
-        **run.distribution(samples),
+        1 / sum(sample["reward"] is not None for sample in batch.metadata),
     )
+    if config.beta:
+        run.replies.note_kl(samples, output.kl)
     gaps = (output.log_probs - sampled).abs()
     means = {"entropy": output.entropy, "clipped_share": output.clipped, "logprob_gap": gaps}
     means |= {"kl": output.kl} if config.beta else {}
@@ -149,7 +151,7 @@ def own_log_probs(run: Run, rollouts: Rollouts, batches: Sequence[Batch]) -> Log
         return {key(sample): piece.tolist() for sample, piece in zip(samples, pieces, strict=True)}
 
     def key(sample: Sample) -> str:
-        return sample_key(sample.id, sample.token_ids.numpy())
+        return sample_key(sample.id, sample.token_ids.numpy()) + str(getattr(sample, "rank", ""))  # of a slice
 
     if len(batches) > 1 and run.step % len(batches) == 0:
         parts = [part for batch in batches[1:] for part in run.forward(batch, measure)]

@@ -9,7 +9,6 @@ from typing import Any
 
 from transformers import TrainerState
 
-from posttrain.columns import TableRow
 from posttrain.rewards import Attempt, Judge, JudgeConfig, Scorer, UnitTests, load_reward, unit_tests
 from posttrain.rollout import Request, Rollout
 from posttrain.training.config import Halted, Reward
@@ -154,10 +153,6 @@ class Rewards:
 
     def _check_rows(self, rows: list[Row]) -> None:
         """Names several bad rows at once, since a public data set seldom has only one."""
-        tables = [row.columns for row in rows if isinstance(row.columns, TableRow)]
-        blank = {name: None for table in tables for name in table.original}
-        for table in tables:  # TRL gives a function every column of the data set, for every row
-            table.original = {**blank, **table.original}
         for reward in self._rewards.values():
             if isinstance(reward, UnitTests):
                 reward.check_ahead(row.columns for row in rows)

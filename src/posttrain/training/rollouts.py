@@ -1,33 +1,26 @@
 """Samples the student's replies on a token log for each rollout batch, which is kept until a checkpoint covers it."""
 
-import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
-
 from posttrain import rollout
-from posttrain.agents import Task, run_agents
-from posttrain.disk import json_checksum, read_json, write_atomically
+from posttrain.disk import json_checksum
 from posttrain.memory import GIB
 from posttrain.models.routing import has_routing
-from posttrain.rollout import Engine, Preempted, Request, RolloutClient, WalBusy, WalDamaged
+from posttrain.rollout import Engine, RolloutClient
+from posttrain.training.carrying import Carrier, batches_carried
 from posttrain.training.config import SamplingConfig, support_width
+from posttrain.training.jobs import Play, group_jobs, play, play_as_teacher
 from posttrain.training.metrics import say
 from posttrain.training.prompts import Job, Prompts, Trajectory
 from posttrain.training.rewards import Rewards, trainer_state
 from posttrain.training.run import Run
-from posttrain.training.serving import update_servers
+from posttrain.training.serving import Servers
+from posttrain.training.token_logs import TokenLogs, in_groups, read_saved, sample_key, student_log, write_saved
 
-Play = Callable[[RolloutClient, Sequence[Job]], list[Trajectory]]
-
-_STUDENT = "student"  # the name of the logs that are trained on
-_SAVED_FORMAT = 1
 _GRAPH_COUNTS = ("graphs_captured", "graph_failures")
 
 
@@ -68,8 +61,13 @@ class Rollouts:
         is_made = hasattr(engine, "submit") and not isinstance(engine, type)
         self._engine: Any = engine if is_made else None
         self._make_engine: Any = None if is_made else engine or self._local_engine
-        self._has_servers = hasattr(self._engine, "update_weights") or (not engine and self._config.engine != "local")
-        self._served_step: int | None = None  # whose weights the servers have
+        has_servers = hasattr(self._engine, "update_weights") or (not engine and self._config.engine != "local")
+        self._servers = Servers(run, self._kept, self._engine) if has_servers else None
+        # Servers with devices of their own can sample on while the ranks train.
+        self._overlaps = self._servers is not None and not self._servers.shares_gpus and not play
+        self._logs = TokenLogs(run.folder.logs, self._prompts, run.world, run.stop)
+        carries = batches_carried(self._config)
+        self._carrier = Carrier(run, self._logs, self._drawn, group_size, play) if carries else None
         self._sampled_until = 0  # the last step of the latest rollout batch
         self._teacher_engines: dict[str, Engine] = {}
 
@@ -79,54 +77,67 @@ class Rollouts:
 
     def jobs(self, step: int) -> list[Job]:
         """Those of all ranks, for the `steps_per_rollout` steps of the rollout batch that `step` is in."""
-        steps, per_step = self._config.steps_per_rollout, self._config.batch_size // self._group_size
-        drawn = self._prompts.shuffled((step - step % steps) * per_step, steps * per_step)
-        return [job for id, number in drawn for job in self._group(id, number, self._group_size)]
+        per_step = self._config.batch_size // self._group_size
+        numbers = range(self._first_step(step) * per_step, self._last_step(step) * per_step)
+        return [job for number in numbers for job in self._drawn(number)]
 
     def generate(self, step: int, jobs: Sequence[Job] | None = None) -> list[Trajectory]:
-        """For `jobs(step)`, or some of them. With `rewards`, each is scored once, however often the run resumes."""
-        self._sampled_until, steps = self._last_step(step), self._config.steps_per_rollout
-        with self._run.timed("rollout", steps):
-            return self._from_student(step - step % steps, _STUDENT, self.jobs(step) if jobs is None else jobs)
+        """For `jobs(step)`, or some of them. With `rewards`, each is scored once, however often the run resumes.
 
-    def held_out(self) -> list[Trajectory]:
-        """With the same seeds every time, so that a change in a result is the student's."""
-        ids = (f"held-out-seed{self._config.seed}-{index}" for index in range(len(self._prompts.held_out)))
-        jobs = [self._group(id, number, 1)[0] for id, number in zip(ids, self._prompts.held_out, strict=True)]
+        With a `max_staleness` and without `jobs`, they are for the oldest groups that have ended instead.
+        """
+        self._sampled_until, first, carrier = self._last_step(step), self._first_step(step), self._carrier
+        log, scored = student_log(self._sampled_until), partial(self._scored, self._rewards, first, True)
+        if carrier and jobs is not None:
+            carrier.require_none_open(first)
+        if jobs is not None and not jobs:
+            return []
+        with self._run.timed("rollout", self._config.steps_per_rollout), self._student() as (engine, ranks):
+            if carrier and jobs is None:
+                groups = carrier.take(first, engine, ranks, self._overlaps)
+                trajectories = self._logs.play(log, engine, ranks, groups, scored(partial(carrier.finish, self._play)))
+                carrier.hand_over(first, engine, ranks, self._overlaps)
+            else:
+                groups = in_groups(jobs or self.jobs(step))
+                trajectories = self._logs.play(log, engine, ranks, groups, scored(self._play))
+        self._run.replies.offer(trajectories)
+        return trajectories
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """How old the step's replies are, and how much is carried over. Empty for a step that carries nothing."""
+        return self._carrier.metrics(step) if self._carrier else {}
+
+    def held_out(self, *, teacher: str | None = None, rewards: Rewards | None = None) -> list[Trajectory]:
+        """`eval_samples` for each held-out prompt, with the same seeds every time, so that a change is the student's.
+
+        `rewards` score them in place of the run's. A `teacher` answers the prompts that give it weight.
+        """
+        config, step, jobs = self._config, self._run.step, list[Job]()
+        for index, number in enumerate(self._prompts.held_out):
+            jobs += self._group(f"held-out-seed{config.seed}-{index}", number, config.eval_samples)
         # The log is named for its content, since held-out prompts may change between starts.
-        content = zlib.crc32(b"".join(self._prompts.items[job.number].token_ids.tobytes() + b"|" for job in jobs))
-        return self._from_student(self._run.step, f"eval{content:08x}", jobs)
+        prompts = (self._prompts.items[number].token_ids.tobytes() + b"|" for number in self._prompts.held_out)
+        log = f"step-{step:06}-eval{zlib.crc32(b''.join(prompts)):08x}"
+        scored = partial(self._scored, rewards or self._rewards, step, False)
+        if teacher is not None:
+            own = [job for job in jobs if teacher in job.prompt.teachers]
+            return self._from_teacher(log, teacher, own, scored(partial(play_as_teacher, teacher)))
+        if not jobs:
+            return []
+        with self._student() as (engine, ranks):
+            trajectories = self._logs.play(log, engine, ranks, in_groups(jobs), scored(self._play))
+        self._run.replies.keep_held_out(trajectories)
+        return trajectories
 
     def from_teacher(self, step: int, teacher: str, jobs: Sequence[Job]) -> list[Trajectory]:
         """One reply each from that teacher, which reads its own prompt and must fit on the device whole."""
-
-        def play(client: RolloutClient, own: Sequence[Job]) -> list[Trajectory]:
-            prompts = (job.prompt.teacher_ids.get(teacher, job.prompt.token_ids).tolist() for job in own)
-            requests = [replace(job.request, prompt_ids=ids) for job, ids in zip(own, prompts, strict=True)]
-            return [Trajectory(job, [turn]) for job, turn in zip(own, client.generate(requests), strict=True)]
-
-        if not jobs:
-            return []
-        run, log = self._run, f"teacher{sorted(self._prompts.teachers).index(teacher)}"
-        with run.timed("rollout", self._config.steps_per_rollout), run.teachers.full_model(teacher) as model:
-            engine = self._teacher_engines.get(teacher) or self._local_engine(model, is_teacher=True)
-            if run.teachers.is_resident(teacher):
-                self._teacher_engines[teacher] = engine
-            return self._play_logged(self._last_step(step), log, engine, run.world.size, jobs, play)
+        with self._run.timed("rollout", self._config.steps_per_rollout):
+            log = f"step-{self._last_step(step):06}-"
+            return self._from_teacher(log, teacher, jobs, partial(play_as_teacher, teacher))
 
     def play(self, client: RolloutClient, jobs: Sequence[Job]) -> list[Trajectory]:
         """The default: one reply, or for an agent's prompt an episode in a sandbox."""
-        plain, agents = ([job for job in jobs if job.prompt.is_agent == is_agent] for is_agent in (False, True))
-        turns = client.generate(job.request for job in plain)
-        trajectories = [Trajectory(job, [turn]) for job, turn in zip(plain, turns, strict=True)]
-        if agents:
-            prompts = self._prompts
-            episodes = run_agents(client, prompts.chat, list(map(_task, agents)), prompts.agents, prompts.tools)
-            for job, episode in zip(agents, episodes, strict=True):
-                trajectories.append(Trajectory(job, episode.turns, episode))
-            if not self._rewards and (errors := [episode.error for episode in episodes if episode.error]):
-                say(f"warning: {len(errors)} episodes were cut short, the first by: {errors[0]}")
-        return trajectories
+        return play(self._prompts, client, jobs)
 
     def save(self, step: int, name: str, values: Mapping[str, Any]) -> None:
         """Keep this rank's values, as JSON, beside the tokens of the rollout batch that `step` is in.
@@ -135,136 +146,98 @@ class Rollouts:
         """
         if not values:  # ranks with no keys would write the same file
             return
-        text = json.dumps({"format": _SAVED_FORMAT, "crc32": json_checksum(values), "values": values})
-        if not (folders := self._logs(self._last_step(step), _STUDENT)):
+        if not (folder := self._logs.find(student_log(self._last_step(step)))):
             raise ValueError(f"step {step} has no token log to save {name!r} beside; call generate first")
-        write_atomically(folders[0] / f"{name}-{json_checksum(sorted(values)):08x}.json", text)
+        write_saved(folder / f"{name}-{json_checksum(sorted(values)):08x}.json", values)
 
     def saved(self, step: int, name: str) -> dict[str, Any]:
         """What all ranks gave to `save`."""
-        folders = self._logs(self._last_step(step), _STUDENT)
-        paths = [path for folder in folders for path in folder.glob(f"{name}-????????.json")]
-        return {key: value for path in sorted(paths) for key, value in read_saved(path).items()}
+        folder, values = self._logs.find(student_log(self._last_step(step))), dict[str, Any]()
+        for path in sorted(folder.glob(f"{name}-????????.json")) if folder else ():
+            if (own := read_saved(path)) is None:
+                say(f"warning: {path} is damaged, and the run resumes without it")
+            values |= own or {}
+        return values
+
+    def _first_step(self, step: int) -> int:
+        return step - step % self._config.steps_per_rollout
 
     def _last_step(self, step: int) -> int:
-        steps = self._config.steps_per_rollout
-        return step - step % steps + steps
+        return self._first_step(step) + self._config.steps_per_rollout
 
-    def _logs(self, last_step: int, name: str) -> list[Path]:
-        folders = self._run.folder.logs.glob(f"step-{last_step:06}-{name}-of-*")
-        return [folder for folder in folders if folder.name.rpartition("-")[2].isdigit()]
+    def _drawn(self, place: int) -> list[Job]:
+        """The group at that place in the run's order of prompts."""
+        ((id, number),) = self._prompts.shuffled(place, 1)
+        return self._group(id, number, self._group_size)
 
     def _group(self, id: str, number: int, size: int) -> list[Job]:
-        prompt, config = self._prompts.posed(number, id), self._config
-        ids, stop_ids = prompt.token_ids.tolist(), self._prompts.end_ids
-        cuts: dict[str, Any] = {"top_k": self._top_k, "top_p": self._top_p}
-        request = Request(id, ids, prompt.new_tokens, config.temperature, stop_ids=stop_ids, **cuts)
-        requests = [request] if size == 1 else [replace(request, id=f"{id}-{index:04}") for index in range(size)]
-        return [Job(request, id, number, prompt) for request in requests]
+        return group_jobs(self._prompts, id, number, size, self._top_k, self._top_p)
 
-    def _play_and_score(self, step: int, saves: bool, client: RolloutClient, jobs: Sequence[Job]) -> list[Trajectory]:
-        trajectories = self._play(client, jobs)
+    def _scored(self, rewards: Rewards | None, step: int, saves: bool, play: Play) -> Play:
+        def play_and_score(client: RolloutClient, jobs: Sequence[Job]) -> list[Trajectory]:
+            trajectories = play(client, jobs)
+            self._check_support(trajectories)
+            if rewards:
+                self._score(rewards, step, saves, client, trajectories)
+            elif errors := [item.episode.error for item in trajectories if item.episode and item.episode.error]:
+                say(f"warning: {len(errors)} episodes were cut short, the first by: {errors[0]}")
+            return trajectories
+
+        return play_and_score
+
+    def _check_support(self, trajectories: Sequence[Trajectory]) -> None:
         turns = (turn for trajectory in trajectories for turn in trajectory.turns if turn.token_ids)
         if self._top_k and any(turn.request.truncates and "support" not in turn.fields for turn in turns):
             raise ValueError(
                 "training must know which tokens top_k and top_p left, and the engine did not say; "
                 f"make it with keep_support={self._top_k}, and remove {self._run.folder.logs}"
             )
-        if self._rewards is None:
-            return trajectories
+
+    def _score(
+        self, rewards: Rewards, step: int, saves: bool, client: RolloutClient, trajectories: Sequence[Trajectory]
+    ) -> None:
         keys = [sample_key(trajectory.job.id, trajectory.response_ids) for trajectory in trajectories]
         known = self.saved(step, "rewards") if saves else {}
         if not all(key in known for key in keys):
             state = trainer_state(self._run, step, self._config.batch_size // self._group_size)
-            scores = self._rewards.score(trajectories, client.generate, state)
+            scores = rewards.score(trajectories, client.generate, state)
             known = dict(zip(keys, scores, strict=True)) | known
             if saves and any(reward is not None for reward, *_ in scores):  # a reward that was down may be mended
                 self.save(step, "rewards", {key: known[key] for key in keys})
         for trajectory, key in zip(trajectories, keys, strict=True):
             trajectory.reward, trajectory.rewards, trajectory.error = known[key]
-        return trajectories
 
     def _local_engine(self, model: Any, is_teacher: bool = False) -> Engine:
-        plan, kept = self._run.memory, {} if is_teacher else self._kept
+        plan = self._run.memory
         cache = plan.job.warm_up_cache(plan.choices) if is_teacher else plan.choices.kv_cache
-        return rollout.LocalEngine(model, self._prompts.vocabulary.size, memory_gb=cache / GIB, **kept)
+        fp8 = {"fp8_kv_cache": self._config.fp8_kv_cache, "fp8_weights": self._config.fp8_sampler}
+        options = {} if is_teacher else self._kept | fp8
+        return rollout.LocalEngine(model, self._prompts.vocabulary.size, memory_gb=cache / GIB, **options)
 
-    def _from_student(self, step: int, log: str, jobs: Sequence[Job]) -> list[Trajectory]:
+    def _from_teacher(self, prefix: str, teacher: str, jobs: Sequence[Job], play: Play) -> list[Trajectory]:
         if not jobs:
             return []
-        run, is_trained = self._run, log == _STUDENT
-        last_step, play = self._last_step(step) if is_trained else step, partial(self._play_and_score, step, is_trained)
-        if self._has_servers:
-            if run.step != self._served_step:
-                self._engine, self._served_step = update_servers(run, self._config, self._engine, self._kept), run.step
-            # Servers do their own balancing, and must get each update once, so one rank speaks to them.
-            return self._play_logged(last_step, log, self._engine, 1, jobs, play)
+        run, log = self._run, f"{prefix}teacher{sorted(self._prompts.teachers).index(teacher)}"
+        with run.teachers.full_model(teacher) as model:
+            engine = self._teacher_engines.get(teacher) or self._local_engine(model, is_teacher=True)
+            if run.teachers.is_resident(teacher):
+                self._teacher_engines[teacher] = engine
+            return self._logs.play(log, engine, run.world.size, in_groups(jobs), play)
+
+    @contextmanager
+    def _student(self) -> Iterator[tuple[Engine, int]]:
+        """An engine with the present weights, and how many of the first ranks sample."""
+        run = self._run
+        if self._carrier:
+            self._carrier.pause()
+        if self._servers:
+            with self._servers.sampling() as engine:
+                yield engine, self._servers.ranks
+            return
         with run.policy.sampler() as model:
             engine = self._engine = self._engine or self._make_engine(model)
             if hasattr(engine, "weights_changed"):
                 engine.weights_changed(run.step)
-            trajectories = self._play_logged(last_step, log, engine, run.world.size, jobs, play)
+            yield engine, run.world.size
         counts = getattr(engine, "statistics", None)
         run.gauges |= {name: getattr(counts, name) for name in _GRAPH_COUNTS if hasattr(counts, name)}
-        return trajectories
-
-    def _play_logged(
-        self, last_step: int, log: str, engine: Engine, ranks: int, jobs: Sequence[Job], play: Play
-    ) -> list[Trajectory]:
-        """A log is named for the last step that needs it and for its parts, one to each of the first `ranks` ranks.
-
-        One that was begun keeps its parts, so that another number of ranks finds every logged token.
-        """
-        world, groups = self._run.world, dict[str, list[Job]]()
-        for job in jobs:
-            groups.setdefault(job.group, []).append(job)
-        (folder,) = self._logs(last_step, log) or [self._run.folder.logs / f"step-{last_step:06}-{log}-of-{ranks}"]
-        parts, trajectories = int(folder.name.rpartition("-")[2]), []
-        with world.barrier_after(), suppress(Preempted):
-            for part in range(world.rank, min(parts, len(groups)), ranks) if world.rank < ranks else ():
-                with self._client(engine, folder / f"part-{part}") as client:
-                    trajectories += play(client, [job for group in [*groups.values()][part::parts] for job in group])
-        self._run.stop.check()
-        return trajectories
-
-    @contextmanager
-    def _client(self, engine: Engine, folder: Path) -> Iterator[RolloutClient]:
-        try:
-            with (
-                # The run's record already knows its models.
-                RolloutClient(engine, folder, tokenizer=self._prompts.tokenizer, same_model=False) as client,
-                self._run.stop.interrupting(client.preempt),
-            ):
-                size = self._prompts.vocabulary.size  # a server may once have sampled a head's padding row
-                client.release([id for id in client.request_ids() if max([0, *client.logged(id).token_ids]) >= size])
-                yield client
-        except WalDamaged as error:
-            raise ValueError(f"{error} Or remove {folder} to sample its rollouts again.") from error
-        except WalBusy as error:  # a rank of a killed run may have outlived the first one
-            raise OSError(str(error)) from error
-
-
-def sample_key(id: str, token_ids: Sequence[int] | np.ndarray) -> str:
-    """With its tokens, since a sample whose log was removed is drawn again."""
-    return f"{id}/{zlib.crc32(np.asarray(token_ids, '<i4').tobytes()):08x}"
-
-
-def read_saved(path: Path) -> dict[str, Any]:
-    try:
-        record = read_json(path)
-        version = record["format"]
-        is_sound = version != _SAVED_FORMAT or record["crc32"] == json_checksum(record["values"])
-    except (ValueError, KeyError, TypeError):
-        is_sound = False
-    if not is_sound:
-        say(f"warning: {path} is damaged, and the run resumes without it")
-        return {}
-    if version != _SAVED_FORMAT:
-        raise ValueError(f"{path} has format {version}, and this release reads {_SAVED_FORMAT}")
-    return record["values"]
-
-
-def _task(job: Job) -> Task:
-    row = job.prompt.row
-    assert not isinstance(row.prompt, str)
-    return Task(job.id, row.prompt, row.effort, job.prompt.longest, job.request, row.columns)

@@ -288,10 +288,3 @@ def visible_gpus(device: torch.device) -> list[str]:
     count = torch.cuda.device_count() if device.type == "cuda" else 0
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [gpu.strip() for gpu in listed.split(",")][:count] if listed else list(map(str, range(count)))
-
-
-def update_servers(run: Any, config: SamplingConfig, engine: Any, kept: dict[str, Any]) -> Any:
-    """All ranks call it together. The first gets the engine."""
-    run.servers = getattr(run, "servers", None) or Servers(run, kept, engine)
-    with run.servers.sampling() as engine:
-        return engine
