@@ -55,6 +55,16 @@ def test_flags_override_a_toml_file(parse, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"),
+    [('"a"', "a"), ('["a", "b=c"]', ["a", "b=c"]), ('{a = "x/y:main", b = "c"}', ["a=x/y:main", "b=c"])],
+)
+def test_sources_in_a_toml_file(parse, tmp_path, text, expected):
+    (tmp_path / "run.toml").write_text(f'student = "s"\nout = "o"\nprompts = {text}\n[teachers]\na = "m"')
+    assert parse("distill", "--config", tmp_path / "run.toml").prompts == expected
+    assert parse("distill", "--config", tmp_path / "run.toml", "--prompts", "d", "e").prompts == ["d", "e"]
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [("stpes = 3", "did you mean 'steps'"), ("steps = [", "run.toml"), ('teachers = "a"', "must be a table")],
 )

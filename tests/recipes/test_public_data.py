@@ -44,6 +44,9 @@ SHAPES = {
     "Tulu": ({"id": "a", "messages": CHAT, "source": "b"}, ASKED_LATER, [BOTH_TRAINED], None),
     "Tulu RLVR": ({"messages": Q, "ground_truth": "7", "dataset": "gsm8k"}, ASKED, None, "7"),
     "UltraChat": ({"prompt": "Hi", "prompt_id": "a", "messages": CHAT}, ASKED_LATER, [BOTH_TRAINED], None),
+    "first UltraChat": ({"id": "0", "data": ["Hi", "Hey", "Q", "A"]}, ASKED_LATER, [BOTH_TRAINED], None),
+    "reply apart": ({"messages": Q, "response": "A"}, ASKED, "A", None),
+    "Alpaca repeats": ({"instruction": "Q I", "input": "I", "output": "A"}, "<user>Q I\n\nI<end><bot>", "A", None),
     "ShareGPT": ({"id": "a", "conversations": TURNS}, ASKED_LATER, [BOTH_TRAINED], None),
     "ShareGPT part": ({"conversations": TURNS[1:]}, ASKED, "A", None),
     "ShareGPT open": ({"conversations": TURNS[:3]}, ASKED_LATER, ["<user>Hi<end><bot>[Hey<end>]"], None),
@@ -94,7 +97,18 @@ def test_preferences_share_their_prompt(models, tmp_path):
 
 
 def test_a_column_mapping(grpo_config, sft_config):
-    rows = [{"Ask": "Q", "prompt": "no", "say": "A", "answer": "no", "meta": {"gold": ["7"]}}, SHAPES["MATH-500"][0]]
+    rows = [
+        {
+            "Ask": "Q",
+            "prompt": "no",
+            "input": "no",
+            "output": "no",
+            "say": "A",
+            "answer": "no",
+            "meta": {"gold": ["7"]},
+        },
+        SHAPES["MATH-500"][0],
+    ]
     columns = {"prompt": "ask", "completion": "say", "answer": "meta.gold.0"}
     prompts, _ = rl.read(grpo_config(prompts=rows, columns=columns))
     assert asked(prompts) == [ASKED] * 2

@@ -3,7 +3,7 @@ import json
 from posttrain.rows import cells
 from posttrain.rows.shapes import Shapes
 from posttrain.rows.sources import find_sources
-from posttrain.rows.tables import table_row
+from posttrain.rows.tables import File, read_file, table_row
 from posttrain.training.prompts import Row
 
 
@@ -18,6 +18,11 @@ def prompt_rows(given, held_out=False):
                     Row(place, row["prompt"], cells.tools_of(row), cells.effort_of(row, None), row, source.name)
                 )
     return rows
+
+
+def read_rows(path, *columns):
+    """Places and rows of one file, as they are."""
+    return [(place, table_row(raw)) for place, raw in read_file(File(str(path), path), columns)]
 
 
 def write_jsonl(path, rows):

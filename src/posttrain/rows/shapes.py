@@ -16,6 +16,7 @@ from posttrain.rows.tables import column_name, table_row
 # Where rows have several of a kind, the first counts.
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("question", "problem", "instruction", "query", "input", "inputs")
+_PROMPTS = ("prompt", *_CONVERSATIONS, *_QUESTIONS)
 _CONTEXTS = ("input", "context")
 _REPLIES = ("completion", "response", "output", "chosen", "solution", "targets", "extra_info.answer", "answer")
 _GOLDS = ("answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer", "gold_answer")
@@ -53,7 +54,7 @@ class Shapes:
     def known_columns(self) -> list[str]:
         """A row has at least one of these."""
         own = [name.partition(".")[0] for name in (*self.columns.values(), *self._template_columns)]
-        return ["prompt", *_CONVERSATIONS, *_QUESTIONS, "chosen", "text", *map(column_name, own)]
+        return [*_PROMPTS, "chosen", "text", *map(column_name, own)]
 
     def for_sampling(self, given: TableRow) -> TableRow:
         """With "prompt", and with "answer" if it has a gold answer."""
@@ -67,26 +68,26 @@ class Shapes:
         row = self._mapped(given)
         if len(completions) > 1:
             return self._with_shared_prompt(row, completions)
-        (column,), others = completions, TableRow(row, row.original)
-        for name in _CONVERSATIONS:
-            others.pop(name, None)
+        (column,), is_mapped = completions, "completion" in self.columns and _has(row, self.columns["completion"])
+        others = TableRow({name: value for name, value in row.items() if name not in _CONVERSATIONS}, row.original)
         if row.get("label") is False and "completion" in row:
             raise Unusable("the label calls the completion undesirable", refused_from=None)
-        if self.template is None and (messages := _conversation(row)) is not None:
-            if not any(map(is_trained, messages)):
+        if self.template is None and not is_mapped and (messages := _conversation(row)) is not None:
+            if any(map(is_trained, messages)):
+                return others | {"messages": messages}
+            if _first(row, _REPLIES) is None:
                 raise Unusable("the conversation has no reply of the assistant's to train on")
-            return others | {"messages": messages}
-        if self.template is None and "text" in row and row.keys().isdisjoint(("prompt", column, *_QUESTIONS)):
+        if self.template is None and "text" in row and row.keys().isdisjoint((column, *_PROMPTS)):
             return others
         prompt, reply = self._prompt_and_reply(row)
         if column in row or column != "completion":
             return others | {"prompt": prompt}
         # After text, no chat format marks where a reply begins. Only TRL's columns are meant for that.
         is_plain = isinstance(prompt, str) and self.template is None
-        names = ("completion", "chosen") if is_plain else _REPLIES
-        if (reply := _first(row, names) if reply is None else reply) is not None:
+        names = ("completion",) if is_mapped else ("completion", "chosen") if is_plain else _REPLIES
+        if (reply := _first(row, names) if is_mapped or reply is None else reply) is not None:
             return others | {"prompt": prompt, "completion": _as_text(reply)}
-        if not {*map(column_name, row.original)}.isdisjoint(names):
+        if _has_any(row, names):
             raise Unusable("the reply is empty")
         hint = "; --column question=prompt makes it a user's message" if _first(row, _REPLIES) is not None else ""
         raise ValueError(f"a prompt needs a completion{hint}")
@@ -97,31 +98,36 @@ class Shapes:
 
     def _mapped(self, row: TableRow) -> TableRow:
         """A mapping applies to the rows that have its column, so that sources of several shapes can be mixed."""
-        values = {ours: _at(row, theirs) for ours, theirs in self.columns.items() if _has(row, theirs)}
+        values = {column_name(ours): _at(row, theirs) for ours, theirs in self.columns.items() if _has(row, theirs)}
         if not values:
             return row
-        # A column that is mapped to the prompt is a question, like those that we find ourselves.
-        values = {"question" if ours == "prompt" else ours: value for ours, value in values.items()}
-        replaced = {*values, *(("prompt", "chosen", *_CONVERSATIONS, *_QUESTIONS[:4]) if "question" in values else ())}
-        replaced |= {"completion", *_REPLIES[:3]} if "completion" in values else set()
-        kept = {name: value for name, value in row.items() if name not in replaced}
-        original = {name: value for name, value in row.original.items() if column_name(name) not in values}
-        return TableRow(kept | table_row(values), original | values)
+        original = {name: value for name, value in row.original.items() if column_name(name) not in values} | values
+        hidden = {*values, *["prompt"] * ("messages" in values)}
+        if asked := next((name for name in ("question", "prompt") if name in values), None):
+            question = cells.text_or_messages("" if values[asked] is None else values[asked], asked)
+            values["prompt"] = cells.as_messages("user", question) if self.has_chat else question
+            hidden |= {*_CONVERSATIONS, "chosen", "instruction"}
+        if "completion" in values:
+            values["completion"] = _as_text(values["completion"])
+        return TableRow(
+            {name: value for name, value in row.items() if name not in hidden} | table_row(values), original
+        )
 
     def _prompt_and_reply(self, row: TableRow) -> tuple[str | Messages, Messages | None]:
         """The reply is the last of a conversation, if the row is one."""
         prompt, reply = _own_prompt(row, is_templated=self.template is not None)
         if self.template is not None:
-            has_question = isinstance(prompt, list) and prompt[-1]["role"] == "user"
-            text = self._filled(row, text_of(prompt[-1]) if isinstance(prompt, list) else prompt)
-            earlier = prompt[:-1] if isinstance(prompt, list) else []
-            if isinstance(prompt, list) and not has_question:
-                raise ValueError("the prompt template replaces the last message, which must be the user's")
+            earlier, question = [], prompt
+            if isinstance(prompt, list):
+                if prompt[-1]["role"] != "user":
+                    raise ValueError("the prompt template replaces the last message, which must be the user's")
+                earlier, question = prompt[:-1], text_of(prompt[-1])
+            text = self._filled(row, question)  # type: ignore[arg-type]
             prompt = [*earlier, {"role": "user", "content": text}] if self.has_chat or earlier else text
+        if prompt is None and _has_any(row, _PROMPTS):
+            raise ValueError("no prompt; it is empty")
         if prompt is None:
-            names = list(row.original)
-            is_empty = not {*map(column_name, names)}.isdisjoint(("prompt", *_CONVERSATIONS, *_QUESTIONS))
-            raise ValueError("no prompt; it is empty" if is_empty else f"no prompt; the columns are {names}; {_HINT}")
+            raise ValueError(f"no prompt; the columns are {list(row.original)}; {_HINT}")
         return prompt, reply
 
     def _filled(self, row: TableRow, question: str | None) -> str:
@@ -180,7 +186,7 @@ def _own_prompt(row: TableRow, is_templated: bool) -> tuple[str | Messages | Non
         if not all(str(option) in question for option in (options if isinstance(options, list) else [options])):
             raise ValueError(f"the {name} lacks its {column}; show them with a --prompt-template")
     contexts = [row[other] for other in _CONTEXTS if other != name and isinstance(row.get(other), str)]
-    text = "\n\n".join([question, *(context for context in contexts if context.strip() and context not in question)])
+    text = "\n\n".join([question, *(context for context in contexts if context.strip() and context != question)])
     turns = from_cell(row.get("history"), "[")
     history = [message for turn in turns for message in _exchange(turn)] if isinstance(turns, list) else []
     system = [{"role": "system", "content": row["system_prompt"]}] if "system_prompt" in row else []
@@ -194,10 +200,14 @@ def _exchange(turn: Any) -> Messages:
 
 
 def _conversation(row: Row) -> Messages | None:
-    if (name := next((name for name in _CONVERSATIONS if name in row), None)) is None:
-        return _whole_conversation(row, "chosen")
-    if from_cell(row[name], "[") == []:
+    name = next((name for name in _CONVERSATIONS if name in row), "data" if row.keys() <= {"id", "data"} else "")
+    turns = from_cell(row.get(name), "[")
+    if turns == []:
         raise Unusable("the conversation is empty")
+    if isinstance(turns, list) and all(isinstance(turn, str) for turn in turns):  # as the first UltraChat has them
+        return [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)]
+    if name not in _CONVERSATIONS:
+        return _whole_conversation(row, "chosen")
     messages = cells.text_or_messages(row[name], "conversation")
     if isinstance(messages, str):
         raise ValueError("the conversation is not a JSON list of messages")
@@ -248,7 +258,11 @@ def _at(row: Row, path: str) -> Any:
 
 def _has(row: TableRow, path: str) -> bool:
     """Also if the cell is empty."""
-    return _at(row, path) is not None or column_name(path) in map(column_name, row.original)
+    return _at(row, path) is not None or _has_any(row, [column_name(path)])
+
+
+def _has_any(row: TableRow, names: Sequence[str]) -> bool:
+    return any(column_name(name) in names for name in row.original)
 
 
 def _as_text(reply: Any) -> Any:
