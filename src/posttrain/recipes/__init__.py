@@ -85,7 +85,7 @@ def add_tokens(model: str | Path, out: str | Path) -> Path:
     check_empty(out)
     tokenizer, dtype = source.load_tokenizer(), source.config.dtype or torch.float32
     add_special_tokens(tokenizer, loaded := load_model(source, dtype, world.device))
-    with publishing(out.absolute(), world) as new:
+    with publishing(out.absolute(), world, replaces=False) as new:
         save_model(new, loaded, source, tokenizer, tokenizer.eos_token_id, dtype, is_main=True)
     return out
 

@@ -23,6 +23,7 @@ _PANELS: dict[str, str | tuple[str, ...]] = {
     "Sampler against trainer, |log-probability gap|": "logprob_gap",
     "Gradient norm": "grad_norm",
     "Learning rate": "lr",
+    "Tokens trained": "tokens",
     "Seconds": "seconds",
     "Memory (GiB)": ("planned_memory", "peak_memory"),
 }

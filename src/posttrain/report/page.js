@@ -66,7 +66,8 @@ function overview() {
   const steps = { name: "steps", cells: runs.map((run) => `${run.curves.loss?.at(-1)[0] ?? ""}`) };
   const isShown = ({ name, differs }) => differs || ["recipe", "student", "teachers", "data"].includes(name);
   const rest = make("details", {}, make("summary", {}, "All settings"), table(settings));
-  return settings.length + results.length > 0 && make("div", { class: "card" }, table([...settings.filter(isShown), steps, ...results]), rest);
+  const card = make("div", { class: "card" }, table([...settings.filter(isShown), steps, ...results]), rest);
+  return settings.length + results.length > 0 && [make("h2", {}, runs.length > 1 ? "Runs" : "Run"), card];
 }
 
 // Curves
@@ -154,9 +155,11 @@ function chart(title, names) {
     }),
     cursor,
   );
-  const key = ({ label, style }) =>
-    make("span", {}, draw("svg", { width: 22, height: 8 }, draw("line", { x2: 18, y1: 4, y2: 4, "stroke-width": 2, ...style })), label);
-  return make("div", { class: "card" }, make("h3", {}, title), plot, make("div", { class: "legend faint" }, lines.map(key)));
+  const keys = names.map((name) => {
+    const style = { ...lines.find((line) => line.name === name).style, ...(runs.length > 1 && { stroke: "currentColor" }) };
+    return make("span", {}, draw("svg", { width: 22, height: 8 }, draw("line", { x2: 18, y1: 4, y2: 4, "stroke-width": 2, ...style })), name);
+  });
+  return make("div", { class: "card" }, make("h3", {}, title), plot, make("div", { class: "legend faint" }, keys));
 }
 
 function curves() {
@@ -169,7 +172,8 @@ function curves() {
   show();
   const slider = make("label", {}, "Smoothing", make("input", { type: "range", min: 0, max: 0.98, step: 0.02, value: 0, input }));
   const hint = kinds.length > 0 && make("span", { class: "faint" }, "Click a curve to read the replies of that step.");
-  return [make("h2", { id: "curves" }, "Curves"), make("div", { class: "controls" }, slider, hint), grid];
+  const colours = runs.length > 1 && runs.map((run) => make("span", {}, runName(run)));
+  return [make("h2", { id: "curves" }, "Curves"), make("div", { class: "controls" }, colours, slider, hint), grid];
 }
 
 // Replies
@@ -201,11 +205,12 @@ function replyText(spans) {
     if (kl === null) return text;
     const look = kl === "given" ? { class: "given" } : { class: teachers ? "explained" : "", style: shade(kl) };
     // A line break has no width to shade.
-    const element = make("span", look, teachers && !text.trim() ? text.replace("\n", "↵\n") : text);
+    const [, start, breaks] = teachers ? text.match(/^(.*?)(\n*)$/s) : [text, text, ""];
+    const element = make("span", look, start + "↵".repeat(breaks.length));
     spanOf.set(element, span);
     const others = (teachers ?? []).map(([, [best]]) => best).filter(([token, , isOwn]) => !isOwn && !token.includes("\uFFFD"));
     const preferred = [...new Set(others.map(([token]) => token.trim() || spelt(token)))].join(" | ");
-    return [element, kl >= INLINE_KL && preferred !== "" && make("sup", { class: "preferred" }, preferred)];
+    return [element, kl >= INLINE_KL && preferred !== "" && make("span", { class: "preferred" }, preferred), breaks];
   });
   const mousemove = (event) => (spanOf.has(event.target) ? showTip(event, ...explanation(spanOf.get(event.target))) : hideTip());
   return make("div", { class: "text reply", mousemove, mouseleave: hideTip }, parts);
@@ -231,13 +236,23 @@ function cards(replies) {
   );
 }
 
-function column(run) {
-  if (!setsOf(run).length) return make("div", {}, make("h3", {}, runName(run)), make("p", { class: "faint" }, "None of this kind."));
-  const set = nearest(setsOf(run), ({ step }) => Math.abs(step - state.step));
-  const title = make("h3", {}, runName(run), set.step === null ? "" : `, step ${set.step}`);
-  const more = set.left_out > 0 && make("p", { class: "faint" }, `\`posttrain samples\` prints ${set.left_out} more.`);
-  const shown = cards(set.replies);
-  return make("div", {}, title, shown.length ? shown : make("p", { class: "faint" }, "No reply has that text."), more);
+function column(run, set) {
+  const note = (text) => make("p", { class: "faint" }, text);
+  const shown = set ? cards(set.replies) : [];
+  return make(
+    "div",
+    {},
+    make("h3", {}, runName(run), set ? `: ${set.title}` : ""),
+    shown.length ? shown : note("No such replies."),
+    set?.left_out > 0 && note(`"posttrain samples" prints ${set.left_out} more.`),
+  );
+}
+
+function columnsOf(run) {
+  // An evaluation has a set for each of its models, and no steps.
+  const sets = setsOf(run);
+  if (!sets.length) return [column(run, null)];
+  return (state.step === null ? sets : [nearest(sets, ({ step }) => Math.abs(step - state.step))]).map((set) => column(run, set));
 }
 
 const columns = make("div", { class: "columns with-preferred" });
@@ -254,7 +269,8 @@ function showReplies(changes) {
   stepSlider.value = steps.indexOf(state.step);
   stepSlider.disabled = steps.length < 2;
   stepLabel.textContent = state.step ?? "";
-  columns.replaceChildren(...runs.map(column));
+  columns.replaceChildren(...runs.flatMap(columnsOf));
+  columns.style.setProperty("--rows", Math.max(...[...columns.children].map((own) => own.children.length)));
   for (const prompt of columns.querySelectorAll(".prompt")) prompt.scrollTop = prompt.scrollHeight; // the question is at its end
 }
 
@@ -274,10 +290,10 @@ function replies() {
     "div",
     { class: "controls sticky" },
     make("label", {}, "Show", kindMenu),
-    make("label", {}, "Step", stepSlider, stepLabel),
+    kinds.some((kind) => kind !== "evaluation") && make("label", {}, "Step", stepSlider, stepLabel),
     make("label", {}, "Order", make("select", { change: (event) => showReplies({ order: event.target.value }) }, options)),
     make("input", { type: "search", placeholder: "Find text", input: (event) => showReplies({ search: event.target.value.toLowerCase() }) }),
-    hasKL && make("label", {}, make("input", { type: "checkbox", checked: "", change: toggle }), "Teachers' tokens in the text"),
+    hasKL && make("label", {}, make("input", { type: "checkbox", checked: "", change: toggle }), "Show", make("span", { class: "preferred" }, "the teacher's token")),
     hasKL && make("span", { class: "scale" }, "KL ", [0, 0.1, 0.5, 2, FULL_SHADE_KL].map((kl) => make("span", { style: shade(kl) }, `${kl}`))),
   );
   const hint = hasKL && make("div", { class: "faint" }, "Point at a token for its KL. An underlined one also has each model's likeliest tokens.");
@@ -289,7 +305,6 @@ document.title = `${heading} · posttrain`;
 const links = [panels.length > 0 && make("a", { href: "#curves" }, "Curves"), kinds.length > 0 && make("a", { href: "#replies" }, "Replies")];
 fill(document.body, {}, [
   make("header", {}, make("h1", {}, heading), links),
-  make("h2", {}, runs.length > 1 ? "Runs" : "Run"),
   overview(),
   panels.length > 0 && curves(),
   kinds.length > 0 && replies(),

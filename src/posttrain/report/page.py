@@ -12,7 +12,7 @@ from posttrain.disk import write_atomically
 from posttrain.report.curves import panels, read_curves, run_names
 from posttrain.report.terminal import facts
 from posttrain.training.metrics import printable, say
-from posttrain.training.record import read_record
+from posttrain.training.record import read_record, without_secrets
 from posttrain.training.replies import Reply, ReplyFile, read_replies, reply_files
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ def _about(folder: Path) -> dict[str, str]:
     about = {"recipe": settings.get("recipe")} | {key: value for key, value in names.items() if key != "hub_data"}
     about |= {key: value for key, value in settings.items() if key not in about}
     about |= {"versions": record.get("versions"), "command": " ".join(record.get("command", []))}
-    return {key: _line(value) for key, value in about.items() if value not in (None, "", [], {})}
+    return {key: without_secrets(_line(value)) for key, value in about.items() if value not in (None, "", [], {})}
 
 
 def _line(value: Any) -> str:
@@ -92,8 +92,9 @@ def _reply_set(file: ReplyFile, budget: int) -> dict[str, Any]:
         say(f"warning: {error}")
         replies = []
     shown = replies[: max(1, len(replies) * budget // max(1, file.path.stat().st_size))]
-    kind = file.title if file.step is None else "held out" if file.is_held_out else "training"
-    return {"kind": kind, "step": file.step, "left_out": len(replies) - len(shown), "replies": [*map(_shown, shown)]}
+    kind = "evaluation" if file.step is None else "held out" if file.is_held_out else "training"
+    about = {"kind": kind, "title": file.title, "step": file.step, "left_out": len(replies) - len(shown)}
+    return about | {"replies": [*map(_shown, shown)]}
 
 
 def _shown(reply: Reply) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """`posttrain samples`: a step's prompts and replies in a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -60,8 +61,14 @@ def _shown(file: ReplyFile, reply: Reply, with_prompt: bool) -> Iterator[Text]:
         text.append(printable(span.text), "dim" if span.is_given else shade)
     yield text
     for entry in sorted(reply.preferences, key=lambda entry: -(reply.kl[entry["position"]] or 0))[:_EXPLAINED]:
-        position, own = entry["position"], next(token for token, _, is_own in entry["student"] if is_own)
-        views = (f"{name} prefers {best[0]!r} ({best[1]:.0%})" for name, (best, *_) in entry["teachers"].items())
-        line = f"  KL {reply.kl[position] or 0:.2f} at token {position}, {own!r}: {'; '.join(views)}"
+        position, own = entry["position"], [_choice(choice) for choice in entry["student"] if choice[2]]
+        views = (f"{name} prefers {_choice(best)}" for name, (best, *_) in entry["teachers"].items())
+        line = f"  KL {reply.kl[position] or 0:.2f} at token {position}, {''.join(own)}: {'; '.join(views)}"
         yield Text(printable(line), "cyan")
     yield Text()
+
+
+def _choice(choice: Sequence[Any]) -> str:
+    text, probability, _ = choice
+    is_broken = set(text.strip()) == {"\N{REPLACEMENT CHARACTER}"}
+    return f"{'part of a character' if is_broken else repr(text)} ({probability:.0%})"

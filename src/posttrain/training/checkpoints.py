@@ -118,11 +118,18 @@ class Checkpoints:
 
     def _files(self, tensors: dict[str, Tensor]) -> dict[str, int]:
         """Each tensor's file number. The writer holds a whole file in memory twice, so files are kept small."""
-        ends = itertools.accumulate(tensor.numel() * tensor.itemsize // self._world.size for tensor in tensors.values())
+        ends = itertools.accumulate(
+            tensor.numel() * tensor.itemsize // _shard_count(tensor) for tensor in tensors.values()
+        )
         return {name: 1 + end // FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
 
     def _path(self, step: int) -> Path:
         return step_folder(self._folder.parent, step)
+
+
+def _shard_count(tensor: Any) -> int:
+    placements = enumerate(getattr(tensor, "placements", ()))
+    return math.prod(tensor.device_mesh.size(axis) for axis, placement in placements if not placement.is_replicate())
 
 
 class Start(NamedTuple):
@@ -176,13 +183,13 @@ def record_start(folder: RunFolder, start: Start, dataset: Dataset[Any], world: 
     if config.keep_best:  # a later start without it must not delete that checkpoint
         Criterion.parse(config.keep_best)
         folder.choices["keep_best"] = config.keep_best
-    data, held_out = getattr(dataset, "source_names", []), getattr(dataset, "held_out_source_names", [])
     teachers = dataset.teachers.items()
     names = {
         "student": without_secrets(dataset.student.checkpoints[0].address),
         "teachers": {name: without_secrets(teacher.checkpoints[0].address) for name, teacher in teachers},
-        "data": [*map(without_secrets, data)],
-        "held_out": [*map(without_secrets, held_out)],
+        "data": [*map(without_secrets, dataset.source_names)],
+        "held_out": [*map(without_secrets, dataset.held_out_source_names)],
+        "hub_data": dataset.hub_names,
     }
     saving = {"dtype": _save_dtype(config, world), "end_ids": dataset.end_ids}
     saving |= {"eos_token": tokenizer.eos_token, "chat_template": tokenizer.chat_template}

@@ -26,7 +26,7 @@ from posttrain.training.metrics import read_metrics, say
 from posttrain.training.model_card import write_card
 from posttrain.training.policy import adapt
 from posttrain.training.record import RECORD, read_record
-from posttrain.training.run_folder import check_empty, publishing
+from posttrain.training.run_folder import publishing
 from posttrain.training.saved_models import export_names, holds, read_label, write_label
 
 Step = int | Literal["best"] | None
@@ -53,7 +53,6 @@ def export_run(
         run, step = named
     with join_world("cpu") as world, world.barrier_after():
         if world.is_main:
-            check_empty(out)
             _export(run, out.absolute(), _chosen_step(run, step), form, dtype, student)
     return out
 
@@ -131,10 +130,12 @@ def _export(run: Path, out: Path, step: int, form: str, dtype: str | None, stude
     if form not in export_names(config):
         raise ValueError(f"the run in {run} has no {form}; its forms are {', '.join(export_names(config))}")
     usual = record.get("saving", {}).get("dtype") or label.get("dtype") or settings["dtype"].removeprefix("torch.")
-    with publishing(out, _ALONE) as new:
-        if holds(run / form, step, dtype or usual) or (not label and not dtype and _saved_step(run) == step):
+    has_checkpoint = step in checkpoint_steps(run)
+    is_of_format_1 = (run / form).is_dir() and not (label or dtype or has_checkpoint)  # and all that is left of the run
+    with publishing(out, _ALONE, replaces=False) as new:
+        if is_of_format_1 or holds(run / form, step, dtype or usual):
             shutil.copytree(run / form, new, dirs_exist_ok=True, symlinks=True)
-        elif step not in checkpoint_steps(run):
+        elif not has_checkpoint:
             raise ValueError(f"the run in {run} has no checkpoint of step {step} to write its {form} from again")
         else:
             source = _source(run, record, student)
@@ -154,7 +155,7 @@ def _write(
 ) -> None:
     wrappers = []
     model, read_source = open_model(source, torch.float32, lambda bare: wrappers.append(adapt(bare, config)))
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    parameters = model.state_dict(keep_vars=True)  # with buffers, since load balancing trains some
     if unknown := stored.names - parameters.keys():
         raise ValueError(f"the checkpoint has {min(unknown)}, which {source.source} lacks")
     for name in stored.names:

@@ -52,13 +52,14 @@ class MetricsLog:
         sync_path(self._path)
         self._track(row)
         self._show(row)
+        _say_results(f"after step {row['step']}", row)
 
     def announce(self, step: int, results: Mapping[str, float], keep_best: str | None) -> None:
-        """An evaluation's results, on the console. The first must have the metric that chooses the best step."""
-        if results:
-            values = ", ".join(f"{name} {value:.4g}" for name, value in results.items())
-            say(f"held out, {f'after step {step}' if step else 'before training'}: {values}")
-        if keep_best and Criterion.parse(keep_best).value({f"eval_{name}": results[name] for name in results}) is None:
+        """An evaluation has ended. The first must have the metric that chooses the best step."""
+        row = {f"eval_{name}": value for name, value in results.items()}
+        if not step:  # later ones reach the console with their step's row
+            _say_results("before training", row)
+        if keep_best and Criterion.parse(keep_best).value(row) is None:
             fault = f"keep_best is {keep_best}, but the held-out metrics are {', '.join(results)}"
             if not step:
                 raise ValueError(fault)
@@ -68,6 +69,7 @@ class MetricsLog:
         """Add to what an earlier start recorded for a step."""
         self._write({**row, **metrics} if row["step"] == step else row for row in read_metrics(self._folder))
         self._track({"step": step, **metrics})
+        _say_results(f"after step {step}", metrics)
 
     def _write(self, rows: Iterable[Mapping[str, float]]) -> None:
         write_atomically(self._path, "".join(json.dumps(row) + "\n" for row in rows))
@@ -89,6 +91,12 @@ def _parse(line: str) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def _say_results(when: str, row: Mapping[str, float]) -> None:
+    results = [f"{name.removeprefix('eval_')} {value:.4g}" for name, value in row.items() if name.startswith("eval_")]
+    if results:
+        say(f"held out, {when}: {', '.join(results)}")
 
 
 def say(message: str) -> None:

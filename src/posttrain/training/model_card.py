@@ -35,7 +35,10 @@ def write_card(folder: Path, run: Path, form: str, step: int, source: ModelSpec)
         tags=["posttrain", *[recipe] * (recipe in _METHODS), *["mxfp4"] * (form == "model-mxfp4")],
         **{"pipeline_tag": "text-generation"} | _inherited(source),
     )
-    student, kind = base or _public(source.source), "A LoRA adapter for" if form == "adapter" else "This is"
+    student, kind = (
+        base or _public(names.get("student", source.source)),
+        "A LoRA adapter for" if form == "adapter" else "This is",
+    )
     teachers = [f"{_code(name)}: {_code(_public(model))}" for name, model in names.get("teachers", {}).items()]
     facts = {
         "Reference" if recipe == "grpo" else "Teachers": teachers,

@@ -30,6 +30,7 @@ _SECRETS = (
     re.compile(r"(://)[^/\s:@]+:(?!\d+/)[^\s@]*(?=@)"),  # the same, where the password has a slash
     re.compile(r"(://[^\s?#]*[?#])[^\s]*=\S*"),  # its query, which may be a signature
     re.compile(rf"((?<![\w.-]){_SECRET_NAME}[\"']?\s*(?:=|:\s*(?=[\"']))\s*)\S+", re.I),
+    re.compile(rf"(--{_SECRET_NAME}\s+)\S+", re.I),  # among the arguments for a server
     re.compile(r"()\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|AKIA[0-9A-Z]{16})"),
 )
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from pathlib import Path
@@ -49,6 +49,8 @@ class Reply:
             raise ValueError(f"reply {self.id!r} has a value of the wrong type")
         if self.token_lengths and sum(self.token_lengths) != len(self.reply):
             raise ValueError(f"the token_lengths of reply {self.id!r} do not add up to its text")
+        if any(entry["position"] not in range(len(self.kl)) for entry in self.preferences):
+            raise ValueError(f"reply {self.id!r} has preferences for a token without a KL")
 
     @property
     def length(self) -> int:
@@ -84,33 +86,37 @@ class Speller:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        # Some tokenizers drop the space in front of a text's first word, so tokens are decoded behind another.
-        self._anchor = tokenizer.encode("a", add_special_tokens=False)
-        self._before = self._decode(self._anchor)
-        self.text = lru_cache(maxsize=1 << 18)(self._text)
+        # Some tokenizers drop the space in front of a text's first word, so tokens are decoded behind token 0.
+        self._before = self._decode([0])
+        self._text = lru_cache(maxsize=1 << 18)(self._decode_behind)
 
     def pieces(self, token_ids: Sequence[int]) -> list[str]:
         """What each token adds to the text. A character belongs to the token that completes it."""
-        pieces, waiting, shown = [], tuple[int, ...](), 0
-        for token, following in itertools.zip_longest(token_ids, token_ids[1:]):
-            text = self.text(*waiting, token)
-            may_complete = following is not None and self.text(following).startswith(_BROKEN)
-            if text.endswith(_BROKEN) and may_complete and len(waiting) < _MOST_WAITING:
-                pieces.append(text.rstrip(_BROKEN)[shown:])
-                waiting, shown = (*waiting, token), shown + len(pieces[-1])
-            else:
-                pieces.append(text[shown:])
-                waiting, shown = (), 0
-        return pieces
+        return [piece for piece, _, _ in self._walk(token_ids)]
+
+    def in_place_of(self, token_ids: Sequence[int]) -> Callable[[int, int], str]:
+        """Gives what a token would add at a position, where it may complete a character."""
+        places = list(self._walk(token_ids))
+        return lambda position, token: self._text(*places[position][1], token)[places[position][2] :]
 
     def reply(self, id: str, prompt_ids: Sequence[int], reply_ids: Sequence[int], **rest: Any) -> Reply:
         """`rest` are further fields of the reply."""
-        pieces = self.pieces([*prompt_ids, *reply_ids])
-        prompt, reply = pieces[: len(prompt_ids)], pieces[len(prompt_ids) :]
-        return Reply(id=id, prompt="".join(prompt), reply="".join(reply), token_lengths=[*map(len, reply)], **rest)
+        prompt, pieces = self._decode(list(prompt_ids)), self.pieces(reply_ids)
+        return Reply(id=id, prompt=prompt, reply="".join(pieces), token_lengths=[*map(len, pieces)], **rest)
 
-    def _text(self, *token_ids: int) -> str:
-        return self._decode([*self._anchor, *token_ids]).removeprefix(self._before)
+    def _walk(self, token_ids: Sequence[int]) -> Iterator[tuple[str, tuple[int, ...], int]]:
+        """Each token's piece, the tokens before it that end inside a character, and the length of their pieces."""
+        waiting, shown = tuple[int, ...](), 0
+        for token, following in itertools.zip_longest(token_ids, token_ids[1:]):
+            text = self._text(*waiting, token)
+            may_complete = following is not None and self._text(following).startswith(_BROKEN)
+            waits = text.endswith(_BROKEN) and may_complete and len(waiting) < _MOST_WAITING
+            piece = (text.rstrip(_BROKEN) if waits else text)[shown:]
+            yield piece, waiting, shown
+            waiting, shown = ((*waiting, token), shown + len(piece)) if waits else ((), 0)
+
+    def _decode_behind(self, *token_ids: int) -> str:
+        return self._decode([0, *token_ids]).removeprefix(self._before)
 
     def _decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -6,7 +6,8 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from posttrain.data import Sample
+from posttrain.data import Sample, SampleSlice, whole_sample
 from posttrain.losses import Head, KLOutput
 from posttrain.teachers import TeacherPool
 from posttrain.training.distributed import World
@@ -26,6 +27,7 @@ _PER_GROUP = 4  # enough to compare replies to one prompt, and it leaves room fo
 _CHOICES = 3
 # Logits are computed again only for a reply's tokens of highest KL: a quarter of them, within these bounds.
 _FEWEST_EXPLAINED, _MOST_EXPLAINED = 8, 64
+_TOKENS_AT_ONCE = 64
 
 Choices = list[list[tuple[int, float]]]  # for each of some positions, token ids and their probabilities
 
@@ -33,6 +35,14 @@ Choices = list[list[tuple[int, float]]]  # for each of some positions, token ids
 class _Kept(NamedTuple):
     ids: set[str]  # of all ranks
     samples: list[Sample]  # those that this rank has
+
+
+class _Question(NamedTuple):
+    """What one model would write at some positions of a reply."""
+
+    states: Tensor  # [n, H]
+    own: Tensor  # [n], the reply's tokens
+    answers: Choices  # to be filled: the likeliest tokens, and last the reply's own unless it is among them
 
 
 @dataclass
@@ -59,7 +69,7 @@ class ReplyLog:
         self._samples: dict[str, Sample] = {}
         self._notes: list[_Note] = []
         # What waits for a teacher's head, which may be offloaded while the student trains.
-        self._questions: dict[tuple[TeacherPool, str], list[tuple[_Note, Callable[[Head], Choices]]]] = {}
+        self._questions: dict[tuple[TeacherPool, str, float], list[_Question]] = {}
 
     def offer(self, trajectories: Iterable[Trajectory]) -> None:
         """This rank's latest. A recipe may train on a stand-in of one token, and the reply is then taken from here."""
@@ -68,7 +78,8 @@ class ReplyLog:
     def choose(self, batch: object, table: Any, samples: Sequence[Sample]) -> None:
         """`table` has the id and group of each sample of the batch, and `samples` are what this rank gave."""
         ids = self._some(zip(table["id"].to_pylist(), table["group"].to_pylist(), strict=True), _PER_GROUP)
-        self._chosen[batch] = _Kept(ids, [self._in_full(sample) for sample in samples if sample.id in ids])
+        own = [self._in_full(sample) for sample in samples if sample.id in ids and len(sample)]
+        self._chosen[batch] = _Kept(ids, own)
 
     def keep(self, batch: object) -> None:
         """The step trains on this batch."""
@@ -87,7 +98,6 @@ class ReplyLog:
         for sample, tokens in self._kept_among(samples):
             self._note(sample, kl[tokens])
 
-    @torch.no_grad()
     def note_teachers(
         self,
         pool: TeacherPool,
@@ -98,26 +108,25 @@ class ReplyLog:
         temperature: float,
     ) -> None:
         """`note_kl`, and the likeliest tokens where the KL is highest. `teacher_states` are by sample id and name."""
-        hidden, head = student
+        (hidden, head), kl, of_student = student, kl.cpu(), []
         for sample, tokens in self._kept_among(samples):
-            note = self._note(sample, values := kl[tokens].cpu())
+            note = self._note(sample, values := kl[tokens])
             count = min(len(values), _MOST_EXPLAINED, max(_FEWEST_EXPLAINED, len(values) // 4))
             highest = values.argsort(descending=True, stable=True)[:count]
             note.explained = [note.positions[index] for index in highest.tolist()]
-            likeliest = partial(_likeliest, sample.token_ids[note.explained], pool.vocab_size, temperature)
-            note.student = likeliest(hidden[tokens][highest.to(hidden.device)], head)
+            own = whole_sample(sample).token_ids[note.explained]
+            of_student.append(_Question(hidden.detach()[tokens][highest.to(hidden.device)], own, note.student))
             for name, states in teacher_states[sample.id].items():
-                self._questions.setdefault((pool, name), []).append((note, partial(likeliest, states[highest])))
+                question = _Question(states[highest], own, note.teachers.setdefault(name, []))
+                self._questions.setdefault((pool, name, temperature), []).append(question)
+        _answer(of_student, head, pool.vocab_size, temperature)
 
     def write(self, step: int, is_held_out: bool = False) -> None:
         """What was kept since the last call. All ranks call it together."""
         if not self._ids:
             return
-        for (pool, name), questions in self._questions.items():
-            head = pool.head(name)
-            for note, ask in questions:
-                note.teachers[name] = ask(head)
-            del head  # before the next one loads
+        for (pool, name, temperature), questions in self._questions.items():
+            _answer(questions, pool.head(name), pool.vocab_size, temperature)
         samples = self._world.gather([self._described(sample) for sample in self._samples.values()])
         notes = [_Note(**note) for note in self._world.gather([vars(note) for note in self._notes])]
         self._ids, self._samples, self._notes, self._questions = set(), {}, [], {}
@@ -151,7 +160,8 @@ class ReplyLog:
                 yield sample, slice(start, stop)
 
     def _note(self, sample: Sample, kl: Tensor) -> _Note:
-        positions = sample.loss_mask.nonzero().squeeze(1).tolist()
+        own = sample.loss_mask.nonzero().squeeze(1)
+        positions = (sample.positions[own] if isinstance(sample, SampleSlice) else own).tolist()
         self._notes.append(_Note(sample.id, dict(sample.teachers), positions, [*map(_finite, kl.tolist())]))
         return self._notes[-1]
 
@@ -180,18 +190,22 @@ class ReplyLog:
         given = [span for span, (is_trained, _) in zip(spans[1:], runs[1:], strict=True) if not is_trained]
         totals = _weighted_kl(own, rest["teachers"])
         kl = [totals.get(position) for position in range(start, len(token_ids))] if totals else []
-        preferences: dict[int, dict[str, Any]] = {}
-        for note in own:
-            for index, position in enumerate(note.explained):
-                entry = preferences.setdefault(position, {"position": position - start, "teachers": {}})
-                spelt = partial(self._spelt, token_ids[position])
-                entry["student"] = spelt(note.student[index])
-                entry["teachers"] |= {name: spelt(choices[index]) for name, choices in sorted(note.teachers.items())}
-        rest |= {"given": given, "kl": kl, "preferences": [preferences[position] for position in sorted(preferences)]}
+        rest |= {"given": given, "kl": kl, "preferences": self._preferences(own, token_ids, start) if kl else []}
         return self._speller.reply(id, token_ids[:start], token_ids[start:], **rest)
 
-    def _spelt(self, own: int, choices: Sequence[tuple[int, float]]) -> list[tuple[str, float, bool]]:
-        return [(self._speller.text(token), float(f"{share:.3g}"), token == own) for token, share in choices]
+    def _preferences(self, notes: Sequence[_Note], token_ids: list[int], start: int) -> list[dict[str, Any]]:
+        text_at, entries = self._speller.in_place_of(token_ids[start:]), dict[int, dict[str, Any]]()
+
+        def spelt(position: int, choices: Sequence[tuple[int, float]]) -> list[tuple[str, float, bool]]:
+            own = token_ids[position]
+            return [(text_at(position - start, id), float(f"{share:.3g}"), id == own) for id, share in choices]
+
+        for note in notes:
+            for index, position in enumerate(note.explained):
+                entry = entries.setdefault(position, {"position": position - start, "teachers": {}})
+                entry["student"] = spelt(position, note.student[index])
+                entry["teachers"] |= {name: spelt(position, note.teachers[name][index]) for name in note.teachers}
+        return [entries[position] for position in sorted(entries)]
 
     @cached_property
     def _speller(self) -> Speller:
@@ -220,16 +234,21 @@ class WatchedPool(TeacherPool):
 
 
 @torch.no_grad()
-def _likeliest(own: Tensor, vocab_size: int | None, temperature: float, hidden: Tensor, head: Head) -> Choices:
-    """The likeliest tokens after each state, and last the reply's `own` unless it is among them."""
-    device = head.weight.device
-    with torch.autocast(device.type, enabled=False):  # or the whole head might be copied to another dtype
-        logits = head.logits(hidden.to(device, head.weight.dtype))[:, :vocab_size]
-    probabilities = (logits.float() / temperature).softmax(1).nan_to_num()
-    top = probabilities.topk(min(_CHOICES, logits.shape[1])).indices
-    ids = torch.cat([top, own.to(device, torch.long).clamp(max=logits.shape[1] - 1)[:, None]], 1)
-    rows = zip(ids.tolist(), probabilities.gather(1, ids).tolist(), strict=True)
-    return [list(dict(zip(tokens, shares, strict=True)).items()) for tokens, shares in rows]
+def _answer(questions: Sequence[_Question], head: Head, vocab_size: int | None, temperature: float) -> None:
+    """All together, since a pass over a head costs as much for a few tokens as for one."""
+    device, choices = head.weight.device, []
+    states = torch.cat([question.states for question in questions]).to(device, head.weight.dtype)
+    own_ids = torch.cat([question.own for question in questions]).to(device, torch.long)
+    for hidden, own in zip(states.split(_TOKENS_AT_ONCE), own_ids.split(_TOKENS_AT_ONCE), strict=True):
+        with torch.autocast(device.type, enabled=False):  # or the whole head might be copied to another dtype
+            probabilities = head.logits(hidden)[:, :vocab_size].float().div_(temperature).softmax(1).nan_to_num_()
+        size = probabilities.shape[1]
+        ids = torch.cat([probabilities.topk(min(_CHOICES, size)).indices, own.clamp(max=size - 1)[:, None]], 1)
+        for tokens, shares in zip(ids.tolist(), probabilities.gather(1, ids).tolist(), strict=True):
+            choices.append(list(dict(zip(tokens, shares, strict=True)).items()))
+    remaining = iter(choices)
+    for question in questions:
+        question.answers.extend(itertools.islice(remaining, len(question.own)))
 
 
 def _weighted_kl(notes: Sequence[_Note], weights: Mapping[str, float]) -> dict[int, float]:
@@ -249,4 +268,4 @@ def _weighted_kl(notes: Sequence[_Note], weights: Mapping[str, float]) -> dict[i
 
 def _finite(value: Any) -> float | None:
     """JSON has no other numbers."""
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+    return float(value) if isinstance(value, Real) and math.isfinite(value) else None

@@ -98,15 +98,21 @@ def check_empty(folder: Path) -> None:
 
 
 @contextmanager
-def publishing(folder: Path, world: World) -> Iterator[Path]:
-    """An empty folder for all ranks to fill, which then takes the place of `folder`."""
+def publishing(folder: Path, world: World, replaces: bool = True) -> Iterator[Path]:
+    """An empty folder for all ranks to fill, which then takes the place of `folder`.
+
+    Unless it `replaces` one, `folder` must be new or empty, and a neighbour with the suffix .previous is the user's.
+    """
+    if not replaces:
+        world.on_main(check_empty, folder)
     folder = folder.resolve() if folder.is_symlink() else folder
     partial, previous = (folder.with_name(folder.name + suffix) for suffix in (UNFINISHED, ".previous"))
     with world.barrier_after():
-        if world.is_main:
+        if world.is_main and replaces:
             if previous.exists() and not folder.exists():  # a kill came between the two renames below
                 previous.rename(folder)
             remove(previous)
+        if world.is_main:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
     try:
@@ -123,11 +129,12 @@ def publishing(folder: Path, world: World) -> Iterator[Path]:
             for path in [*partial.rglob("*"), partial]:
                 if not path.is_symlink():
                     sync_path(path)
-            if folder.exists():
+            if replaces and folder.exists():
                 folder.rename(previous)
             partial.rename(folder)
             sync_path(folder.parent)
-            remove(previous)
+            if replaces:
+                remove(previous)
 
 
 def remove(folder: Path) -> None:
