@@ -3,7 +3,7 @@
 import torch
 
 from posttrain.quant.indexer.scores import select_unrounded
-from posttrain_kernels import listed_keys
+from posttrain_kernels import listed_keys, sinkhorn
 
 
 def launch_all():
@@ -13,4 +13,7 @@ def launch_all():
     listed_keys.dots(both, table, lists, 512)
     listed_keys.mix(both[:, :64], table, lists)
     listed_keys.add_to_rows(table.float(), both, both, lists)
+    matrices, divisors = torch.ones(4, 4, 256), torch.ones(39, 4, 256)
+    sinkhorn.normalise(matrices, divisors, 1e-6)
+    sinkhorn.pass_gradient(matrices, matrices, divisors)
     select_unrounded(x[None, :, :, :128], table[None, :, :128], torch.ones(1, 2, 64), 16, torch.tensor([[512, 512]]))

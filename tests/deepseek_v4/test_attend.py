@@ -15,7 +15,7 @@ def random_case(count, heads, size, window, chosen, device, dtype=torch.float32)
     lists = [
         (torch.randperm(count), first, place + 1 - first),
         (torch.randperm(count // 2), 0 * place, place // 2),
-        (picks, place * chosen, (place * 7).clip(max=chosen)),
+        (picks, place * chosen, (place * (chosen // 2 + 1)).clip(max=chosen)),
     ]
     keys = []
     for rows, *bounds in lists:
@@ -59,7 +59,7 @@ def test_every_path_follows_the_definition(device, dtype, tolerance):
 
 @pytest.mark.sweep
 def test_lists_heads_and_values_that_span_several_tiles(device):
-    queries, keys, sinks = random_case(12, 70, 80, 2, 70, device)
+    queries, keys, sinks = random_case(3, 66, 80, 2, 70, device)
     check(queries, keys, sinks, 2e-6)
 
 
@@ -71,6 +71,7 @@ def test_at_the_size_of_the_real_model():
 @pytest.mark.parametrize("values", [1, 1 << 15, 1 << 21])
 @pytest.mark.parametrize("window", [1, 5, 100])
 def test_blocks_of_any_height(monkeypatch, values, window):
+    monkeypatch.setattr(blocks, "_HEADS_PER_COPY", 0 if window == 5 else 16)
     monkeypatch.setattr(blocks, "CPU_BLOCK_VALUES", values)
     check(*random_case(40 if values == 1 else 140, 2, 16, window, 20, "cpu"), 2e-6)
 

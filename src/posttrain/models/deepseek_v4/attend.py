@@ -24,6 +24,9 @@ ACCELERATOR_BLOCK_VALUES = 1 << 26
 _CPU_BLOCK_QUERIES = 128
 # A block's lists are read as one while that is at most this many times as long as the longest of them.
 _MOST_WASTE_TORCH, _MOST_WASTE_TRITON = 3, 1.5
+# On a CPU, to copy a key for one query and add up its gradient takes as long as this many heads take for a key.
+_HEADS_PER_COPY = 16
+_NEGATIVE_INFINITY_BITS = -(1 << 23)
 _ALIGNMENT = 16  # cuBLAS and the kernels load rows of such lengths as vectors
 
 
@@ -40,10 +43,11 @@ class KeyLists:
         self.longest = int(count.max())
 
     def padded(self, queries: slice | Tensor, width: int) -> tuple[Tensor, Tensor]:
-        """[queries, width] each: the rows, and where they are only padding."""
+        """[queries, width] each: the rows, and where they are only padding, which repeats a list's last row."""
         first, end = self.bounds[:, queries, None]
         slots = first + torch.arange(width, device=first.device)
-        return self.rows[slots.minimum(end - 1).clamp_min(0)], slots >= end
+        is_padding = slots >= end
+        return self.rows.take(slots.clamp_max_((end - 1).clamp_min(0))), is_padding
 
 
 class Keys(NamedTuple):
@@ -145,30 +149,26 @@ class _SharedReader:
     and adds `weights.T @ x` to the keys' rows of a table. `hidden` [queries, width] marks keys that are not on a list.
     """
 
-    def __init__(self, keys: Keys, block: slice, start: int, stop: int) -> None:
-        first, end = keys.lists.bounds[:, block, None]
-        slots = torch.arange(start, start + _aligned(stop - start), device=first.device)
-        self.hidden = (slots < first) | (slots >= end)
-        self._rows = keys.lists.rows[slots.clamp_max(stop - 1)].long()
-        self._keys = _operand(keys.table.index_select(0, self._rows))
+    def __init__(self, table: Tensor, rows: Tensor, hidden: Tensor) -> None:
+        self._rows, self.hidden = rows.long(), hidden
+        self._keys = _operand(table.index_select(0, self._rows))
 
     def dots(self, x: Tensor) -> Tensor:
-        return matmul.input_gradient(x.flatten(0, 1), self._keys.T, _wide(x)).unflatten(0, x.shape[:2])
+        return _mm(x.flatten(0, 1), self._keys.T).unflatten(0, x.shape[:2])
 
     def mix(self, weights: Tensor) -> Tensor:
-        return matmul.input_gradient(weights.flatten(0, 1), self._keys, _wide(weights)).unflatten(0, weights.shape[:2])
+        return _mm(weights.flatten(0, 1), self._keys).unflatten(0, weights.shape[:2])
 
     def add_gradient(self, total: Tensor, weights: Tensor, x: Tensor) -> None:
-        total.index_add_(0, self._rows, matmul.input_gradient(weights.flatten(0, 1).T, x.flatten(0, 1), total.dtype))
+        total.index_add_(0, self._rows, _mm(weights.flatten(0, 1).T, x.flatten(0, 1)))
 
 
 class _GatheringReader:
     """Each query gets a copy of its own keys."""
 
-    def __init__(self, keys: Keys, block: slice, width: int) -> None:
-        rows, self.hidden = keys.lists.padded(block, width)
-        self._rows = rows.flatten().long()
-        self._keys = keys.table.index_select(0, self._rows).unflatten(0, rows.shape).to(_wide(keys.table))
+    def __init__(self, table: Tensor, rows: Tensor, hidden: Tensor) -> None:
+        self._rows, self.hidden = rows.flatten().long(), hidden
+        self._keys = table.index_select(0, self._rows).unflatten(0, rows.shape).to(_wide(table))
 
     def dots(self, x: Tensor) -> Tensor:
         return x.to(self._keys.dtype) @ self._keys.mT
@@ -200,7 +200,8 @@ class _KernelReader:
         self._kernels.add_to_rows(total, weights, x, self._lists)
 
 
-_Readers = dict[int, _SharedReader | _GatheringReader | _KernelReader]
+_Reader = _SharedReader | _GatheringReader | _KernelReader
+_Readers = dict[int, _Reader]
 
 
 def _blocks(
@@ -213,7 +214,6 @@ def _blocks(
     # The kernel's atomic additions come in no fixed order.
     has_kernels = use_triton(queries.device) and queries.dtype != torch.float64
     has_kernels &= not torch.are_deterministic_algorithms_enabled()
-    own_reader, waste = (_KernelReader, _MOST_WASTE_TRITON) if has_kernels else (_GatheringReader, _MOST_WASTE_TORCH)
     per_query = heads * size + sum(lists.longest for _, lists in keys) * (heads if has_kernels else heads + size)
     if queries.is_cpu:
         height = min(_CPU_BLOCK_QUERIES, max(1, CPU_BLOCK_VALUES // per_query))
@@ -223,17 +223,35 @@ def _blocks(
     with matmul.without_autocast(queries.device):
         for at in range(begin, end, height):
             block = slice(at, min(at + height, end))
-            readers: _Readers = {}
-            for index, own in enumerate(keys):
-                first, count = own.lists.first[block], own.lists.count[block]
-                start, stop, longest = int(first.min()), int((first + count).max()), int(count.max())
-                if not longest:
-                    continue
-                if stop - start <= waste * longest and not (last_in_order and index == len(keys) - 1):
-                    readers[index] = _SharedReader(own, block, start, stop)
-                else:
-                    readers[index] = own_reader(own, block, _aligned(longest))
-            yield block, readers
+            yield (
+                block,
+                {
+                    index: _reader(own, block, heads, has_kernels, last_in_order and own is keys[-1])
+                    for index, own in enumerate(keys)
+                    if own.lists.count[block].any()
+                },
+            )
+
+
+def _reader(keys: Keys, block: slice, heads: int, has_kernels: bool, in_order: bool) -> _Reader:
+    """The cheapest for the block. With `in_order`, a query's columns are the keys of its list."""
+    table, lists = keys
+    first, count = lists.first[block], lists.count[block]
+    start, stop, longest = int(first.min()), int((first + count).max()), int(count.max())
+    if not in_order and stop - start <= longest * (_MOST_WASTE_TRITON if has_kernels else _MOST_WASTE_TORCH):
+        begin, end = lists.bounds[:, block, None]
+        slots = torch.arange(start, start + _aligned(stop - start), device=table.device)
+        return _SharedReader(table, lists.rows[slots.clamp_max(stop - 1)], (slots < begin) | (slots >= end))
+    if has_kernels:
+        return _KernelReader(keys, block, _aligned(longest))
+    rows, hidden = lists.padded(block, longest)
+    if not in_order and table.is_cpu:  # the lists may have few keys between them, though each is stored apart
+        is_listed = torch.bincount(rows.flatten()) > 0
+        if (width := int(is_listed.sum())) <= longest * (1 + _HEADS_PER_COPY / heads):
+            columns = (is_listed.cumsum(0) - 1).take(rows.long())
+            unlisted = hidden.new_ones((len(rows), width)).scatter_(1, columns, hidden[:, :1].expand_as(columns))
+            return _SharedReader(table, is_listed.nonzero().squeeze(1), unlisted)
+    return _GatheringReader(table, rows, hidden)
 
 
 def _softmax(dots: Sequence[Tensor], readers: _Readers, sinks: Tensor, scale: float) -> Sequence[Tensor]:
@@ -242,9 +260,14 @@ def _softmax(dots: Sequence[Tensor], readers: _Readers, sinks: Tensor, scale: fl
     scores = dots[0].new_empty((*dots[0].shape[:2], sum(widths)))
     *parts, of_sinks = scores.split(widths, 2)
     for own, reader, part in zip(dots, readers.values(), parts, strict=True):
-        torch.add(torch.where(reader.hidden[:, None], -torch.inf, 0.0), own, alpha=scale, out=part)
+        torch.add(_bias(reader.hidden)[:, None], own, alpha=scale, out=part)
     of_sinks.copy_(sinks[:, None])
     return scores.softmax(2).split(widths, 2)
+
+
+def _bias(hidden: Tensor) -> Tensor:
+    """-inf where hidden, and 0 elsewhere. A CPU would take a branch for each value in `torch.where`."""
+    return (hidden.view(torch.uint8).int() * _NEGATIVE_INFINITY_BITS).view(torch.float32)
 
 
 def _total(terms: Sequence[Tensor]) -> Tensor:
@@ -258,6 +281,10 @@ def _wide(tensor: Tensor) -> torch.dtype:
 def _operand(tensor: Tensor) -> Tensor:
     """Only a GPU multiplies 16-bit values into fp32."""
     return tensor if tensor.is_cuda else tensor.to(_wide(tensor))
+
+
+def _mm(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(left, right, out_dtype=torch.float32) if left.itemsize == 2 else left @ right
 
 
 def _aligned(width: int) -> int:

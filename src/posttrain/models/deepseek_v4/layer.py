@@ -19,7 +19,7 @@ from posttrain.quant.indexer.scores import select_unrounded
 Rope = tuple[Tensor, Tensor]  # cos and sin, [1, tokens, rotated width]
 
 # Pairs of a query and a listed key that the selection and the indexer's loss work on at one time.
-_PAIRS = 1 << 23
+_CPU_PAIRS, _ACCELERATOR_PAIRS = 1 << 20, 1 << 24
 
 
 def attention_output(attention: Any, hidden: Tensor, rope: Rope, layout: Layout) -> Tensor:
@@ -118,7 +118,7 @@ def _select(queries: Tensor, keys: Keys, weights: Tensor, indexer: Any, layout: 
             columns = select_unrounded(own_queries, table[rows], own_weights, k, end - first)
         selected[tokens] = rows.gather(1, columns.flatten(1)).view(-1, k)
 
-    step = max(1, _PAIRS // k)
+    step = _height(queries, k)
     for at in range(0, len(queries), step):  # right for the queries that see no more than k
         selected[at : at + step] = lists.padded(slice(at, at + step), k)[0]
     decoding = []
@@ -138,12 +138,16 @@ def _select(queries: Tensor, keys: Keys, weights: Tensor, indexer: Any, layout: 
     return chosen
 
 
+def _height(queries: Tensor, width: int) -> int:
+    return max(1, (_CPU_PAIRS if queries.is_cpu else _ACCELERATOR_PAIRS) // max(1, width))
+
+
 def _indexer_kl(
     attention: Any, queries: Tensor, keys: list[Keys], index_queries: Tensor, index_keys: Tensor, weights: Tensor
 ) -> Tensor:
     """[T]: the KL from attention's weights on the last of `keys` to the indexer's. It keeps only its arguments."""
     (window, window_lists), (entries, lists), scale = *keys, attention.scaling
-    height = max(1, _PAIRS // max(1, lists.longest))
+    height = _height(queries, lists.longest)
 
     def kl(part: slice, *tensors: Tensor) -> Tensor:
         own_queries, own_weights, index_keys, queries, sinks, window, entries = tensors

@@ -6,6 +6,7 @@ without one is the model's own.
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,13 +16,15 @@ from torch import Tensor, nn
 
 from posttrain.data.packing import Integers
 from posttrain.models.deepseek_v4.attend import ACCELERATOR_BLOCK_VALUES, CPU_BLOCK_VALUES, has_values
+from posttrain.models.deepseek_v4.hyper_connection import hyper_connection
 from posttrain.models.deepseek_v4.layer import attention_output
 from posttrain.models.deepseek_v4.layout import Layout, row_layout
 from posttrain.models.head import last_hidden_states
-from posttrain.patching import Forward, Kind, find_patch, patch, without_training
+from posttrain.patching import FastForwards, Forward, Kind, computes_as_its_class, find_patch, patch, without_training
 
 _log = logging.getLogger(__name__)
 
+_PROBED_TENSORS = 4  # in a layer: a hyper-connection's three, and attention's output
 _BYTES_PER_BLOCK_VALUE = 24  # the backward pass holds six fp32 tensors of a block's size
 
 
@@ -57,9 +60,9 @@ def hidden_states(
 def accept_layouts(model: nn.Module) -> None:
     """In place and for good. The model's other calls stay as they are."""
     for module in model.modules():
-        is_attention = any(kind.__name__ == "DeepseekV4Attention" for kind in type(module).__mro__)
-        if is_attention and find_patch(module, Kind.ATTENTION) is None:
-            patch(module, Kind.ATTENTION, _attention)
+        if hasattr(module, "attn_hc") and find_patch(module, Kind.ATTENTION) is None:
+            patch(module, Kind.ATTENTION, _layer)
+            patch(module.get_submodule("self_attn"), Kind.ATTENTION, _attention)
 
 
 def layout_inputs(layout: Layout) -> dict[str, Any]:
@@ -68,7 +71,7 @@ def layout_inputs(layout: Layout) -> dict[str, Any]:
 
 
 def probe(model: Any, device: torch.device) -> bool:
-    """Whether our attention gives what the model's own does, from exactly one pass in which each layer runs both."""
+    """Whether our layers give what the model's own do, from exactly one pass in which each layer runs both."""
     config, vocab_size = model.config.get_text_config(), model.get_input_embeddings().weight.shape[0]
     # Most tokens come after the first compressed entry, and after the window has begun to slide.
     places = np.arange(4 * max(config.sliding_window, *config.compress_rates.values()))
@@ -82,9 +85,9 @@ def probe(model: Any, device: torch.device) -> bool:
         return True
     coarse = hidden.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type)
     tolerance = 5e-2 if coarse else 1e-4 if hidden.is_cpu else 1e-2  # a GPU may use TF32
-    if len(errors) == config.num_hidden_layers and all(float(error) <= tolerance for error in errors):
+    if len(errors) == _PROBED_TENSORS * config.num_hidden_layers and all(float(error) <= tolerance for error in errors):
         return True
-    _log.warning("this DeepSeek-V4's attention is not the one we know, so its memory grows with the square of a sample")
+    _log.warning("this DeepSeek-V4's layers are not those we know, so its memory grows with the square of a sample")
     return False
 
 
@@ -94,6 +97,17 @@ def extra_bytes(config: Any, tokens: int, dtype: torch.dtype, device: torch.devi
     # The table of entries, its gradient in fp32, and the copies of both that travel.
     table = tokens // rate * (config.head_dim + config.index_head_dim) * (3 * dtype.itemsize + 8) if rate else 0
     return table + _BYTES_PER_BLOCK_VALUE * (CPU_BLOCK_VALUES if device.type == "cpu" else ACCELERATOR_BLOCK_VALUES)
+
+
+def _layer(layer: Any, forward: Forward, /, streams: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if kwargs.get("layout") is None:
+        return forward(streams, *args, **kwargs)
+    if (errors := kwargs.get("layout_errors")) is not None:
+        ours, own = hyper_connection(layer.attn_hc, streams), type(layer.attn_hc).forward(layer.attn_hc, streams)
+        errors += map(_typical_error, ours, own)
+    connections = filter(computes_as_its_class, (layer.attn_hc, layer.ffn_hc))
+    with FastForwards([(module, partial(hyper_connection, module)) for module in connections]):
+        return forward(streams, *args, **kwargs)
 
 
 def _attention(
@@ -113,6 +127,11 @@ def _attention(
     if layout_errors is None:
         return ours, None
     own, weights = forward(hidden_states, *args, **kwargs)
-    # The median, since rounding alone can make the indexer choose another key for a token.
-    layout_errors.append(((ours - own).float().norm(dim=2) / own.float().norm(dim=2).clamp_min(1e-20)).median())
+    layout_errors.append(_typical_error(ours, own))
     return own, weights
+
+
+def _typical_error(ours: Tensor, own: Tensor) -> Tensor:
+    """The median over tokens, since rounding alone can make the indexer choose another key for one."""
+    ours, own = ours.flatten(2).float(), own.flatten(2).float()
+    return ((ours - own).norm(dim=2) / own.norm(dim=2).clamp_min(1e-20)).median()
