@@ -15,6 +15,7 @@ from torch import Tensor
 
 from posttrain.data.packing import Integers
 from posttrain.models.deepseek_v4.attend import KeyLists, Keys
+from posttrain.parallel.collectives import all_to_all
 from posttrain.prefetch import to_device
 
 
@@ -68,6 +69,7 @@ class Layout:
         self.positions = self.send(self._positions)
         self.multiplicity: Tensor | None = None  # how many samples each token stands for, if not one
         self.selections: dict[str, KeyLists] = {}  # for layers that run again in the backward pass
+        self.errors: list[Tensor] | None = None  # in a probe: from the layers' own results, which are then used
         self._lists: dict[Stream, KeyLists] = {}
         self._members: dict[Stream, tuple[Tensor, Tensor]] = {}
 
@@ -213,17 +215,11 @@ class _Fetch(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, transfer: _Transfer) -> Tensor:
         ctx.transfer, ctx.shape = transfer, values.shape
         sent, sent_counts, received_counts, group = transfer
-        return _all_to_all(values.index_select(0, sent), sent_counts, received_counts, group)
+        return all_to_all(values.index_select(0, sent), sent_counts, received_counts, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         sent, sent_counts, received_counts, group = ctx.transfer
-        returned = _all_to_all(grad.contiguous(), received_counts, sent_counts, group)
+        returned = all_to_all(grad, received_counts, sent_counts, group)
         total = grad.new_zeros(ctx.shape, dtype=torch.promote_types(grad.dtype, torch.float32))
         return total.index_add_(0, sent, returned.to(total.dtype)).to(grad.dtype), None
-
-
-def _all_to_all(values: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-    out = values.new_empty((sum(received), *values.shape[1:]))
-    dist.all_to_all_single(out, values, received, sent, group)
-    return out

@@ -77,10 +77,11 @@ def probe(model: Any, device: torch.device) -> bool:
     places = np.arange(4 * max(config.sliding_window, *config.compress_rates.values()))
     layout = row_layout([places], [places], None, device)
     errors: list[Tensor] = []
+    layout.errors = errors
     accept_layouts(model)
     with without_training(model.modules()):
         token_ids = (layout.positions[None] * 37 + 11) % vocab_size
-        hidden = last_hidden_states(model, token_ids, use_cache=False, layout=layout, layout_errors=errors)
+        hidden = last_hidden_states(model, token_ids, use_cache=False, layout=layout)
     if not has_values(hidden):
         return True
     coarse = hidden.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type)
@@ -100,11 +101,11 @@ def extra_bytes(config: Any, tokens: int, dtype: torch.dtype, device: torch.devi
 
 
 def _layer(layer: Any, forward: Forward, /, streams: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if kwargs.get("layout") is None:
+    if (layout := kwargs.get("layout")) is None:
         return forward(streams, *args, **kwargs)
-    if (errors := kwargs.get("layout_errors")) is not None:
+    if layout.errors is not None:
         ours, own = hyper_connection(layer.attn_hc, streams), type(layer.attn_hc).forward(layer.attn_hc, streams)
-        errors += map(_typical_error, ours, own)
+        layout.errors += map(_typical_error, ours, own)
     connections = filter(computes_as_its_class, (layer.attn_hc, layer.ffn_hc))
     with FastForwards([(module, partial(hyper_connection, module)) for module in connections]):
         return forward(streams, *args, **kwargs)
@@ -117,17 +118,16 @@ def _attention(
     hidden_states: Tensor,
     *args: Any,
     layout: Layout | None = None,
-    layout_errors: list[Tensor] | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     if layout is None:
         return forward(hidden_states, *args, **kwargs)
     rope = kwargs["position_embeddings"][attention.rope_layer_type]
     ours = attention_output(attention, hidden_states, rope, layout)
-    if layout_errors is None:
+    if layout.errors is None:
         return ours, None
     own, weights = forward(hidden_states, *args, **kwargs)
-    layout_errors.append(_typical_error(ours, own))
+    layout.errors.append(_typical_error(ours, own))
     return own, weights
 
 
