@@ -25,8 +25,8 @@ def compare_with_one_rank(rank, trains_indexer):
     model = small_model()
     if trains_indexer:
         attach_indexer(model, "sparse")
-        for layer in model.model.layers:
-            checkpoint_layer(layer)
+    for layer in model.model.layers:
+        checkpoint_layer(layer)
 
     def with_indexer(loss):
         return loss + indexer_loss(model, reduction="sum") if trains_indexer else loss

@@ -240,10 +240,10 @@ def _reader(keys: Keys, block: slice, heads: int, has_kernels: bool, in_order: b
     start, stop, longest = int(first.min()), int((first + count).max()), int(count.max())
     if not in_order and stop - start <= longest * (_MOST_WASTE_TRITON if has_kernels else _MOST_WASTE_TORCH):
         begin, end = lists.bounds[:, block, None]
-        slots = torch.arange(start, start + _aligned(stop - start), device=table.device)
+        slots = torch.arange(start, start + aligned(stop - start), device=table.device)
         return _SharedReader(table, lists.rows[slots.clamp_max(stop - 1)], (slots < begin) | (slots >= end))
     if has_kernels:
-        return _KernelReader(keys, block, _aligned(longest))
+        return _KernelReader(keys, block, aligned(longest))
     rows, hidden = lists.padded(block, longest)
     if not in_order and table.is_cpu:  # the lists may have few keys between them, though each is stored apart
         is_listed = torch.bincount(rows.flatten()) > 0
@@ -287,5 +287,5 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left, right, out_dtype=torch.float32) if left.itemsize == 2 else left @ right
 
 
-def _aligned(width: int) -> int:
+def aligned(width: int) -> int:
     return -(-width // _ALIGNMENT) * _ALIGNMENT

@@ -1,5 +1,6 @@
 """What one of DeepSeek-V4's attention layers computes, from its own modules and for the tokens of a `Layout`."""
 
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from posttrain.backend import use_triton
-from posttrain.models.deepseek_v4.attend import KeyLists, Keys, attend, has_values, weights_on_last
+from posttrain.models.deepseek_v4.attend import KeyLists, Keys, aligned, attend, has_values, weights_on_last
 from posttrain.models.deepseek_v4.layout import Layout
 from posttrain.quant.indexer import attention_kl, index_scores, pack_keys, select_keys
 from posttrain.quant.indexer.deepseek_v4 import head_weights, selector_of
@@ -20,6 +21,8 @@ Rope = tuple[Tensor, Tensor]  # cos and sin, [1, tokens, rotated width]
 
 # Pairs of a query and a listed key that the selection and the indexer's loss work on at one time.
 _CPU_PAIRS, _ACCELERATOR_PAIRS = 1 << 20, 1 << 24
+# Of the indexer's keys, for decoding rows that select together.
+_COPIED_KEYS = 1 << 21
 
 
 def attention_output(attention: Any, hidden: Tensor, rope: Rope, layout: Layout) -> Tensor:
@@ -67,38 +70,43 @@ def _compress(compressor: Any, hidden: Tensor, layout: Layout, name: str) -> Ten
 
 
 def _index(attention: Any, hidden: Tensor, low_rank: Tensor, queries: Tensor, keys: list[Keys], layout: Layout) -> Keys:
-    """The entries that the indexer chooses. If it is being trained, its loss is left with its selector."""
+    """The entries that the indexer chooses. If it is being trained, its loss is left with its selector.
+
+    Whether its keys are made must not depend on this rank's tokens, since other ranks wait for them.
+    """
     indexer, name, (window, entries) = attention.compressor.indexer, f"{attention.layer_idx}.indexer", keys
-    selector = selector_of(indexer)
-    loss = selector.loss if selector and torch.is_grad_enabled() else None
-    if name in layout.selections and not loss:
-        return Keys(entries.table, layout.selections[name])
-    with torch.set_grad_enabled(loss is not None):
+    selector, lists = selector_of(indexer), layout.selections.get(name)
+    learns = selector is not None and selector.loss is not None and torch.is_grad_enabled()
+    if lists is not None and not learns:
+        return Keys(entries.table, lists)
+    with torch.set_grad_enabled(learns):
         new = _compress(indexer, hidden, layout, name)
-        if selector and not loss:
-            new = as_records(pack_keys(new[None]))[0]
-        index_keys, lists = layout.entries(f"{name}_keys", new, indexer.compress_rate)
-        chooses = lists.longest > indexer.index_topk and not (selector and selector.loss == "dense")
-        if not (chooses or loss):
-            return entries
-        rope = indexer.rotary_emb(hidden, position_ids=layout.positions[None], layer_type="compress")
-        index_queries = _rotate(indexer.q_b_proj(low_rank).unflatten(2, (indexer.num_heads, -1)), rope).squeeze(0)
-        weights = head_weights(indexer.scorer, hidden).squeeze(0)
-    if name in layout.selections:
-        lists = layout.selections[name]
-    elif chooses:
-        with torch.no_grad():
-            searched = as_records(pack_keys(index_keys[None]))[0] if loss else index_keys
-            lists = _select(index_queries, Keys(searched, lists), weights, indexer, layout)
+        new = _as_mxfp4(new) if selector and not learns else new
+        index_keys, visible = layout.entries(f"{name}_keys", new, indexer.compress_rate)
+        takes_all = visible.longest <= indexer.index_topk or (selector is not None and selector.loss == "dense")
+        if learns or not takes_all:
+            rope = indexer.rotary_emb(hidden, position_ids=layout.positions[None], layer_type="compress")
+            index_queries = _rotate(indexer.q_b_proj(low_rank).unflatten(2, (indexer.num_heads, -1)), rope).squeeze(0)
+            weights = head_weights(indexer.scorer, hidden).squeeze(0)
+    if takes_all:
+        lists = visible
+    elif lists is None:
+        searched = Keys(_as_mxfp4(index_keys) if learns else index_keys, visible)
+        lists = _select(index_queries, searched, weights, indexer, layout)
     if torch.is_grad_enabled():
         layout.selections[name] = lists
     chosen = Keys(entries.table, lists)
-    if selector and loss:
+    if selector and learns:
         per_token = _indexer_kl(attention, queries, [window, chosen], index_queries, index_keys, weights)
         selector.offer(per_token[None], layout.multiplicity)
     return chosen
 
 
+def _as_mxfp4(keys: Tensor) -> Tensor:
+    return as_records(pack_keys(keys[None])).squeeze(0)
+
+
+@torch.no_grad()
 def _select(queries: Tensor, keys: Keys, weights: Tensor, indexer: Any, layout: Layout) -> KeyLists:
     """Each query's best keys. The table holds floats, or the records of MXFP4 keys."""
     (table, lists), k = keys, indexer.index_topk
@@ -106,36 +114,45 @@ def _select(queries: Tensor, keys: Keys, weights: Tensor, indexer: Any, layout: 
     chosen = KeyLists(selected.view(-1), np.arange(len(queries)) * k, lists.count.clip(max=k))
     if not has_values(queries):
         return chosen
-
-    def best(tokens: slice | Tensor, last: slice | Tensor, width: int) -> None:
-        """`tokens` are one span's, or one token of each of several spans. `last` has each span's last."""
+    height = _height(queries, k)
+    for at in range(0, len(queries), height):  # final for the queries that see no more than k
+        selected[at : at + height] = lists.padded(slice(at, at + height), k)[0]
+    for tokens, last, width in _searches(lists, indexer, layout, height):
         rows, _ = lists.padded(last, width)
-        first, end = lists.bounds[:, tokens].view(2, len(rows), -1)
+        first, end = lists.bounds[:, tokens].reshape(2, len(rows), -1)
         own_queries, own_weights = (tensor[tokens].unflatten(0, first.shape) for tensor in (queries, weights))
         if table.dtype == torch.uint8:
             columns = select_keys(own_queries, from_records(table[rows]), own_weights, k, end - first)
         else:
             columns = select_unrounded(own_queries, table[rows], own_weights, k, end - first)
         selected[tokens] = rows.gather(1, columns.flatten(1)).view(-1, k)
-
-    step = _height(queries, k)
-    for at in range(0, len(queries), step):  # right for the queries that see no more than k
-        selected[at : at + step] = lists.padded(slice(at, at + step), k)[0]
-    decoding = []
-    for span, end in zip(layout.spans, accumulate(layout.lengths.tolist()), strict=True):
-        counts = lists.count[end - (span.stop - span.start) : end]
-        if counts[-1] <= k:
-            continue
-        if len(counts) == 1 and use_triton(queries.device):
-            decoding.append(end - 1)
-        else:
-            # On a CPU, how torch breaks ties depends on a row's width. This is transformers' for the sample alone.
-            width = -(-span.length // indexer.compress_rate)
-            best(slice(end - int((counts > k).sum()), end), slice(end - 1, end), width)
-    if decoding:
-        tokens = layout.send(np.array(decoding))
-        best(tokens, tokens, int(lists.count[decoding].max()))
     return chosen
+
+
+def _searches(
+    lists: KeyLists, indexer: Any, layout: Layout, height: int
+) -> Iterator[tuple[slice | Tensor, slice | Tensor, int]]:
+    """The queries that must choose, in batches: neighbours in a span, or the tokens of several spans of one.
+
+    With each comes the last query of each span, which sees all that the others do, and the width of a row of scores.
+    """
+    alone, has_kernels = [], use_triton(lists.rows.device)
+    for span, end in zip(layout.spans, accumulate(layout.lengths.tolist()), strict=True):
+        choosing = int((lists.count[end - (span.stop - span.start) : end] > indexer.index_topk).sum())
+        if choosing == 1 and has_kernels:
+            alone.append(end - 1)
+            continue
+        for at in range(end - choosing, end, height):
+            stop = min(at + height, end)
+            # On a CPU, how torch breaks ties depends on a row's width. This is transformers' for the sample alone.
+            width = aligned(int(lists.count[stop - 1])) if has_kernels else -(-span.length // indexer.compress_rate)
+            yield slice(at, stop), slice(stop - 1, stop), width
+    alone.sort(key=lambda token: -lists.count[token])
+    while alone:
+        width = aligned(int(lists.count[alone[0]]))
+        count = max(1, _COPIED_KEYS // width)
+        tokens, alone = layout.send(np.array(alone[:count])), alone[count:]
+        yield tokens, tokens, width
 
 
 def _height(queries: Tensor, width: int) -> int:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from posttrain.data.packing import Integers
+from posttrain.internals import own_modules
 from posttrain.models.deepseek_v4.attend import ACCELERATOR_BLOCK_VALUES, CPU_BLOCK_VALUES, has_values
 from posttrain.models.deepseek_v4.hyper_connection import hyper_connection
 from posttrain.models.deepseek_v4.layer import attention_output
@@ -60,7 +61,7 @@ def hidden_states(
 def accept_layouts(model: nn.Module) -> None:
     """In place and for good. The model's other calls stay as they are."""
     for module in model.modules():
-        if hasattr(module, "attn_hc") and find_patch(module, Kind.ATTENTION) is None:
+        if "attn_hc" in own_modules(module) and find_patch(module, Kind.ATTENTION) is None:
             patch(module, Kind.ATTENTION, _layer)
             patch(module.get_submodule("self_attn"), Kind.ATTENTION, _attention)
 
