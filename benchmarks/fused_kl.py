@@ -8,6 +8,7 @@ import torch
 from benchmarks import harness
 from posttrain import matmul
 from posttrain.losses import Head, Target, fused_jsd, fused_kl
+from posttrain.losses.workspace import CUDA_BUDGET, plan_spans
 from tests.losses.oracle import plain_jsd, plain_kl, random_problem, relative_error
 
 # tokens, width, vocabulary, teachers; the first two are the headline
@@ -32,6 +33,22 @@ CASES = {
     ],
 }
 LARGEST_PLAIN_LOGITS = {"cpu": 3e8, "cuda": 2e9}
+
+
+def bytes_moved(tokens, width, vocab):
+    """By part: the GPU memory traffic of a bf16 reverse KL to one teacher, with a trained head. A count, not a time.
+
+    Each operand of a matmul counts once, and what has the size of the hidden states is left out.
+    """
+    head, logits = 2 * vocab * width, 4 * tokens * vocab
+    plan = plan_spans(CUDA_BUDGET, tokens, vocab, width, 2, 2 * head)
+    return {
+        # The first span writes the head's gradient without reading it.
+        "heads and the head's gradient": (plan.head_passes(tokens, True) - 2) * head,
+        "logits: two sides, each written once and read twice": 6 * logits,
+        "their bf16 gradient: written once and read twice": 3 * logits // 2,
+        "rounding the head's gradient": 3 * head,
+    }
 
 
 def ours(hidden, weight, targets, beta=None):

@@ -1,6 +1,7 @@
 """The chunk loop of every fused loss, the same on every device. Nothing in it waits for the device."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from posttrain import matmul
 from posttrain.backend import use_triton
 from posttrain.losses.head import Head, HeadRows, first_rows
-from posttrain.losses.workspace import chunk_height, logit_buffers
+from posttrain.losses.workspace import TILED_ROWS, Spans, carve, chunk_height, default_budget, logit_buffers, plan_spans
 from posttrain.memory import allocate
 from posttrain_kernels.logits import BANNED, Logits
 
@@ -28,6 +29,9 @@ def autocast_dtype(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
 
 
 def split_evenly(tokens: np.ndarray, max_rows: int) -> list[np.ndarray]:
+    """But chunks that fill a GPU's tiles stay full, and the last one takes what is left."""
+    if max_rows % TILED_ROWS == 0 and len(tokens) > max_rows:
+        return np.split(tokens, range(max_rows, len(tokens), max_rows))
     count = -(-len(tokens) // max_rows)
     return np.array_split(tokens, count) if count > 1 else [tokens] * count
 
@@ -87,11 +91,19 @@ class ChunkSpace(NamedTuple):
 class ChunkLoop:
     """Lends each chunk of the student's tokens the workspace, and owns the gradients that the chunks add to.
 
-    A row needs `buffers` rows of logits, and room for hidden states of `width`.
+    A row needs `buffers` rows of logits, and room for hidden states of `width`. A caller that says how many `tokens` it
+    has must give each chunk's gradient to `add`. The kernels' bf16 gradients are then kept for several chunks, since
+    each matmul for the head's gradient reads and writes all of it.
     """
 
     def __init__(
-        self, student: Projection, needs_grad: Sequence[bool], workspace_bytes: int | None, buffers: int, width: int
+        self,
+        student: Projection,
+        needs_grad: Sequence[bool],
+        workspace_bytes: int | None,
+        buffers: int,
+        width: int,
+        tokens: int = 0,
     ) -> None:
         hidden, weight = student.hidden, student.head.weight
         self.student, self.device, self.dtype = student, hidden.device, result_dtype(hidden, weight)
@@ -104,10 +116,19 @@ class ChunkLoop:
         self.gradients = HeadGradients(
             hidden, weight, student.vocab_size, needs_grad, self.dtype, fp16=torch.float16 in own_grad
         )
+        self._spans: Spans | None = None
+        self._kept: list[tuple[Tensor, Tensor]] = []
+        if own_grad == [torch.bfloat16] and tokens > self.height:
+            budget = workspace_bytes or default_budget(self.device)
+            self._spans = plan_spans(budget, tokens, student.vocab_size, width, buffers, self.gradients.weight.nbytes)
+            self.height = self._spans.height
 
     def visit(self, chunks: Sequence[Tensor]) -> Iterator[ChunkSpace]:
         """Each of `chunks` holds at most `height` token numbers. Its space is reused for the next."""
         if not chunks:
+            return
+        if self._spans is not None:
+            yield from self._visit_spans(chunks, *self._spans)
             return
         tallest = max(tokens.shape[0] for tokens in chunks)
         with logit_buffers(tallest, self.student.vocab_size, self._dtypes, self.device) as whole:
@@ -115,6 +136,36 @@ class ChunkLoop:
                 parts = [first_rows(buffer, tokens.shape[0]) for buffer in whole]
                 grad = parts[-1 if self.triton else 0] if self.trains else None
                 yield ChunkSpace(tokens, self.student.operand(tokens), parts[: self._buffers], grad)
+
+    def add(self, space: ChunkSpace, grad_scale: Tensor) -> None:
+        """`gradients` have all chunks once `visit` has ended."""
+        assert space.grad is not None
+        if self._spans is None:
+            self.gradients.add(space.tokens, space.hidden, space.grad, grad_scale)
+        else:
+            self._kept.append((space.tokens, grad_scale))
+
+    def _visit_spans(self, chunks: Sequence[Tensor], height: int, span: int, borrows: bool) -> Iterator[ChunkSpace]:
+        vocab_size, dtypes = self.student.vocab_size, self._dtypes[: self._buffers]
+        lent = nullcontext(carve(self.gradients.weight, height, vocab_size, dtypes)) if borrows else None
+        with (
+            lent or logit_buffers(height, vocab_size, dtypes, self.device) as whole,
+            logit_buffers(span, vocab_size, [torch.bfloat16], self.device) as (grad,),
+        ):
+            used = 0
+            for tokens in chunks:
+                if used + len(tokens) > span:
+                    self._add_kept(grad[:used])
+                    used = 0
+                parts = [first_rows(buffer, len(tokens)) for buffer in whole]
+                yield ChunkSpace(tokens, self.student.operand(tokens), parts, grad[used : used + len(tokens)])
+                used += len(tokens)
+            self._add_kept(grad[:used])
+
+    def _add_kept(self, grad: Tensor) -> None:
+        tokens, grad_scale = map(torch.cat, zip(*self._kept, strict=True))
+        self._kept.clear()
+        self.gradients.add(tokens, self.student.operand(tokens), grad, grad_scale)
 
 
 class HeadGradients:

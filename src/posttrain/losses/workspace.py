@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ _CPU_BUDGET = 512 << 20
 CUDA_BUDGET = 2816 << 20
 # Taller chunks make CPU matmuls no faster, and every new page has to be cleared.
 _CPU_MAX_ROWS = 512
+# Chunks of a multiple of this many rows leave no tile of a GPU's matmul part empty.
+TILED_ROWS = 1024
 
 # Fresh CPU pages can cost a quarter of a call. On CUDA, torch's allocator does the keeping.
 _spare: dict[torch.device, Tensor] = {}
@@ -42,6 +45,33 @@ def chunk_height(
     return min(rows, _CPU_MAX_ROWS) if device.type == "cpu" else rows
 
 
+class Spans(NamedTuple):
+    """Logits are made `height` rows at a time. Their bf16 gradient goes through the head `span` rows at a time."""
+
+    height: int
+    span: int
+    borrows: bool  # one span holds all tokens, so until its end the head's gradient can lend its memory to the logits
+
+    def head_passes(self, tokens: int, trains_head: bool) -> int:
+        """The traffic that depends on the plan, in reads of a bf16 head. Adding to the head's fp32 gradient is four."""
+        return 2 * -(-tokens // self.height) + (5 if trains_head else 1) * -(-tokens // self.span)
+
+
+def plan_spans(budget: int, tokens: int, vocab_size: int, width: int, buffers: int, head_gradient_bytes: int) -> Spans:
+    """The plan that moves the fewest bytes, for `buffers` fp32 rows of logits a token. It may be to keep nothing."""
+    plain = chunk_height(budget, vocab_size, width, [torch.float32] * buffers + [torch.bfloat16], torch.device("cuda"))
+    budget -= budget // 16
+    logit_row = 4 * buffers * padded(vocab_size)
+    kept_row = 2 * padded(vocab_size) + 8 * width  # with its hidden state and that one's gradient
+    plans = [Spans(plain, plain, borrows=False)]
+    for height in range(TILED_ROWS, tokens, TILED_ROWS):
+        if height * logit_row <= head_gradient_bytes and tokens * kept_row <= budget:
+            plans.append(Spans(height, tokens, borrows=True))
+        if (chunks := (budget - height * logit_row) // (height * kept_row)) > 0:
+            plans.append(Spans(height, min(chunks * height, tokens), borrows=False))
+    return min(plans, key=lambda plan: plan.head_passes(tokens, head_gradient_bytes > 0))
+
+
 def gathered_rows(budget: int | None, width: int, device: torch.device) -> int:
     """How many rows of a head to copy out at once. They and their gradient fit the sixteenth kept for tiles."""
     rows = (budget or default_budget(device)) // 16 // (8 * max(width, 1))
@@ -55,17 +85,22 @@ def logit_buffers(
     rows: int, vocab_size: int, dtypes: list[torch.dtype], device: torch.device
 ) -> Iterator[list[Tensor]]:
     """One [rows, V] buffer per dtype, with every row aligned."""
-    stride = padded(vocab_size)
-    sizes = [rows * stride * dtype.itemsize for dtype in dtypes]
+    size = rows * padded(vocab_size) * sum(dtype.itemsize for dtype in dtypes)
     memory = _spare.pop(device, None)  # taken out, so that another thread gets memory of its own
-    if memory is None or memory.numel() < sum(sizes):
+    if memory is None or memory.numel() < size:
         del memory
         with torch.inference_mode(False):
-            memory = allocate((sum(sizes),), torch.uint8, device)
-    starts = zip(accumulate(sizes, initial=0), dtypes, strict=False)
-    yield [memory[start:].view(dtype).as_strided((rows, vocab_size), (stride, 1)) for start, dtype in starts]
+            memory = allocate((size,), torch.uint8, device)
+    yield carve(memory, rows, vocab_size, dtypes)
     if device.type == "cpu":
         _spare[device] = memory
+
+
+def carve(memory: Tensor, rows: int, vocab_size: int, dtypes: list[torch.dtype]) -> list[Tensor]:
+    """Those buffers, from the start of any contiguous tensor that is large enough."""
+    stride, memory = padded(vocab_size), memory.flatten().view(torch.uint8)
+    starts = zip(accumulate((rows * stride * dtype.itemsize for dtype in dtypes), initial=0), dtypes, strict=False)
+    return [memory[start:].view(dtype).as_strided((rows, vocab_size), (stride, 1)) for start, dtype in starts]
 
 
 def release_workspace() -> None:

@@ -60,7 +60,7 @@ def find_active(problem: Problem) -> np.ndarray:
 
 
 def plan_chunks(active: np.ndarray, max_rows: int, device: torch.device) -> list[Chunk]:
-    """Chunks of near-equal height over the tokens that count, sorted so that like tokens are adjacent."""
+    """Chunks over the tokens that count, sorted so that like tokens are adjacent."""
     taught = active[:-1]
     counts = taught.sum(axis=0)
     order = np.lexsort((*np.packbits(~taught, axis=0)[::-1], counts))
@@ -89,7 +89,7 @@ def solve_in_chunks(
     if isinstance(divergence, JSD):  # with an extreme beta, its gradient fits fp16 only once it has been measured
         one_step = not (active[-1] | (active.sum(axis=0) > 1)).any() and student.operand_dtype != torch.float16
     width = max(side.hidden.shape[1] for side in (student, *problem.teachers))
-    loop = ChunkLoop(student, needs_grad, workspace_bytes, buffers=2 if one_step else 3, width=width)
+    loop = ChunkLoop(student, needs_grad, workspace_bytes, 2 if one_step else 3, width, int(active.any(axis=0).sum()))
     chunks = plan_chunks(active, least_over_shards(loop.height, loop.device, group), loop.device)
 
     teacher_weight = problem.teacher_weight.where(problem.token_weight > 0, 0.0)
@@ -111,7 +111,7 @@ def solve_in_chunks(
         per_token.index_copy_(0, chunk.tokens, losses)
         entropy.index_copy_(0, chunk.tokens, entropies)
         if space.grad is not None:
-            loop.gradients.add(chunk.tokens, space.hidden, space.grad, grad_scale)
+            loop.add(space, grad_scale)
     sum_over_shards(loop.gradients.hidden, group)
     if not isinstance(divergence, UserFunction):
         per_token.clamp_(min=0)
