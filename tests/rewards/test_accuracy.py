@@ -58,4 +58,4 @@ def test_sources_have_their_own_figures_and_a_failed_reward_does_not_pass():
     assert [summary[name] for name in ("pass@1", "pass@3", "maj@3")] == pytest.approx([5 / 9, 2 / 3, 2 / 3])
     assert (summary["reward"], summary["failed_rewards"], summary["truncated_share"]) == (5 / 6, 3, 1 / 3)
     assert summary["sources"]["code"]["reward"] is None
-    assert as_metrics(summary, "/big")["pass@1/big/math"] == pytest.approx(5 / 6)
+    assert as_metrics(summary)["pass@1/math"] == pytest.approx(5 / 6)

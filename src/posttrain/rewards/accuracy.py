@@ -49,11 +49,11 @@ def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     return _summary(outcomes) | {"sources": {source: _summary(by_source[source]) for source in sorted(by_source)}}
 
 
-def as_metrics(summary: Mapping[str, Any], suffix: str = "") -> dict[str, float]:
+def as_metrics(summary: Mapping[str, Any]) -> dict[str, float]:
     """A summary as a run's metrics. Where there are several sources, each has its own accuracy."""
-    metrics = {name + suffix: value for name, value in summary.items() if "@" in name}
+    metrics = {name: value for name, value in summary.items() if "@" in name}
     for source, own in summary["sources"].items() if len(summary["sources"]) > 1 else ():
-        metrics |= {f"{name}{suffix}/{source}": value for name, value in own.items() if "@" in name}
+        metrics |= {f"{name}/{source}": value for name, value in own.items() if "@" in name}
     return metrics
 
 
