@@ -19,6 +19,7 @@ from tests.sandbox.edges import require_containers, temporary_home
 SHORTER = {
     "distill": ["--steps=1", "--batch-size=2", "--max-new-tokens=4"],
     "grpo": ["--steps=1", "--batch-size=2", "--group-size=2", "--max-new-tokens=4"],
+    "eval": ["--samples=1", "--max-new-tokens=1"],
     "sft": ["--epochs=0.01", "--batch-size=2"],
 }
 
