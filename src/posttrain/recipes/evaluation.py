@@ -54,7 +54,9 @@ def evaluate(config: EvalConfig, *, tools: Sequence[Tool] = DEFAULT_TOOLS) -> di
                 raise Stopped(f"stopped while {name} was answering; the same command resumes the evaluation") from None
             gc.collect()  # the next model needs this one's memory
             return_cached_memory(world.device)
-            _keep_replies(folder.path, logs, f"{index}-" + re.sub(r"[^\w.]+", "-", name)[-80:].strip("-."), trajectories)
+            _keep_replies(
+                folder.path, logs, f"{index}-" + re.sub(r"[^\w.]+", "-", name)[-80:].strip("-."), trajectories
+            )
             results[name] = accuracy(world, rewards, trajectories, config.pass_threshold)
             if results[name]["reward"] is None:
                 error = world.gather([trajectory.error for trajectory in trajectories[:1]])[0]
