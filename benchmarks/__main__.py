@@ -13,7 +13,18 @@ from pathlib import Path
 from benchmarks.gpu_check import runner, wheels
 from benchmarks.gpu_check.items import ITEMS
 
-BENCHMARKS = ["fused_kl", "backbone", "divergences", "log_probs", "mxfp4", "indexer", "qat", "local_engine", "quick"]
+BENCHMARKS = [
+    "fused_kl",
+    "backbone",
+    "deepseek_v4",
+    "divergences",
+    "log_probs",
+    "mxfp4",
+    "indexer",
+    "qat",
+    "local_engine",
+    "quick",
+]
 BENCHMARKS += ["recipes", "memory_plan", "teachers", "wal", "kills", "data", "sandbox", "images", "scaling"]
 CHECK_SECONDS = 540  # so that it ends by itself where a command gets ten minutes
 REHEARSAL_SECONDS = 1800

@@ -26,6 +26,8 @@ ITEMS = [
     Item("decode-attention", 25, "benchmarks.decoding", "attention", "attention --toy"),
     Item("divergences", 70, "benchmarks.divergences", "", "--toy"),
     Item("kl-peers", 40, "benchmarks.fused_kl", f"{_KL} --only TRL 'Liger, Triton'", f"{_TOY_KL} --only TRL", True),
+    Item("deepseek-v4", 60, "benchmarks.deepseek_v4", "", "--toy"),
+    Item("trainers", 40, "benchmarks.trainers", "--kind trainer", "--kind trainer --toy", True),
     Item("resume", 45, "benchmarks.steps", "resume", "resume --toy"),
     Item("distill-jsd-muon", 60, "benchmarks.steps", "distill-jsd-muon", "distill-jsd-muon --toy"),
     Item("grpo-moe-lora", 45, "benchmarks.steps", "grpo-moe-lora", "grpo-moe-lora --toy"),

@@ -41,7 +41,8 @@ def evaluate(config: EvalConfig, *, tools: Sequence[Tool] = DEFAULT_TOOLS) -> di
     folder = RunFolder(config.out, {"recipe": config.RECIPE, "rows_version": first.settings["rows_version"]})
     with join_world(config.device) as world, folder.claimed(world), StopSignal(world) as stop:
         folder.about = {"command": command(), "versions": versions(), "models": list(inputs)}
-        folder.choices |= {"date": prompts.date.isoformat() for prompts, _ in inputs.values() if prompts.date}
+        if date := next((prompts.date for prompts, _ in inputs.values() if prompts.date), None):
+            folder.choices["date"] = date.isoformat()
         world.on_main(folder.write_record)
         world.on_main(remove, folder.path / FOLDER)
         for index, (name, (prompts, rewards)) in enumerate(inputs.items(), 1):
@@ -54,9 +55,8 @@ def evaluate(config: EvalConfig, *, tools: Sequence[Tool] = DEFAULT_TOOLS) -> di
                 raise Stopped(f"stopped while {name} was answering; the same command resumes the evaluation") from None
             gc.collect()  # the next model needs this one's memory
             return_cached_memory(world.device)
-            _keep_replies(
-                folder.path, logs, f"{index}-" + re.sub(r"[^\w.]+", "-", name)[-80:].strip("-."), trajectories
-            )
+            stem = re.sub(r"[^\w.]+", "-", name)[-80:].strip("-.")
+            _keep_replies(folder.path, logs, f"{index}-{stem}", trajectories)
             results[name] = accuracy(world, rewards, trajectories, config.pass_threshold)
             if results[name]["reward"] is None:
                 error = world.gather([trajectory.error for trajectory in trajectories[:1]])[0]
