@@ -16,8 +16,11 @@ from torch.nn.utils.rnn import pad_sequence
 from posttrain.data import PackedBatch, Sample, SampleSlice, whole_sample
 from posttrain.data.micro_batches import UNRELATED, Cutter, bundle_prefixes
 from posttrain.data.packing import Integers, check_count, members
+from posttrain.internals import supports_attention_backend
 from posttrain.models.attention.interface import packed_hidden_states, probe_packing
 from posttrain.models.attention.packed import Segments, take_rows
+from posttrain.models.attention.variant import has_only_variants
+from posttrain.models.deepseek_v4 import is_deepseek_v4
 from posttrain.models.head import last_hidden_states
 from posttrain.models.routing import has_routing, replay_routing
 from posttrain.parallel.collectives import fetch_rows, gather_integers
@@ -58,7 +61,7 @@ class Backbone:
         """
         refusal = f"--context-parallel cannot split {type(self._model).__name__}"
         if not self.packs:
-            raise ValueError(f"{refusal}: not all its layers are full or sliding attention that takes a packed row")
+            raise ValueError(f"{refusal}: not all its layers are attention that takes a packed row")
         places, segments = np.arange(_PROBE_TOKENS), Segments([_PROBE_TOKENS] * 2, self._device)
         segments.split = split = Split(np.append(0 * places, places % group.size()), group, self._device)
         token_ids = ((torch.arange(_PROBE_TOKENS) * 37 + 11) % self._vocab_size).repeat(2)
@@ -254,6 +257,12 @@ class Backbone:
 
     def _replaying(self, routing: Tensor | None) -> AbstractContextManager[object]:
         return nullcontext() if routing is None else replay_routing(self._model, routing)
+
+
+def may_split(model: Any) -> bool:
+    """As far as its class and its config tell. `Backbone.split_over` has the last word."""
+    is_plain = supports_attention_backend(model) and has_only_variants(model.config.get_text_config())
+    return is_plain or is_deepseek_v4(model)
 
 
 def common_prefixes(token_ids: Sequence[np.ndarray], routings: Sequence[Tensor | None]) -> tuple[list[int], list[int]]:

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ from posttrain.teachers import TeacherConfig
 from posttrain.training.config import TrainingConfig
 from posttrain.training.dataset import Dataset
 from posttrain.training.distributed import World, choose_device, launched_as_rank, planned_ranks
-from posttrain.training.memory_use import Choices, Job, Uses, measure_footprint
-from posttrain.training.policy import compute_dtype
+from posttrain.training.footprint import measure_footprint
+from posttrain.training.memory_use import Choices, Job, Uses
+from posttrain.training.policy import compute_dtype, layout_of
 from posttrain.training.run_folder import RunFolder
 
 # Tokens in a micro-batch: fewer than the first leave the device idle, and more than the second gain nothing.
@@ -29,6 +30,7 @@ _CUDA_CONTEXT, _GAPS = 1.5 * GIB, 0.04
 # Samples of many lengths leave more gaps, so training takes no more than this share for the sake of speed alone.
 _COMFORTABLE = 0.9
 _FEW_SEQUENCES = 4
+_LAYOUT_FLAGS = ("context_parallel", "expert_parallel", "replicas")
 _MEMORY_FLAGS = (
     "micro_batch_tokens",
     "gradient_checkpointing",
@@ -112,6 +114,15 @@ class MemoryPlan:
         return self.peak <= self.usable and sum(self.host.values()) <= self.limits.host
 
     @property
+    def teachers_can_sample(self) -> bool:
+        """Whether the largest teacher fits whole, with the KV cache of `job.warm_up_cache`, as in a warm-up."""
+        footprint, teachers = self.job.footprint, self.job.footprint.teachers
+        if teachers is None or self.choices.teacher_budget < teachers.largest:
+            return False
+        sampling = replace(footprint, teachers=replace(teachers, sample_themselves=True))
+        return replace(self, job=replace(self.job, footprint=sampling)).fits
+
+    @property
     def interleaved_sets(self) -> int:
         """How many sets of teachers can take turns on a rank without their heads being loaded again."""
         teachers, held = self.job.footprint.teachers, self.choices.teacher_heads
@@ -160,6 +171,7 @@ class MemoryPlan:
 
 def plan_memory(config: TrainingConfig, dataset: Dataset[Any], world: World, limits: Limits) -> MemoryPlan:
     """Raises ValueError if the job cannot fit."""
+    layout_of(config, world.size)
     dtype = compute_dtype(config, world.device)
     footprint = measure_footprint(config, dataset, dtype, on_gpu=world.device.type == "cuda")
 
@@ -254,7 +266,8 @@ def _leanest(job: Job, limits: Limits) -> MemoryPlan:
 def _use_what_is_left(plan: MemoryPlan) -> MemoryPlan:
     """Spends memory on speed, first where that gains most."""
     job, config, teachers = plan.job, plan.job.config, plan.job.footprint.teachers
-    efficient, ample = _MICRO_BATCH[job.device.type]
+    ranks = config.context_parallel  # that share a micro-batch
+    efficient, ample = (ranks * tokens for tokens in _MICRO_BATCH[job.device.type])
     sizes = [size for size in (1 << power for power in range(8, 31)) if size > job.footprint.longest]
 
     def attempt(choice: str, values: Sequence[Any], *flags: str, share: float = 1.0) -> None:
@@ -277,7 +290,7 @@ def _use_what_is_left(plan: MemoryPlan) -> MemoryPlan:
         budget = plan.choices.teacher_budget
         heads = teachers.heads if budget >= teachers.resident else min(teachers.heads, budget // teachers.loading_head)
         attempt("teacher_heads", range(1, int(heads) + 1), "resident_heads")
-        attempt("wave_tokens", [size for size in sizes if size <= TeacherConfig.wave_tokens])
+        attempt("wave_tokens", [size for size in sizes if size <= ranks * TeacherConfig.wave_tokens])
     attempt("offload_optimizer", [False], "offload_optimizer")
     attempt("offload_teachers", [False])
     attempt("gradient_checkpointing", [False], "gradient_checkpointing", share=_COMFORTABLE)
@@ -320,9 +333,16 @@ def _remedies(plan: MemoryPlan) -> Iterator[str]:
         if names and fits(config=replace(config, **dict.fromkeys(names))):  # type: ignore[arg-type]
             yield "without " + " and ".join(f"--{name.replace('_', '-')}" for name in names)
             break
+    if flags := _fitting_layout(job, plan.limits):
+        yield f"with {flags}"
     doubled = [job.ranks << power for power in range(1, 11)]
+    each = "" if job.on_gpu else " with this much memory each"
     if ranks := next((ranks for ranks in doubled if fits(ranks=ranks, sharded=True)), None):
-        yield f"on {ranks} ranks" + ("" if job.on_gpu else " with this much memory each")
+        yield f"on {ranks} ranks{each}"
+    for fewer in () if flags else takewhile(lambda count: count != ranks, doubled):
+        if flags := _fitting_layout(replace(job, ranks=fewer, sharded=True), plan.limits):
+            yield f"on {fewer} ranks{each}, with {flags}"
+            break
     # Lengths count from 1, so the number that fit is also the longest of them.
     if length := bisect_left(range(1, footprint.longest), True, key=lambda length: not fits(footprint=cut(length))):
         flag = "--max-length" if not hasattr(config, "prompts") else "--max-new-tokens, or --effort-window"
@@ -334,6 +354,24 @@ def _remedies(plan: MemoryPlan) -> Iterator[str]:
         yield f"with {_gib((plan.peak + _CUDA_CONTEXT * job.on_gpu) / (1 - _GAPS) * 1.005)} for each rank"
     else:
         yield f"with {_gib(sum(plan.host.values()))} of host memory for each rank"
+
+
+def _fitting_layout(job: Job, limits: Limits) -> str:
+    """The flags of the layout that fits with the fewest changes and then the smallest groups; or nothing."""
+    footprint, own = job.footprint, [getattr(job.config, name) for name in _LAYOUT_FLAGS]
+    divisors = [count for count in range(1, job.ranks + 1) if job.ranks % count == 0]
+    contexts = divisors if footprint.splits else [1]
+    experts = [count for count in divisors if (footprint.student.experts or 1) % count == 0]
+    replicas = [count for count in divisors if count <= job.config.replicas]
+
+    def changes(counts: Sequence[int]) -> dict[str, Any]:
+        return {name: count for name, count, old in zip(_LAYOUT_FLAGS, counts, own, strict=True) if count != old}
+
+    layouts = [counts for counts in product(contexts, experts, replicas) if job.ranks % (counts[1] * counts[2]) == 0]
+    for counts in sorted(layouts, key=lambda counts: (len(changes(counts)), counts[0] + counts[1] - counts[2])):
+        if _leanest(replace(job, config=replace(job.config, **changes(counts))), limits).fits:
+            return " ".join(f"--{name.replace('_', '-')} {count}" for name, count in changes(counts).items())
+    return ""
 
 
 def _gib(size: float, unit: str = " GiB") -> str:

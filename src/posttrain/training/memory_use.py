@@ -1,28 +1,23 @@
 """What one rank needs in each phase of a step, on its device, its host and the disk. No weight is read for it."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
 
-from posttrain.export import SHARD_BYTES, check_export
+from posttrain.export import SHARD_BYTES
 from posttrain.losses.workspace import CUDA_BUDGET, chunk_height, default_budget, padded
 from posttrain.memory import GIB
-from posttrain.models.activations import Activations, measure_activations
 from posttrain.models.decoding.pages import PAGE
-from posttrain.models.head import output_layer
-from posttrain.models.loading.meta_model import MetaModel
-from posttrain.quant.qat import qat_setting
+from posttrain.parallel.layout import Layout
 from posttrain.rollout.local.engine import CPU_DEFAULTS, GPU_DEFAULTS
 from posttrain.teachers.pool import PARTS_AHEAD
-from posttrain.teachers.teacher import Teacher, loading_bytes
 from posttrain.training.checkpoints import FILE_BYTES
-from posttrain.training.config import REFERENCE, TrainingConfig
-from posttrain.training.dataset import Dataset
-from posttrain.training.policy import adapt, choose_trained
+from posttrain.training.config import TrainingConfig
+from posttrain.training.footprint import Footprint, TeachersFootprint
+from posttrain.training.policy import layout_of
 
 Uses = dict[str, float]  # bytes, by what they hold
 
@@ -33,124 +28,7 @@ _AUTOCAST_GROWTH = 1.2  # without FSDP2 the residual stream stays in fp32, and e
 # A server's CUDA context, graphs and NCCL buffers, which it keeps while it sleeps, and its processes on the host.
 _SERVER_ASLEEP, _SERVER_HOST = 3 * GIB, 6 * GIB
 _SERVER_WORKSPACE = 3 * GIB  # its kernels' buffers while it samples, and before that two buckets of new weights
-_META = torch.device("meta")
-
-
-@dataclass(frozen=True)
-class Parameters:
-    """Numbers of values."""
-
-    total: int
-    trained: int
-    quantized: int
-
-    @classmethod
-    def of(cls, modules: Iterable[nn.Module]) -> "Parameters":
-        modules = list(modules)
-        weights = {weight for module in modules for weight in module.parameters(recurse=False)}
-        settings = [(module, setting) for module in modules if (setting := qat_setting(module))]
-        return cls(
-            sum(weight.numel() for weight in weights),
-            sum(weight.numel() for weight in weights if weight.requires_grad),
-            sum(getattr(module, name).numel() for module, setting in settings for name in setting.weights),
-        )
-
-
-@dataclass(frozen=True)
-class StudentFootprint:
-    whole: Parameters
-    layer: Parameters  # the largest
-    root: Parameters  # all outside the layers: the embedding, the head and the last norm
-    head: Parameters
-    largest_tensor: int  # values
-    largest_part: int  # bytes that are read from the checkpoint at once
-    width: int
-    vocab_size: int
-    activations: Activations
-    routes: int  # experts that a token goes to, in all layers
-
-
-@dataclass(frozen=True)
-class TeachersFootprint:
-    """In bytes, of the teachers or the reference model."""
-
-    resident: int  # all of them, with what they share counted once
-    largest: int  # one teacher
-    largest_part: int  # a layer, an embedding or a head, while it loads
-    layer: int
-    head: int
-    loading_head: int
-    heads: int  # how many differ
-    per_sample: int  # the most teachers that score one sample
-    width: int
-    activations: Activations  # of the widest
-    is_reference: bool
-    sample_themselves: bool  # in a warm-up
-
-
-@dataclass(frozen=True)
-class Footprint:
-    student: StudentFootprint
-    teachers: TeachersFootprint | None
-    longest: int  # tokens in a sample
-    typical: float  # the mean of a step's samples, if they are the longest that there are
-
-
-def measure_footprint(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, on_gpu: bool) -> Footprint:
-    teachers = _teachers(config, dataset, dtype) if dataset.teachers else None
-    return Footprint(_student(config, dataset, dtype, on_gpu), teachers, *dataset.longest_samples())
-
-
-def _student(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, on_gpu: bool) -> StudentFootprint:
-    meta_model = MetaModel(dataset.student.weights, dataset.student.config, dtype, _META)
-    model, layers = meta_model.model, meta_model.layer_modules
-    # Quantizers read their weights' values, and what they add is counted apart.
-    if not config.qat:
-        adapt(model, config)
-    choose_trained(model, model, config)
-    activations = measure_activations(model, layers, expands_kv=on_gpu)
-    if config.qat:
-        adapt(model, config)
-    check_export(model, dataset.student, config.qat)
-    in_layers = {module for layer in layers for module in layer.modules()}
-    return StudentFootprint(
-        whole=Parameters.of(model.modules()),
-        layer=max((Parameters.of(layer.modules()) for layer in layers), key=lambda counts: counts.total),
-        root=Parameters.of(set(model.modules()) - in_layers),
-        head=Parameters.of(output_layer(model).modules()),
-        largest_tensor=max(weight.numel() for weight in model.parameters()),
-        largest_part=max(part.checkpoint.span(part.sources) for part in meta_model.groups),
-        width=_width(model),
-        vocab_size=output_layer(model).weight.shape[0],
-        activations=activations,
-        routes=len(layers) * (getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0),
-    )
-
-
-def _teachers(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype) -> TeachersFootprint:
-    teachers = [Teacher(spec, dtype, _META) for spec in dataset.teachers.values()]
-    parts = [teacher.body_parts + teacher.head_parts for teacher in teachers]
-    heads = {tuple(part.key for part in teacher.head_parts): teacher.head_parts for teacher in teachers}.values()
-    widest = max((teacher.meta_model for teacher in teachers), key=lambda meta_model: _width(meta_model.model))
-    warms_up = bool(getattr(config, "teacher_warmup_steps", 0))
-    return TeachersFootprint(
-        resident=sum({part.key: part.nbytes for own in parts for part in own}.values()),
-        largest=max(sum(part.nbytes for part in set(own)) for own in parts),
-        largest_part=max(loading_bytes(part) for own in parts for part in own),
-        layer=max(part.nbytes for teacher in teachers for part in teacher.meta_model.layers),
-        head=max(sum(part.nbytes for part in head) for head in heads),
-        loading_head=max(sum(map(loading_bytes, head)) for head in heads),
-        heads=len(heads),
-        per_sample=dataset.largest("teachers") or len(teachers),
-        width=_width(widest.model),
-        activations=measure_activations(widest.model.requires_grad_(), widest.layer_modules, expands_kv=False),
-        is_reference=list(dataset.teachers) == [REFERENCE] and config.RECIPE != "distill",
-        sample_themselves=warms_up and bool(dataset.largest("lacks_completion")),
-    )
-
-
-def _width(model: nn.Module) -> int:
-    return output_layer(model).weight.shape[1]
+_BUSIEST_EXPERTS = 2  # under expert parallelism, a rank may get this many times the mean number of tokens
 
 
 @dataclass(frozen=True)
@@ -182,6 +60,10 @@ class Job:
         """The host memory of a process that has imported the libraries."""
         return (2.0 if device.type == "cuda" else 0.55) * GIB
 
+    @cached_property
+    def layout(self) -> Layout:
+        return layout_of(self.config, self.ranks)
+
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
@@ -208,8 +90,8 @@ class Job:
 
     @property
     def step_tokens(self) -> int:
-        """The most that this rank trains on in a step."""
-        samples = math.ceil(self.config.batch_size / self.ranks)
+        """The most that this rank trains on in a step, together with the rest of its context group."""
+        samples = math.ceil(self.config.batch_size / self.layout.data_parallel)
         return max(self.footprint.longest, math.ceil(samples * self.footprint.typical))
 
     @property
@@ -228,8 +110,8 @@ class Job:
     def kv_cache(self, sequences: int | None = None) -> float:
         """For so many of the longest samples, by default as many as the engine would decode together."""
         length = -(-self.footprint.longest // PAGE) * PAGE
-        tokens = (sequences or self._decoded_together()) * length + PAGE
-        return tokens * self.footprint.student.activations.kv_cache.per_token
+        sequences, growth = sequences or self._decoded_together(), self.footprint.student.activations.kv_cache
+        return sequences * growth.fixed + (sequences * length + PAGE) * growth.per_token
 
     def warm_up_cache(self, choices: Choices) -> float:
         """A teacher that samples takes the sampler's place, and what more it needs from the KV cache."""
@@ -237,15 +119,21 @@ class Job:
         return max(self.kv_cache(1), choices.kv_cache - max(0, extra))
 
     def teacher_states(self, tokens: int) -> float:
+        """This rank's, for so many of its context group's tokens."""
         teachers = self.footprint.teachers
-        return tokens * teachers.per_sample * teachers.width * self.dtype.itemsize if teachers else 0
+        return self._held(tokens) * teachers.per_sample * teachers.width * self.dtype.itemsize if teachers else 0
 
     def phases(self, choices: Choices) -> dict[str, Uses]:
         """On the device."""
         student, teachers = self.footprint.student, self.footprint.teachers
-        shard = 4 * student.whole.trained / self.ranks
+        shard = 4 * student.whole.trained / self.layout.shards
         moments = 0 if choices.offload_optimizer else 2 * shard
-        phases = {}
+        phases: dict[str, Uses] = {}
+        if self.layout.expert_parallel > 1:  # a layer is read whole, and its experts are joined, before it is divided
+            phases["loading"] = {
+                "optimizer state": 0,
+                "copies of weights": 2.4 * student.largest_part + 4 * student.layer.total,
+            }
         if teachers and teachers.sample_themselves:
             phases["warm-up"] = self._rollout(self._warm_up_weights(choices), self.warm_up_cache(choices))
         if self.shares_with_server:  # it takes its whole cache, however few the requests
@@ -257,7 +145,7 @@ class Job:
             phases["scoring"] = self._scoring(choices, teachers)
         phases["training"] = max(self._training(choices), key=lambda uses: sum(uses.values()))
         phases["update"] = {"gradients": shard, "optimizer state": 2 * shard}
-        always = {"master weights": 4 * student.whole.total / self.ranks, "optimizer state": moments}
+        always = {"master weights": 4 * student.whole.total / self.layout.shards, "optimizer state": moments}
         if teachers and not choices.offload_teachers:
             always[self._frozen] = min(teachers.resident, max(choices.teacher_budget, teachers.head))
         if self.shares_with_server and self.on_gpu:
@@ -266,9 +154,8 @@ class Job:
             always |= {"sampler's weights": self.server_weights, "KV cache": choices.kv_cache}
         if not self.on_gpu:
             always |= self._host_at_all_times(choices)
-            always["loss workspace"] = self._loss_workspace(
-                self._micro_batch_tokens(choices)
-            )  # a CPU keeps it between calls
+            tokens = self._held(self._micro_batch_tokens(choices))
+            always["loss workspace"] = self._loss_workspace(tokens)  # a CPU keeps it between calls
         return {name: always | uses for name, uses in phases.items()}
 
     def host(self, choices: Choices) -> Uses:
@@ -278,8 +165,8 @@ class Job:
             return {"the plan's peak": max(sum(uses.values()) for uses in self.phases(choices).values())}
         loading = max(student.largest_part, 2 * teachers.largest_part if teachers else 0)
         largest = 4 * student.largest_tensor
-        saving = max(3 * (FILE_BYTES + largest / self.ranks), SHARD_BYTES + largest)
-        moments = 8 * student.whole.trained / self.ranks if choices.offload_optimizer else 0
+        saving = max(3 * (FILE_BYTES + largest / self.layout.shards), SHARD_BYTES + largest)
+        moments = 8 * student.whole.trained / self.layout.shards if choices.offload_optimizer else 0
         return self._host_at_all_times(choices) | {"optimizer state": moments, "files in transit": max(loading, saving)}
 
     def disk(self, choices: Choices, checkpoints: int) -> Uses:
@@ -288,6 +175,7 @@ class Job:
         dense = whole.total * (getattr(torch, config.save_dtype) if config.save_dtype else self.dtype).itemsize
         packed = self._sampler_weights() if config.qat else 0
         logged_steps = min(config.checkpoint_every, config.steps) if hasattr(config, "prompts") else 0
+        logged = logged_steps * self.step_tokens + self._steps_under_way * self.step_tokens
         spilled = max(0, self.teacher_states(self.rollout_tokens) - choices.teacher_cache)
         return {
             "checkpoints": checkpoints * 12 * whole.trained,
@@ -295,7 +183,7 @@ class Job:
             "weights for the servers": self._served_copies() * (packed or dense),
             "teachers' hidden states": self.ranks * spilled,
             # The logs since the last checkpoint, and the sample store.
-            "token logs": self.ranks * self._token_bytes() * (logged_steps * self.step_tokens + self.rollout_tokens),
+            "token logs": self.layout.data_parallel * self._token_bytes() * logged,
         }
 
     def _served_copies(self) -> int:
@@ -304,6 +192,19 @@ class Job:
         if getattr(config, "engine", "local") == "local":
             return 0
         return 1 if self.on_gpu and (config.shares_gpus or config.weight_transfer == "nccl") else 3
+
+    @property
+    def _steps_under_way(self) -> int:
+        """Whose replies may be sampled at the same time."""
+        return max(self.steps_per_rollout, getattr(self.config, "max_staleness", 0) + 1)
+
+    def _own(self, tokens: int) -> int:
+        """How many of its context group's tokens a rank computes."""
+        return math.ceil(tokens / self.layout.context_parallel)
+
+    def _held(self, tokens: int) -> int:
+        """How many of them it holds for the loss. Our recipes take slices, and a user's may take whole samples."""
+        return self._own(tokens) if self.config.RECIPE != "custom" else max(self._own(tokens), self.footprint.longest)
 
     @property
     def _distills(self) -> bool:
@@ -320,7 +221,7 @@ class Job:
         return {
             "Python and its libraries": self.python_bytes(self.device),
             "server's processes": self.shares_with_server * (_SERVER_HOST if self.on_gpu else GIB),
-            "samples": token * self.rollout_tokens,
+            "samples": token * max(self.footprint.longest, self._own(self.rollout_tokens)),
             "teachers' hidden states": min(self.teacher_states(self.rollout_tokens), choices.teacher_cache),
         }
 
@@ -330,7 +231,7 @@ class Job:
         return 20 + 4 * (getattr(self.config, "support_width", None) or 0) + 2 * routes
 
     def _decoded_together(self) -> int:
-        samples = math.ceil(self.config.batch_size * self.steps_per_rollout / self.ranks)
+        samples = math.ceil(self.config.batch_size * self._steps_under_way / self.ranks)
         return min(samples, (GPU_DEFAULTS if self.on_gpu else CPU_DEFAULTS)[0])
 
     def _sampler_weights(self) -> float:
@@ -355,7 +256,9 @@ class Job:
         prefill = min((GPU_DEFAULTS if self.on_gpu else CPU_DEFAULTS)[1], sequences * longest)
         graphs = self.on_gpu * 8 * sequences * (student.vocab_size * self.dtype.itemsize + self._forward_pass(1))
         # A chunk of a long prompt attends through a mask, to keys and values that are gathered for it.
-        attention = longest * (11 * min(prefill, longest) + 3 * student.width * self.dtype.itemsize)
+        seen = student.attention.keys_in_sight(longest, prefill)
+        attention = seen * (11 * min(prefill, longest) + 3 * student.width * self.dtype.itemsize)
+        attention += student.attention.in_use(longest, 1, self.dtype, self.device)
         # A pool that could reach a quarter of its budget is allocated whole; a CPU backs only the pages in use.
         is_whole = self.on_gpu and 4 * self.kv_cache() > cache
         logits = 16 * sequences * student.vocab_size
@@ -367,10 +270,12 @@ class Job:
 
     def _scoring(self, choices: Choices, teachers: TeachersFootprint) -> Uses:
         tokens = self._micro_batch_tokens(choices, self.rollout_tokens)
-        activations = _FORWARD_TENSORS * teachers.activations.one_tensor.at(tokens, self.footprint.longest)
+        activations = _FORWARD_TENSORS * teachers.activations.one_tensor.at(self._own(tokens), self.footprint.longest)
+        activations += teachers.attention.in_use(tokens, self.layout.context_parallel, self.dtype, self.device)
         if self.offloads_teachers(choices):
             # A micro-batch that waits for the next layer holds its embeddings and the last layer's output.
-            activations += 2 * min(choices.wave_tokens, self.rollout_tokens) * teachers.width * self.dtype.itemsize
+            waiting = self._own(min(choices.wave_tokens, self.rollout_tokens))
+            activations += waiting * 2 * teachers.activations.layer_inputs.per_token / teachers.attention.layers
         weights = min(choices.teacher_budget, teachers.resident)
         if choices.offload_teachers:
             # One layer runs and one is gathered. Of those that load ahead, each rank holds its share.
@@ -385,20 +290,30 @@ class Job:
     def _training(self, choices: Choices) -> list[Uses]:
         """At each of the moments at which a micro-batch may peak."""
         student, teachers, size = self.footprint.student, self.footprint.teachers, self.dtype.itemsize
-        whole, layer, root, head = student.whole, student.layer, student.root, student.head
-        tokens, casts = self._micro_batch_tokens(choices), not self.sharded and size < 4
+        layout, root, head = self.layout, student.root, student.head
+        # What a rank gathers to compute with: all but the experts of the rest of its expert group.
+        elsewhere = 1 - 1 / layout.expert_parallel
+        whole = student.whole.without(student.all_experts, elsewhere)
+        layer = student.layer.without(student.layer_experts, elsewhere)
+        row, casts = self._micro_batch_tokens(choices), not self.sharded and size < 4
+        tokens, loss_tokens = self._own(row), self._held(row)
         all_layers, inputs, one_layer, one_tensor, _ = (
             growth.at(tokens, self.footprint.longest) * (_AUTOCAST_GROWTH if casts else 1)
             for growth in student.activations
         )
-        in_a_layer = one_layer + _BACKWARD_TENSORS * one_tensor
+        traded = student.attention.kept(row, layout.context_parallel, self.dtype)
+        routed = (layout.expert_parallel > 1) * (_BUSIEST_EXPERTS - 1) * tokens * student.routed_values * size
+        one_layer += traded + routed
+        all_layers += (traded + routed) * student.attention.layers
+        in_a_layer = one_layer + _BACKWARD_TENSORS * one_tensor + routed
+        in_a_layer += student.attention.in_use(row, layout.context_parallel, self.dtype, self.device)
         if choices.gradient_checkpointing:
             kept, rounded = inputs * (2 / _AUTOCAST_GROWTH if casts else 1), layer.quantized * size
         else:
             kept, rounded = all_layers - one_layer, layer.quantized * size if self.sharded else whole.quantized * 4
-        gradients = 4 * whole.trained / self.ranks
+        gradients = 4 * student.whole.trained / layout.shards
         # The first micro-batch of a step makes the gradients; the later ones find them there.
-        earlier = gradients if self.step_tokens > tokens or self.ranks > 1 else 0
+        earlier = gradients if self.step_tokens > row or self.ranks > 1 else 0
 
         copies = rounded + (size * whole.total if casts else 0)
         in_backward = reducing = at_root = 0.0
@@ -406,17 +321,21 @@ class Job:
             copies += size * (root.total + 2 * layer.total)  # one layer runs while the next is gathered
             # Gradients are reduced from an fp32 buffer, which lives until the next layer's is made.
             in_backward, reducing = (size + 4) * layer.trained, (size + 8) * layer.trained
-            at_root = 4 * layer.trained + (size + 4 + 4 / self.ranks) * root.trained
+            at_root = 4 * layer.trained + (size + 4 + 4 / layout.shards) * root.trained
 
         held, turns = {}, bool(teachers and choices.offload_teachers and choices.teacher_heads < teachers.heads)
         if self._distills:
-            held["teachers' hidden states, in use"] = 2 * self.teacher_states(tokens)
+            held["teachers' hidden states, in use"] = 2 * self.teacher_states(row)
         if teachers and choices.offload_teachers:
             held[self._frozen] = choices.teacher_heads * teachers.head + turns * (teachers.loading_head - teachers.head)
         # Heads that take turns in a micro-batch each give gradients, which are added to the first one's.
-        loss = self._loss_workspace(tokens) * self.on_gpu + (1 + turns) * 4 * (head.trained + tokens * student.width)
+        gradients_of_loss = 4 * (head.trained + loss_tokens * student.width)
+        loss = self._loss_workspace(loss_tokens) * self.on_gpu + (1 + turns) * gradients_of_loss
         head_gradient = (size if self.sharded else 4) * head.trained
         at_loss = kept + (6 * tokens * student.width * size if choices.gradient_checkpointing else one_layer)
+        at_loss += (
+            (loss_tokens - tokens) * student.width * 3 * size
+        )  # a whole sample's states, as they arrive and leave
         moments = [
             (earlier, at_loss, copies, loss),
             (earlier, kept + in_a_layer, copies + in_backward, head_gradient),  # in the last layer's backward pass

@@ -7,6 +7,7 @@ heads do not go round, the ranks with the same heads divide each sample's querie
 import math
 from copy import copy
 from itertools import pairwise
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -21,6 +22,20 @@ from posttrain.parallel.collectives import Route
 from posttrain.parallel.context import Split
 
 
+def traded_values(config: Any, tokens: int, ranks: int) -> float:
+    """What a layer keeps for the backward pass beyond its share of a row: repeated key heads, and one more output."""
+    heads = config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    sets = math.gcd(heads, ranks)
+    keys = key_heads * (_key_copies(heads, key_heads, sets) / sets - 1 / ranks)
+    return tokens * (2 * keys + heads / ranks) * (getattr(config, "head_dim", None) or config.hidden_size / heads)
+
+
+def _key_copies(heads: int, key_heads: int, sets: int) -> int:
+    """A key head goes to each set that has queries of it."""
+    return heads // key_heads // math.gcd(heads // key_heads, heads // sets)
+
+
 def split_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, variant: Variant) -> Tensor:
     """As `packed_attention`, with this rank's tokens of `segments.split` in place of the row's."""
     assert segments.split is not None
@@ -29,7 +44,7 @@ def split_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segment
     trades = _TRADES.setdefault(segments, {})
     if sets not in trades:
         trades[sets] = _Trade(segments, split, sets, query.device)
-    trade, per_set, per_key = trades[sets], heads // sets, heads // key.shape[1]
+    trade, copies = trades[sets], _key_copies(heads, key.shape[1], sets)
 
     def by_set(tensor: Tensor, copies: int = 1) -> Tensor:
         """[tokens * sets, heads of a set, D]"""
@@ -38,11 +53,10 @@ def split_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segment
             tensor = take_rows(tensor, torch.arange(len(tensor) * copies, device=tensor.device) // copies)
         return tensor.transpose(0, 1).reshape(tokens * sets, -1, tensor.shape[2])
 
-    copies = per_key // math.gcd(per_key, per_set)  # a key head goes to each set that has queries of it
     query = trade.queries.send(by_set(query))
     key, value = (trade.keys.send(by_set(tensor, copies)) for tensor in (key, value))
     if variant.sinks is not None:
-        variant = variant._replace(sinks=variant.sinks.view(sets, per_set)[split.rank % sets])
+        variant = variant._replace(sinks=variant.sinks.view(sets, -1)[split.rank % sets])
     if len(query):
         query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
         output = packed_attention(query, key, value, trade.segments, variant).squeeze(0)
