@@ -6,6 +6,7 @@ import weakref
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,6 +20,7 @@ from posttrain.models import backbone
 from posttrain.models.attention import variant
 from posttrain.models.loading import checkpoint
 from posttrain.models.loading.meta_model import MetaModel
+from posttrain.parallel import experts
 from posttrain.teachers import TeacherPool, teacher
 from posttrain.training import policy
 from posttrain.training.distributed import World
@@ -134,6 +136,19 @@ def one_gpu_of(ranks, patch):
         probe_packing(model, device)
         return Head(model.lm_head.weight)
 
+    def split_over(own, group):
+        probe_packing(own._model, META)
+        own._context = group
+
+    def dispatch(own, module, forward, hidden, chosen, weights, call=experts._Dispatch.__call__):
+        """This rank is the busiest, with twice the mean."""
+        sent = np.bincount(np.arange(chosen.numel()) % own._group.size(), minlength=own._group.size())
+        patch.setattr(experts, "_rows_by_rank", lambda _: [sent.tolist(), (2 * sent).tolist()])
+        return call(own, module, forward, hidden, chosen, weights)
+
+    patch.setattr(backbone.Backbone, "split_over", split_over)
+    patch.setattr(backbone, "gather_integers", lambda values, group, _: [values] * group.size())
+    patch.setattr(experts._Dispatch, "__call__", dispatch)
     patch.setattr(torch.UntypedStorage, "resize_", resized)
     patch.setattr(prefetch.Prefetcher, "_run", run_metered)
     patch.setattr(MetaModel, "__init__", describe)

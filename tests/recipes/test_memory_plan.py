@@ -1,5 +1,4 @@
 import gc
-import os
 import re
 from dataclasses import replace
 
@@ -7,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.random_models import QWEN3_8B, QWEN3_30B_A3B
-from posttrain.data import Sample
+from posttrain.data import Sample, SampleSlice
 from posttrain.memory import GIB
 from posttrain.models.decoding.decoder import SamplingPatch, Span
 from posttrain.models.decoding.paged import PagedDecoder
@@ -36,29 +35,41 @@ def trace_a_step(config, plan, world, meter):
     """Each phase with the plan's choices and the longest samples. Training has two micro-batches."""
     choices, inputs, longest = plan.choices, distillation.read(config), plan.job.footprint.longest
     config = replace(plan.settings, dtype="bfloat16")
-    student = Policy(inputs.student, config, world)
+    with meter.phase("loading"):
+        student = Policy(inputs.student, config, world)
     optimizer = Optimizer(student.trained_parameters(), config, horizon=1)
     optimizer.step(1.0, 1)  # it makes its state in its first step
     options = {
         "device": world.device,
         "dtype": student.dtype,
         "group": world.group,
+        "context": student.context,
         "vocab_size": inputs.vocabulary.size,
     }
 
     def micro_batch(token):
         whole, rest = divmod(choices.micro_batch_tokens, longest)
         lengths = [longest] * whole + [rest] * (rest > 1)
-        return [Sample.from_completion(f"{token}-{n}", [token, n], [5] * (size - 2)) for n, size in enumerate(lengths)]
+        samples = [
+            Sample.from_completion(f"{token}-{n}", [token, n], [5] * (size - 2)) for n, size in enumerate(lengths)
+        ]
+        return (
+            [SampleSlice.even(sample, 0, config.context_parallel) for sample in samples] if student.context else samples
+        )
 
-    with TeacherPool(inputs.teachers, plan.teacher_config, **options) as pool:
+    def roll_out():
         with student.sampler():  # making it takes meta tensors, which the meter would count
             gc.collect()
         with meter.phase("rollout"), student.sampler() as model, SamplingPatch(model).applied():
             decoder = PagedDecoder(model)
             decoder.reserve([longest] * (config.batch_size // world.size), int(choices.kv_cache))
             decoder.forward([Span(0, [5] * longest, longest - 4096, longest)])
+            decoder.forward([Span(0, [5] * longest, longest - 4096, longest)])
             decoder.release()
+
+    with TeacherPool(inputs.teachers, plan.teacher_config, **options) as pool:
+        if plan.job.has_sampler:
+            roll_out()
         batches = [micro_batch(token) for token in range(choices.wave_tokens // choices.micro_batch_tokens)]
         with meter.phase("scoring"):
             pool.score(sample for samples in batches for sample in samples)
@@ -71,12 +82,12 @@ def trace_a_step(config, plan, world, meter):
             optimizer.step(1.0, 1)
 
 
-IN_FULL_SWEEPS = pytest.mark.skipif(not os.environ.get("POSTTRAIN_FULL_SWEEPS"), reason="takes half a minute")
-
-
 @pytest.mark.parametrize(
     ("student", "ranks", "qat"),
-    [pytest.param(QWEN3_8B, 8, False, id="8B"), pytest.param(QWEN3_30B_A3B, 16, True, id="30B", marks=IN_FULL_SWEEPS)],
+    [
+        pytest.param(QWEN3_8B, 8, False, id="8B"),
+        pytest.param(QWEN3_30B_A3B, 16, True, id="30B", marks=pytest.mark.sweep),
+    ],
 )
 def test_the_reference_job_fits_as_planned(tmp_path, monkeypatch, request, student, ranks, qat):
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
@@ -85,6 +96,28 @@ def test_the_reference_job_fits_as_planned(tmp_path, monkeypatch, request, stude
     with one_gpu_of(ranks, monkeypatch) as (world, meter):
         trace_a_step(config, plan, world, meter)
     assert plan.choices.kv_cache >= 45 * GIB
+    assert max(meter.peaks.values()) <= plan.usable
+    for phase, uses in plan.phases.items():
+        assert sum(uses.values()) == pytest.approx(meter.peaks[phase], rel=0.15), phase
+
+
+@pytest.mark.sweep
+def test_deepseek_v4_flash_fits_at_its_longest_effort(tmp_path, monkeypatch, request):
+    """The student and its teacher have 284B parameters each, which is transformers' default for that architecture."""
+    monkeypatch.setenv("WORLD_SIZE", "128")
+    model = save_hollow(tmp_path / "flash", {"model_type": "deepseek_v4"})
+    config = reference_job(tmp_path, QWEN3_8B, max_new_tokens=393_216 - 500, batch_size=16, qat=True)
+    config = replace(config, student=model, teachers={"teacher": model}, engine="vllm", servers=["http://URL"])
+    with pytest.raises(ValueError, match=r"would fit with --context-parallel \d+ --expert-parallel \d+") as refusal:
+        dry_run(config)
+    print(refusal.value)
+    plan = dry_run(config := replace(config, context_parallel=32, expert_parallel=64))
+    print(plan.table())
+    assert plan.job.footprint.longest == 393_216 and plan.job.footprint.student.whole.total > 280e9
+    request.getfixturevalue("fake_cuda")
+    with one_gpu_of(128, monkeypatch) as (world, meter):
+        trace_a_step(config, plan, world, meter)
+    print({phase: round(size / GIB, 1) for phase, size in meter.peaks.items()})
     assert max(meter.peaks.values()) <= plan.usable
     for phase, uses in plan.phases.items():
         assert sum(uses.values()) == pytest.approx(meter.peaks[phase], rel=0.15), phase
