@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from posttrain.addresses import peak_with_arenas
 from posttrain.host import available_memory, total_memory
 
 GIB = 1 << 30
@@ -39,7 +40,7 @@ def total_bytes(device: torch.device) -> int:
 def peak_bytes(device: torch.device) -> int:
     """Since the process began: of its tensors on a GPU, and of all its resident memory on a CPU."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        return max(torch.cuda.max_memory_allocated(device), peak_with_arenas(device))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -97,18 +97,20 @@ def peak_and_work(backbone, samples):
 
 
 SHAPES = {
-    "two key heads": {},
-    "one key head": {"num_key_value_heads": 1},
-    "odd heads": {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72},
+    "two key heads": {"intermediate_size": 224},
+    "one key head": {"intermediate_size": 224, "num_key_value_heads": 1},
+    "SmolLM2's": {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576, "intermediate_size": 1536},
 }
 
 
 def shares_of_one_rank(rank):
     pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
-    samples, results = [sample("a", 3000), sample("b", 900), sample("c", 200)], {}
+    samples, results = [sample("a", 1200), sample("b", 300)], {}
     for name, checkpoints in [(name, checkpoints) for name in SHAPES for checkpoints in (False, True)]:
         torch.manual_seed(0)
-        model = tiny_model("llama", intermediate_size=224, **SHAPES[name])
+        model = tiny_model("llama", **SHAPES[name])
+        for weight in model.parameters():
+            weight.grad = torch.zeros_like(weight)
         for layer in model.model.layers if checkpoints else ():
             checkpoint_layer(layer)
         alone = peak_and_work(Backbone(model), samples)[0] if rank == 0 else None
@@ -123,7 +125,6 @@ def shares_of_one_rank(rank):
 def test_a_rank_has_its_share_of_the_activations_and_of_the_causal_work():
     results = on_ranks(4, shares_of_one_rank)
     shares = {case: max(own[case][1] for own in results) * case[2] / alone for case, (alone, *_) in results[0].items()}
-    print(shares)
     assert max(shares.values()) <= 1.2, shares
     for case in shares:
         work = [own[case][2] for own in results]
@@ -147,7 +148,7 @@ def score_and_probe(rank, teacher):
         short = SampleSlice.even(sample("b", 6), rank, 2)  # one rank has none of its trained tokens
         pool.score([short])
         hidden = torch.ones(short.trained_tokens, 64)
-        assert (pool.kl(hidden, Head(torch.zeros(128, 64)), [short]).loss > 0) == (rank == 0)
+        assert (pool.kl(hidden, Head(torch.zeros(160, 64)), [short]).loss > 0) == (rank == 0)
         assert pool.counters.cache_memory_bytes == 0
 
     # Within each sample of a row, it mixes each token's states with its predecessor's.

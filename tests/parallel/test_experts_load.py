@@ -19,7 +19,7 @@ def watched(model, strength):
     load, backbone = ExpertsLoad(model, strength, None), Backbone(model)
     with load.watching():
         backbone.forward(SAMPLES)
-    return load, load.count(backbone.paths)
+    return load, load.count(backbone.paths, 10)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss", "qwen3_next"])
@@ -30,11 +30,12 @@ def test_the_auxiliary_loss_and_the_load_are_those_of_transformers_router_logits
         layers = model(sample.token_ids[None, :-1].long(), output_router_logits=True).router_logits
         expected += (len(sample) - 1) * sum(load_balancing_loss_func((logits,), 4, 2) for logits in layers) / 2
         counts += np.array([np.bincount(logits.topk(2).indices.flatten(), minlength=4) for logits in layers])
-    expected = 3 * model.config.router_aux_loss_coef * expected
+    expected = 3 * model.config.router_aux_loss_coef * expected / 10
     torch.testing.assert_close(loss, expected)
     embedding = model.get_input_embeddings().weight
     torch.testing.assert_close(torch.autograd.grad(loss, embedding), torch.autograd.grad(expected, embedding))
     metrics, halves = load.end_step(list, 2), counts.reshape(2, 2, 2).sum(2)
+    assert metrics["balance_loss"] == pytest.approx(expected.item())
     assert metrics["expert_load_max"] == pytest.approx(counts.max() / counts.mean())
     assert metrics["expert_rank_load_max"] == pytest.approx(halves.max() / halves.mean())
 

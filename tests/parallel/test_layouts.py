@@ -88,6 +88,7 @@ def test_every_kind_of_attention_and_of_experts(sft_config, tmp_path):
         run("softcap and window", "gemma2", [4], num_attention_heads=2),
         run("sinks and biases", "gpt_oss", [4, 2], 0.1),
         run("latent attention", "deepseek_v3", [2, 4], 50),
+        run("compressed attention", "deepseek_v4", [4, 2], 50),
         run("learnt positions", "gpt2", [4]),
         run("wrapped", "qwen3_vl_moe", [1, 2]),
         run("recurrent", "qwen3_next", [1, 2]),

@@ -218,8 +218,8 @@ class Backbone:
     def _hidden_states(self, token_ids: Tensor, segments: Segments) -> Tensor:
         """Of the row's tokens, or of those that this rank has of it."""
         token_ids = to_device(token_ids, self._device).long()
-        if (split := getattr(segments, "split", None)) is not None:
-            token_ids = split.own(token_ids, token_ids.new_zeros(()))
+        if segments.split is not None:
+            token_ids = segments.split.own(token_ids, token_ids.new_zeros(()))
         return packed_hidden_states(self._model, token_ids, segments)
 
     def _padded(self, samples: Sequence[Sample]) -> Tensor:

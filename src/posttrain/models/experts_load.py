@@ -59,6 +59,7 @@ class ExpertsLoad:
         self._chosen: dict[MoELayer, Tensor] = {}
         self._logits: dict[MoELayer, Tensor] = {}
         self._counts: dict[MoELayer, Tensor] = {}  # this rank's tokens for each expert, since the last step
+        self._losses: list[Tensor] = []  # likewise
 
     def moved_buffers(self) -> dict[str, Tensor]:
         """Those that a checkpoint must hold beside the trained parameters."""
@@ -86,11 +87,11 @@ class ExpertsLoad:
                     hooks.enter_context(layer.router.register_forward_hook(partial(note_logits, layer)))
             yield
 
-    def count(self, paths: Sequence[Integers]) -> Tensor | None:
+    def count(self, paths: Sequence[Integers], step_tokens: int) -> Tensor | None:
         """Add the watched pass, in which each sample had this rank's tokens `paths[sample]`.
 
         Returns this rank's part of the auxiliary loss, if there is one: the Switch Transformer's, of each sample in
-        each layer, as a mean over the layers and a sum over the samples' tokens.
+        each layer, as a mean over the layers and over the `step_tokens` of all ranks.
         """
         chosen, logits, self._chosen, self._logits = self._chosen, self._logits, {}, {}
         if self._strength and (len(chosen) < len(self._layers) or (self._coefficient and len(logits) < len(chosen))):
@@ -112,11 +113,15 @@ class ExpertsLoad:
                 probabilities = logits[layer].softmax(-1, dtype=torch.float32)[tokens]
                 sums = torch.zeros_like(shares).index_add(0, samples, probabilities)
                 losses.append(layer.size * (shares * sums).sum())
-        return self._coefficient * torch.stack(losses).mean() if losses else None
+        if not losses:
+            return None
+        loss = self._coefficient * torch.stack(losses).mean() / step_tokens
+        self._losses.append(loss.detach())
+        return loss
 
     def end_step(self, sum_over_ranks: Callable[[Sequence[float]], list[float]], expert_ranks: int) -> dict[str, float]:
         """Move the biases, and return the step's metrics. 1 is an even load."""
-        counts, self._counts = self._counts, {}
+        counts, losses, self._counts, self._losses = self._counts, self._losses, {}, []
         if not counts:
             return {}
         totals = torch.tensor(sum_over_ranks(torch.cat(list(counts.values())).tolist()), dtype=torch.float64)
@@ -132,6 +137,8 @@ class ExpertsLoad:
             return max(float(load.max() / load.mean()) for load in sums)
 
         metrics = {"expert_load_max": busiest(), "experts_unused_share": float((totals == 0).double().mean())}
+        if losses:
+            (metrics["balance_loss"],) = sum_over_ranks([float(torch.stack(losses).sum())])
         return metrics | ({"expert_rank_load_max": busiest(expert_ranks)} if expert_ranks > 1 else {})
 
 

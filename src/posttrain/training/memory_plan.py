@@ -107,7 +107,7 @@ class MemoryPlan:
         config = self.job.config
         # The oldest checkpoint is deleted only once the newest is whole.
         checkpoints = min(config.keep_checkpoints + 1, math.ceil(config.steps / config.checkpoint_every))
-        return self.job.disk(self.choices, checkpoints)
+        return self.job.disk(self.choices, checkpoints + bool(config.keep_best))
 
     @property
     def fits(self) -> bool:

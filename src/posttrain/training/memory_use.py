@@ -12,6 +12,7 @@ from posttrain.losses.workspace import CUDA_BUDGET, chunk_height, default_budget
 from posttrain.memory import GIB
 from posttrain.models.decoding.pages import PAGE
 from posttrain.parallel.layout import Layout
+from posttrain.rollout.local.device_loop import DRAFTED_PASS_TOKENS, MIXED_TOKENS
 from posttrain.rollout.local.engine import CPU_DEFAULTS, GPU_DEFAULTS
 from posttrain.teachers.pool import PARTS_AHEAD
 from posttrain.training.checkpoints import FILE_BYTES
@@ -140,7 +141,8 @@ class Job:
             server = {"KV cache": choices.kv_cache, "server's workspace": _SERVER_WORKSPACE * self.on_gpu}
             phases["rollout"] = self._rollout(self.server_weights, choices.kv_cache) | server
         elif self.has_sampler:
-            phases["rollout"] = self._rollout(self._sampler_copies() * self._sampler_weights(), choices.kv_cache)
+            fp8 = getattr(self.config, "fp8_sampler", False) * (student.whole.total - student.whole.quantized)
+            phases["rollout"] = self._rollout(self._sampler_copies() * self._sampler_weights() + fp8, choices.kv_cache)
         if teachers:
             phases["scoring"] = self._scoring(choices, teachers)
         phases["training"] = max(self._training(choices), key=lambda uses: sum(uses.values()))
@@ -152,6 +154,9 @@ class Job:
             always["sleeping server"] = _SERVER_ASLEEP
         elif self.shares_with_server:  # on a CPU it cannot sleep
             always |= {"sampler's weights": self.server_weights, "KV cache": choices.kv_cache}
+        if self.on_gpu and self.samples_here:  # they outlive a rollout; the smaller ones take as much as the largest
+            logits = DRAFTED_PASS_TOKENS * student.vocab_size * (self.dtype.itemsize + 4)
+            always["CUDA graphs"] = 2 * (logits + self._forward_pass(MIXED_TOKENS))
         if not self.on_gpu:
             always |= self._host_at_all_times(choices)
             tokens = self._held(self._micro_batch_tokens(choices))
@@ -254,10 +259,11 @@ class Job:
         student, longest = self.footprint.student, self.footprint.longest
         sequences = self._decoded_together()
         prefill = min((GPU_DEFAULTS if self.on_gpu else CPU_DEFAULTS)[1], sequences * longest)
-        graphs = self.on_gpu * 8 * sequences * (student.vocab_size * self.dtype.itemsize + self._forward_pass(1))
-        # A chunk of a long prompt attends through a mask, to keys and values that are gathered for it.
-        seen = student.attention.keys_in_sight(longest, prefill)
-        attention = seen * (11 * min(prefill, longest) + 3 * student.width * self.dtype.itemsize)
+        if self.on_gpu:  # two sets of fp32 outputs, of heads that together may be twice as wide as the model
+            attention = 16 * (prefill + sequences) * student.width
+        else:  # a chunk of a long prompt attends through a mask, to keys and values that are gathered for it
+            seen = student.attention.keys_in_sight(longest, prefill)
+            attention = seen * (11 * min(prefill, longest) + 3 * student.width * self.dtype.itemsize)
         attention += student.attention.in_use(longest, 1, self.dtype, self.device)
         # A pool that could reach a quarter of its budget is allocated whole; a CPU backs only the pages in use.
         is_whole = self.on_gpu and 4 * self.kv_cache() > cache
@@ -265,7 +271,7 @@ class Job:
         return {
             "sampler's weights": weights,
             "KV cache": cache if is_whole else min(cache, self.kv_cache()),
-            "activations": self._forward_pass(prefill + sequences) + attention + graphs + logits,
+            "activations": self._forward_pass(prefill + sequences) + attention + logits,
         }
 
     def _scoring(self, choices: Choices, teachers: TeachersFootprint) -> Uses:

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from posttrain.addresses import Arena
 from posttrain.data import Sample
 from posttrain.losses import Head
-from posttrain.memory import allocate, return_cached_memory
+from posttrain.memory import return_cached_memory
 from posttrain.models.backbone import Backbone
 from posttrain.models.experts_load import ExpertsLoad, check_balancing
 from posttrain.models.head import linear_part, output_layer, probe_head
@@ -100,6 +101,7 @@ class Policy:
         # Sharded weights arrive in the compute dtype; others are cast as they are used.
         self._casts = not world.distributed and self.dtype != torch.float32
         self._sampler: Any = None
+        self._sampler_arena = Arena(world.device)
         self.layout = layout_of(config, world.size)
         mesh = Mesh(self.layout, world.device, self.dtype) if world.distributed else None
         self.context = mesh.context if mesh else None  # the ranks that split this one's micro-batches with it
@@ -138,18 +140,17 @@ class Policy:
 
     def backward(
         self, samples: Sequence[Sample], loss_of: Callable[[Tensor, Head], Tensor], step_tokens: int, last: bool = True
-    ) -> dict[str, Tensor]:
+    ) -> None:
         """One forward and backward pass over a micro-batch. An empty one only keeps this rank in step with the others.
 
         `loss_of(hidden, head)` is its part of the step's loss. `step_tokens` counts all ranks, with prompts. Replicas
-        exchange their gradients only in the `last` of a batch's passes. Returns its part of the model's own metrics.
+        exchange their gradients only in the `last` of a batch's passes.
         """
-        metrics = {}
 
         def loss() -> Tensor:
             with self.experts_load.watching():
                 hidden, head = self.backbone.forward(samples), self._head()
-            balance = self.experts_load.count(self.backbone.paths)
+            balance = self.experts_load.count(self.backbone.paths, step_tokens)
             if self._world.distributed:  # a loss need not use the head
                 embedding = set(self.model.get_input_embeddings().parameters())
                 fill_gradients_at(hidden, set(output_layer(self.model).parameters()) - embedding)
@@ -158,8 +159,7 @@ class Policy:
                 used = [hidden] if total.requires_grad else [hidden, head.weight, head.bias]
                 total = sum((tensor[:0].sum().float() for tensor in used if tensor is not None), total)
             if balance is not None:
-                metrics["balance_loss"] = balance.detach() / step_tokens
-                total = total + balance / step_tokens
+                total = total + balance
             if self._trains_indexer:
                 lengths = torch.tensor([len(sample) - 1 for sample in samples] or [0])
                 real = torch.arange(max(1, int(lengths.max()))) < lengths[:, None]
@@ -169,13 +169,12 @@ class Policy:
         if self.layout.replicas > 1:
             self._root.set_requires_all_reduce(last)  # type: ignore[operator]
         self._run(loss).backward()
-        return metrics
 
     @contextmanager
     def sampler(self) -> Iterator[Any]:
         """An unsharded model with the current weights, in the compute dtype, and packed under QAT.
 
-        It is the same object each time, and outside this block its weights take no memory.
+        It is the same object each time, at the same addresses, and outside this block its weights take no memory.
         """
         config, device = self._config, self._world.device
         if not (config.qat or self._world.distributed or self.dtype != torch.float32):
@@ -189,8 +188,9 @@ class Policy:
                 put(self._sampler.get_submodule(owner), attribute, buffer.data)
         weights = {tensor: name for name, tensor in self._sampler.state_dict(keep_vars=True).items()}
         try:
+            blanks = self._sampler_arena.allocate([(tensor.shape, tensor.dtype) for tensor in weights])
             for tensor in weights:
-                tensor.data = allocate(tensor.shape, tensor.dtype, device, returnable=True)
+                tensor.data = blanks.pop(0)  # no reference stays here, or the memory would outlast the block
             if config.qat:
                 refresh_packed(self._sampler, self.model)
             else:

@@ -187,14 +187,14 @@ class Run:
                 gaps.extend(self._logprob_gaps(hidden, head, samples))
             return loss
 
-        first, of_model = len(self._losses), []
+        first = len(self._losses)
         self.replies.keep(batch)
         with self.timed("train"):
             for number, samples in enumerate(batch.micro_batches, 1):
                 self.stop.check()
                 loss_of, last = partial(micro_batch_loss, samples), number == len(batch.micro_batches)
-                of_model.append(self.policy.backward(samples, loss_of, max(1, batch.tokens), last))
-            sums = self._sum([metrics for _, metrics in self._losses[first:]] + of_model)
+                self.policy.backward(samples, loss_of, max(1, batch.tokens), last)
+            sums = self._sum([metrics for _, metrics in self._losses[first:]])
             if gaps := self.world.gather(gaps):
                 self._row["logprob_gap"] = sum(gaps) / len(gaps)
         self._sums.update({"tokens": batch.trained_tokens} | sums)
