@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import BertConfig, BertForMaskedLM, LlamaForSequenceClassification
 
 from posttrain import matmul
 from posttrain.integrations import use_fused_loss
@@ -124,6 +125,25 @@ def sweep(value, name):
 )
 def test_gradients_and_logs_equal_the_stock_trainers(case, tmp_path):
     assert_equals_stock(case, tmp_path)
+
+
+@pytest.mark.sweep
+def test_a_grpo_loss_that_cannot_be_rehearsed(tmp_path, monkeypatch):
+    stock = trl.GRPOTrainer._compute_loss
+
+    def compute_loss(trainer, model, inputs):
+        trainer.accelerator.wait_for_everyone()
+        return stock(trainer, model, inputs)
+
+    monkeypatch.setattr(trl.GRPOTrainer, "_compute_loss", compute_loss)
+    assert_equals_stock(Case("grpo"), tmp_path)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_weights_in_bf16(kind, tmp_path):
+    case = Case(kind, {"learning_rate": 0.0}, adjust=lambda trainer: trainer.model.bfloat16())
+    assert_equals_stock(case, tmp_path, tolerance=5e-2)
 
 
 @pytest.mark.sweep
@@ -262,6 +282,14 @@ def with_ia3_on_the_head(kind):
     return lambda model, **arguments: kind(model=peft.get_peft_model(model, config), **arguments)
 
 
+def with_model(make):
+    return lambda kind: lambda model, **arguments: kind(model=make(model.config), **arguments)
+
+
+def masked_model(_):
+    return BertForMaskedLM(BertConfig(vocab_size=128, hidden_size=12, intermediate_size=8, num_hidden_layers=1))
+
+
 def with_zero_3(trainer):
     trainer.accelerator = SimpleNamespace(state=SimpleNamespace(deepspeed_plugin=SimpleNamespace(zero_stage=3)))
 
@@ -281,6 +309,9 @@ def with_zero_3(trainer):
         (Case("trainer", adjust=with_z_loss), "not transformers' cross-entropy"),
         (Case("trainer", lora=ON_HEAD | {"use_dora": True, "init_lora_weights": True}), "DoRA"),
         (Case("trainer", subclass=with_ia3_on_the_head), "trains ia3_l"),
+        (Case("trainer", subclass=with_model(LlamaForSequenceClassification)), "no linear output layer"),
+        (Case("trainer", subclass=with_model(masked_model)), "not transformers' cross-entropy"),
+        (Case("trainer", subclass=with_model(lambda _: torch.nn.Linear(1, 1))), "not of transformers"),
         (Case("sft", adjust=with_zero_3), "ZeRO-3"),
     ],
 )

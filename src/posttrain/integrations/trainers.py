@@ -217,8 +217,11 @@ def _rehearse_grpo(trainer: Any, inputs: dict[str, Any], log_probs: Tensor, entr
         num_processes=trainer.accelerator.num_processes,
         sync_gradients=False,
     )
-    with torch.enable_grad():
-        loss = type(trainer)._compute_loss(double, None, inputs)
+    try:
+        with torch.enable_grad():
+            loss = type(trainer)._compute_loss(double, None, inputs)
+    except AttributeError:  # a later TRL wants more of the accelerator, and this forecast misses
+        return torch.zeros_like(log_probs)
     return torch.autograd.grad(loss, leaf)[0][scored].to(log_probs.device)
 
 
