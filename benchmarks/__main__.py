@@ -26,6 +26,7 @@ BENCHMARKS = [
     "quick",
 ]
 BENCHMARKS += ["recipes", "memory_plan", "teachers", "wal", "kills", "data", "sandbox", "images", "scaling"]
+BENCHMARKS += ["backbone", "deepseek_v4", "rootless"]
 CHECK_SECONDS = 540  # so that it ends by itself where a command gets ten minutes
 REHEARSAL_SECONDS = 1800
 

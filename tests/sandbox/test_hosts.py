@@ -12,6 +12,7 @@ import pytest
 
 from posttrain.sandbox.images import ImageStore
 from posttrain.sandbox.spec import waived_limits
+from tests.programs import require_program
 from tests.sandbox.edges import require_containers, run_program
 from tests.sandbox.guest_host import DELEGATE, run_in_guest
 
@@ -87,7 +88,7 @@ def guest_settings(folder):
 def test_cgroup_v2_enforces_the_limits_of_root_and_of_a_user_with_a_delegated_cgroup(folder, current_runc):
     python, program = sys.executable, " ".join(THROUGH_AN_EDGE)
     script = f"""
-    cp -r {folder}/images /mnt/images && {python} {program} ''
+    cp -a {folder}/images /mnt/images && {python} {program} ''
     mkdir /mnt/user && mv /mnt/images /mnt/user && chown -R 4242 /mnt/user && {DELEGATE}
     POSTTRAIN_SANDBOX_IMAGES=/mnt/user/images {python} -m tests.sandbox.programs.as_user /mnt/user {program} disk_bytes
     echo "left: $(find /sys/fs/cgroup -name 'posttrain-*' | wc -l)"
@@ -106,3 +107,27 @@ def test_the_container_tests_pass_with_cgroup_v2(folder, current_runc):
     script = f"{sys.executable} {' '.join([*PYTEST, *CONTAINER_TESTS])} --tb=short"
     output = run_in_guest(script, folder, guest_settings(folder) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, 3600)
     assert re.search(r"\d+ passed", output) and " failed" not in output, output
+
+
+UNIT_TESTS = """
+import asyncio
+from posttrain.rewards import unit_tests
+from posttrain.sandbox import IsolationUnavailable, stop_edge
+row = {"tests": "import os\\nassert add(1, 2) == 3 and user() != os.getuid()"}
+try:
+    for sign in "+-":
+        code = f"import os\\ndef add(a, b): return a {sign} b\\ndef user(): return os.getuid()"
+        print(asyncio.run(unit_tests(code, row)))
+except IsolationUnavailable as error:
+    print(error)
+finally:
+    stop_edge()
+"""
+
+
+@pytest.mark.sweep
+def test_unit_tests_without_root_need_a_subordinate_id(folder, monkeypatch):
+    monkeypatch.setenv("POSTTRAIN_SANDBOX_WAIVE", "memory_bytes,cpus,disk_bytes")
+    assert "need a second user" in run_program("as_user", folder, "-c", UNIT_TESTS)
+    require_program("newuidmap")
+    assert run_program("as_user", folder, "--subordinate-ids", "-c", UNIT_TESTS).split() == ["1.0", "0.0"]

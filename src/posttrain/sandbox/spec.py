@@ -9,6 +9,7 @@ from typing import Any
 SUBSTRATES = ("function", "container", "microvm", "vm")
 MIB = 1 << 20
 WAIVE_VARIABLE = "POSTTRAIN_SANDBOX_WAIVE"
+SECOND_USER = 61234  # the one that a sandbox without root can have beside its own root
 _WAIVABLE = ("memory_bytes", "cpus", "disk_bytes")
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # Linux's limit on one argument or variable
 

@@ -1,4 +1,4 @@
-"""Runs Python as an ordinary user, in FOLDER: as_user FOLDER [--in-namespace] ARGUMENTS
+"""Runs Python as an ordinary user, in FOLDER: as_user FOLDER [--subordinate-ids] [--in-namespace] ARGUMENTS
 
 Root's own folders may hold Python and this checkout. A private mount namespace opens a way to them.
 """
@@ -33,6 +33,12 @@ if __name__ == "__main__":
     shutil.chown(folder, USER, USER)
     needed = folder, sys.base_prefix, sys.prefix, Path.cwd(), Path(shutil.which("runc")).parents[1]
     open_ways({Path(path).resolve() for path in needed})
+    if arguments[0] == "--subordinate-ids":
+        ids = "tester:200000:65536"
+        for name, line in {"passwd": f"tester:x:{USER}:{USER}::/:/bin/sh", "subuid": ids, "subgid": ids}.items():
+            Path(folder, name).write_text(line + "\n")
+            linux.mount(f"{folder}/{name}", f"/etc/{name}", flags=linux.BIND)
+        del arguments[0]
     os.chdir(Path.cwd())
     os.setgroups([])
     os.setresgid(USER, USER, USER)

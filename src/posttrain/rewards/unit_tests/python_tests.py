@@ -14,7 +14,7 @@ from typing import Any
 from posttrain.rewards.unit_tests.guest.folders import HOME, is_inside, is_test_file
 from posttrain.rewards.unit_tests.row_tests import RowTests
 from posttrain.rewards.workspace import Changes, apply_changes, guest_source, require, written
-from posttrain.sandbox import AsyncSandbox
+from posttrain.sandbox import AsyncSandbox, IsolationUnavailable
 from posttrain.sandbox.images import PYTHON
 
 _GUEST_ZIP, _PYTEST_ZIP = f"{HOME}/guest.zip", f"{HOME}/pytest.zip"
@@ -40,6 +40,11 @@ class PythonTests:
         """Raises SandboxError if the image is unfit. Later, the code could bring that about, and so mask its sample."""
         modules = sorted(tests.opening_imports()) if checks_imports else []  # an agent may write any module
         image = await _check_python(box, "python3", tests.source, modules, {_GUEST_ZIP: _guest_zip()})
+        if image["has_one_user"]:
+            raise IsolationUnavailable(
+                "Python tests need a second user, so that the code cannot read or forge them. Without root, that takes "
+                "newuidmap (apt-get install uidmap) and a range in /etc/subuid and /etc/subgid; or use a microvm"
+            )
         python = image["executable"]
         pytest_path: list[str] | None = [] if tests.needs_pytest() else None
         if pytest_path is not None and not image["has_pytest"]:

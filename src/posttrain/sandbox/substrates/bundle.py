@@ -109,8 +109,6 @@ def configuration(
         arguments += ["--calls", calls, "--scratch", min(limits.disk_bytes, limits.memory_bytes // 2)]
     capabilities = [f"CAP_{name}" for name in (*linux.COMMAND_CAPABILITIES, *_AGENT_CAPABILITIES)]
     files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1 << 16)
-    # Ids stay as they are, so layers need no shifting; the namespace is what voids capabilities towards the host.
-    same_ids = [{"containerID": 0, "hostID": 0, "size": (1 << 32) - 1 if delegated is None else 1}]
     processes, rlimits = limits.processes + _OWN_PROCESSES, {"NOFILE": files}
     resources: dict[str, Any] = {}
     if delegated is None:
@@ -141,12 +139,18 @@ def configuration(
         ],
         "linux": {
             "namespaces": [{"type": kind} for kind in ("user", "pid", "network", "mount", "ipc", "uts", "cgroup")],
-            "uidMappings": same_ids,
-            "gidMappings": same_ids,
+            "uidMappings": _same_ids("uid"),
+            "gidMappings": _same_ids("gid"),
             "resources": resources,
             "seccomp": _seccomp_profile(bool(calls), delegated is not None),
         },
     }
+
+
+def _same_ids(kind: str) -> list[dict[str, int]]:
+    """Ids stay as they are, so layers need no shifting; the namespace is what voids capabilities towards the host."""
+    ranges = (map(int, line.split()) for line in Path(f"/proc/self/{kind}_map").read_text().splitlines())
+    return [{"containerID": first, "hostID": first, "size": size} for first, _, size in ranges]
 
 
 def _no_swap(memory_bytes: int) -> dict[str, int]:

@@ -1,9 +1,11 @@
-"""What containers do differently without root. The edge is then root of a user namespace, in which it is the only user.
+"""What containers do differently without root. The edge is then root of a user namespace with at most two users.
 
 There it can mount tmpfs and overlays, but no EROFS layer and no disk, and it has only the cgroups that it was given.
 """
 
 import os
+import pwd
+import re
 import shutil
 import stat
 import subprocess
@@ -17,7 +19,7 @@ from posttrain.sandbox.errors import IsolationUnavailable, SandboxError
 from posttrain.sandbox.guest.agent import linux
 from posttrain.sandbox.images.erofs import OPAQUE, Reader
 from posttrain.sandbox.images.upper import XATTR
-from posttrain.sandbox.spec import WAIVE_VARIABLE, Spec
+from posttrain.sandbox.spec import SECOND_USER, WAIVE_VARIABLE, Spec
 
 USER_OPAQUE = "user.overlay.opaque"
 NO_NAMESPACES = (
@@ -48,10 +50,29 @@ def enter_user_namespace() -> None:
 
 
 def _become_root() -> None:
-    maps = {"setgroups": "deny", "uid_map": f"0 {os.geteuid()} 1", "gid_map": f"0 {os.getegid()} 1"}
-    linux.call("unshare", linux.NEWUSER | linux.NEWNS)
-    for name, text in maps.items():
-        Path("/proc/self", name).write_text(text)
+    """With a second user if this one has subordinate ids. Only a process outside the namespace can map those."""
+    own = {"uid": os.geteuid(), "gid": os.getegid()}
+    commands = [
+        f"new{kind}map {os.getpid()} 0 {number} 1 {SECOND_USER} {first} 1"
+        for kind, number in own.items()
+        if shutil.which(f"new{kind}map") and (first := _first_subordinate_id(kind))
+    ]
+    script = " && ".join(["read go", *commands]) if len(commands) == len(own) else "false"
+    with subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE) as mapper:
+        linux.call("unshare", linux.NEWUSER | linux.NEWNS)
+        mapper.communicate(b"\n")
+    for kind, number in own.items():
+        if not Path(f"/proc/self/{kind}_map").read_text():
+            Path("/proc/self/setgroups").write_text("deny")
+            Path(f"/proc/self/{kind}_map").write_text(f"0 {number} 1")
+
+
+def _first_subordinate_id(kind: str) -> int | None:
+    with suppress(FileNotFoundError, KeyError):
+        owners = str(os.geteuid()), pwd.getpwuid(os.geteuid()).pw_name
+        ranges = re.findall(r"^([^:\n]+):(\d+):", Path(f"/etc/sub{kind}").read_text(), re.MULTILINE)
+        return next((int(first) for owner, first in ranges if owner in owners), None)
+    return None
 
 
 def is_rootless() -> bool:

@@ -14,7 +14,11 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         if name not in sys.modules and find_spec(name) is None:
             sys.exit("the tests import " + name + ", which the image does not have")
+    ids = "/proc/self/uid_map"
+    with open(ids if os.path.exists(ids) else os.devnull) as ranges:  # noqa: PTH110, PTH123
+        is_alone = ranges.read().split()[2:] == ["1"]
     found = {
+        "has_one_user": is_alone,
         "executable": sys.executable,
         "version": sys.version_info[:2],
         "has_pytest": int(pytest_version.split(".")[0]) >= 7,

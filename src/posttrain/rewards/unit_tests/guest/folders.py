@@ -16,7 +16,7 @@ from typing import Any
 
 HOME = "/.unit-tests"
 CODE_FOLDER, CODE_TEMP, TESTS_TEMP = f"{HOME}/code-work", f"{HOME}/code-temp", f"{HOME}/tests-temp"
-CODE_USER = 61234  # owns nothing in any usual image
+CODE_USER = 61234  # the sandboxes' SECOND_USER; it owns nothing in any usual image
 _COPIED_BYTES = 64 << 20
 _TEST_FILE = re.compile(r"(.*/)?(tests?/.*|conftest\.py|pytest\.ini|test_[^/]*\.py|[^/]*_test\.py)")
 _REMOVED, _FOLDER = 0, 1

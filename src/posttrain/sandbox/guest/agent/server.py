@@ -53,7 +53,7 @@ def _protect() -> None:
     linux.signal.signal(linux.signal.SIGINT, linux.signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # With mixed group ids no command counts as the agent's owner, who could lower its limits. exec undoes the mix.
-    # Without root there is only one group, and seccomp keeps each process to its own limits.
+    # Without root there is no such group, and seccomp keeps each process to its own limits.
     if not os.access(_GROUPS, os.F_OK) or linux.read(_GROUPS).split()[2] != b"1":
         os.setresgid(0, 0, _AGENT_GROUP)
     linux.prctl(linux.SET_DUMPABLE, 0)
