@@ -1,23 +1,23 @@
-"""Shows that regenerating interrupted rollouts shortens them, and that resuming from the log does not.
+"""Regenerating interrupted replies shortens them, as does dropping a batch's slowest. Resuming or carrying does not.
 
-The model stops with chance 0.02 at each token, and the client is interrupted with chance 0.01 at each step.
-Usage: python examples/length_bias.py [--samples N] [--plot FILE]
+The model stops with chance 0.02 at each token. Usage: python examples/length_bias.py [--samples N] [--plot FILE]
 """
 
 import argparse
 import itertools
 import math
 import tempfile
+from dataclasses import replace
+from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
 
 from posttrain.rollout import Request, RolloutClient, Tokens
+from posttrain.rollout.carry import CarryOver, Progress
 
 STOP, GO_ON = 0, 1
-BUDGET, BATCH = 400, 50
-STOP_CHANCE, INTERRUPTION_CHANCE = 0.02, 0.01
-POLICIES = UNBROKEN, RESUMED, REGENERATED = "never interrupted", "resumed from the log", "regenerated"
+BUDGET, BATCH, STOP_CHANCE, INTERRUPTION_CHANCE = 400, 50, 0.02, 0.01
 
 
 class CoinEngine:
@@ -44,51 +44,56 @@ class CoinEngine:
     check = suspend = restore = close = ignore
 
 
-def sample_batch(policy, new_request, rng):
-    pending, lengths = [new_request() for _ in range(BATCH)], []
-    with tempfile.TemporaryDirectory() as wal_dir:
+def interrupted(client, requests, chance, resumes):
+    rng = np.random.default_rng(0)
+    while pending := list(itertools.islice(requests, BATCH)):
+        pause = 0
         while pending:
-            steps = BUDGET if policy == UNBROKEN else rng.geometric(INTERRUPTION_CHANCE)
-            with RolloutClient(CoinEngine(), wal_dir) as client:
-                start = len(client.logged(pending[0].id).token_ids) if pending[0].id in client.request_ids() else 0
-                for event in client.stream(pending):
-                    if event.position + 1 - start >= steps:
-                        break
-                rollouts = [client.logged(request.id) for request in pending]
-            lengths += [len(rollout.token_ids) for rollout in rollouts if rollout.finish_reason]
-            unfinished = [rollout.request for rollout in rollouts if not rollout.finish_reason]
-            pending = [new_request() for _ in unfinished] if policy == REGENERATED else unfinished
-    return lengths
+            pause = pause * resumes + (rng.geometric(chance) if chance else BUDGET)
+            replies = client.generate(pending, pause_at={request.id: pause for request in pending})
+            yield from (len(reply.token_ids) for reply in replies if reply.finish_reason)
+            pending = [reply.request for reply in replies if not reply.finish_reason]
+            pending = pending if resumes else [replace(request, id=request.id + "'") for request in pending]
 
 
-def experiment(samples):
-    """The lengths under each policy. No two requests share a seed, so the three samples are independent."""
-    rng, ids = np.random.default_rng(0), itertools.count()
-
-    def new_request():
-        return Request(str(next(ids)), [GO_ON], BUDGET, stop_ids=[STOP])
-
-    batches = range(-(-samples // BATCH))
-    return {policy: np.concatenate([sample_batch(policy, new_request, rng) for _ in batches]) for policy in POLICIES}
+def slowest_dropped(client, requests):
+    """Starts a quarter more than a step needs, and keeps those that end first."""
+    while started := list(itertools.islice(requests, BATCH * 5 // 4)):
+        ends = (event.position + 1 for event in client.stream(started) if event.finish_reason)
+        yield from itertools.islice(ends, BATCH)
 
 
-def main():
+def carried_over(client, requests):
+    def sample(limits):
+        pause_at = {requests[number].id: limit for number, limit in limits.items() if limit}
+        replies = zip(limits, client.generate([requests[number] for number in limits], pause_at=pause_at), strict=True)
+        return {number: Progress(len(reply.token_ids), bool(reply.finish_reason)) for number, reply in replies}
+
+    requests, carry = list(requests), CarryOver(BATCH, max_staleness=2, budget=BUDGET)
+    for step in range(math.ceil(len(requests) / BATCH)):
+        yield from (len(client.logged(requests[n].id).token_ids) for n in carry.take(step, len(requests), sample))
+
+
+POLICIES = {
+    "never interrupted": partial(interrupted, chance=0, resumes=True),
+    "resumed from the log": partial(interrupted, chance=INTERRUPTION_CHANCE, resumes=True),
+    "carried over": carried_over,
+    "regenerated": partial(interrupted, chance=INTERRUPTION_CHANCE, resumes=False),
+    "slowest dropped": slowest_dropped,
+}
+
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=10_000)
     parser.add_argument("--plot", default="length-bias.png")
-    options = parser.parse_args()
-
-    figure, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
-    styles = [{"color": "0.75", "linewidth": 5}, {"color": "tab:blue"}, {"color": "tab:red"}]
-    for (policy, lengths), style in zip(experiment(options.samples).items(), styles, strict=True):
-        label = f"{policy}: mean {lengths.mean():.1f}"
-        print(f"{label}, of {len(lengths)} samples with a standard deviation of {lengths.std():.1f}")
-        axes.ecdf(lengths, complementary=True, label=label, **style)
+    options, (figure, axes) = parser.parse_args(), plt.subplots(figsize=(6.4, 3.6), layout="constrained")
+    for (name, policy), color in zip(POLICIES.items(), ["0.75", "C0", "C2", "C3", "C1"], strict=True):
+        requests = (Request(f"{name} {n}", [GO_ON], BUDGET, stop_ids=[STOP]) for n in range(options.samples))
+        with tempfile.TemporaryDirectory() as wal_dir, RolloutClient(CoinEngine(), wal_dir) as client:
+            lengths = np.array(list(policy(client, requests)))
+        print(f"{name}: mean {lengths.mean():.1f}, of {len(lengths)} with a standard deviation of {lengths.std():.1f}")
+        label = f"{name}: mean {lengths.mean():.1f}"
+        axes.ecdf(lengths, complementary=True, label=label, color=color, linewidth=5 if color == "0.75" else 1.5)
     axes.set(xlabel="length in tokens", ylabel="share of answers that are longer", xlim=(0, 200))
-    axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(options.plot, dpi=100)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,5 +1,7 @@
 import asyncio
 import random
+import runpy
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -125,3 +127,13 @@ def test_requests_are_copied_to_another_log_as_they_are(tmp_path):
     assert all(new[id] == old[id] for id in list(new)[2:])
     assert new["paused"].fields["experts"].tolist() == [[3, 4]]
     assert new["paused"].prompt_fields["experts"].tolist() == [[7, 8]] and not new["other"].prompt_fields
+
+
+def test_the_example_shows_which_ways_of_saving_time_shorten_replies(tmp_path):
+    example, means = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "length_bias.py")), {}
+    requests = [Request(str(number), [1], 400, stop_ids=[example["STOP"]]) for number in range(310)]
+    for name, policy in example["POLICIES"].items():
+        with RolloutClient(example["CoinEngine"](), tmp_path / name) as client:
+            means[name] = fmean(policy(client, iter(requests)))
+    assert means["carried over"] == means["resumed from the log"] == means["never interrupted"]
+    assert max(means["regenerated"], means["slowest dropped"]) < 0.9 * means["never interrupted"]

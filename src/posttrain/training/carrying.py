@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from posttrain.rollout import Engine, RolloutClient
 from posttrain.rollout.carry import CarryOver, Limits, Progress
+from posttrain.training.checkpoint_files import checkpoint_steps
 from posttrain.training.config import SamplingConfig
 from posttrain.training.jobs import Play, play, play_each
 from posttrain.training.prompts import Job, Trajectory
@@ -229,8 +230,8 @@ class Carrier:
     def _write(self, step: int, record: dict[str, Any]) -> None:
         """Records stay while a checkpoint needs them. Later ones are from a start that went otherwise."""
         self._folder.mkdir(exist_ok=True)
-        kept = sorted(self._run.out.glob("checkpoints/step-*[0-9]"))[-self._config.keep_checkpoints :]
-        oldest, last = int(kept[0].name.removeprefix("step-")) if kept else 0, step + self._steps
+        kept = checkpoint_steps(self._run.out)[-self._config.keep_checkpoints :]
+        oldest, last = min(kept, default=0), step + self._steps
         for path in self._folder.glob("step-*.json"):
             if not min(oldest, step) - self._steps < int(path.stem.removeprefix("step-")) < last:
                 path.unlink()
