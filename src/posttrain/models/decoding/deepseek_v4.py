@@ -74,7 +74,7 @@ class CompressedDecoder:
             pool.assign(row, pool.slots[source])
 
     def export(self, row: Hashable, length: int) -> tuple[dict[str, Tensor], Any]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for pool in self._pools.values():
             slots = pool.send(pool.slots[row])
             tensors |= {name: table[slots] for name, table in pool.tables.items()}
@@ -109,7 +109,7 @@ class _Pool:
         return to_device(torch.from_numpy(slots), self._device)
 
     def free_slots(self, count: int) -> Integers:
-        if (missing := count + np.count_nonzero(self.owners) - len(self.owners)) > 0:
+        if (missing := count + int(np.count_nonzero(self.owners)) - len(self.owners)) > 0:
             self.owners = np.pad(self.owners, (0, max(missing, int(len(self.owners) * (_GROWTH - 1)))))
         return np.flatnonzero(self.owners == 0)[:count]
 
