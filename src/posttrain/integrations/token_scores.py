@@ -94,8 +94,9 @@ class _TokenScores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        inputs = TokenInputs(*ctx.saved_tensors, *ctx.settings)
-        dtypes = [tensor.dtype if needed else None for tensor, needed in zip(inputs, ctx.needs_grad, strict=False)]
+        tensors = ctx.saved_tensors
+        inputs = TokenInputs(*tensors, *ctx.settings)
+        dtypes = [tensor.dtype if needed else None for tensor, needed in zip(tensors, ctx.needs_grad, strict=True)]
         totals: list[Any] = [None] * 3
         if grad is not None:
             *gradients, factor = _take_known(ctx, inputs, grad) or _compute_anew(inputs, ctx.needs_grad, grad)
