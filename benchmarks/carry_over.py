@@ -83,8 +83,8 @@ def learning(report, options):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--learning", action="store_true", help="compare the held-out KL of real runs instead")
-    parser.add_argument("--max-staleness", type=int, nargs="+", default=[0, 2, 3])
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--max-staleness", type=int, nargs="+", default=[0, 2, 4])
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--median", type=int, default=24)
     options = parser.parse_args()
     (learning if options.learning else speed)(harness.Report(options), options)

@@ -1,6 +1,7 @@
 import asyncio
 import random
 import runpy
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -132,7 +133,8 @@ def test_requests_are_copied_to_another_log_as_they_are(tmp_path):
 def test_the_example_shows_which_ways_of_saving_time_shorten_replies(tmp_path):
     example, means = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "length_bias.py")), {}
     requests = [Request(str(number), [1], 400, stop_ids=[example["STOP"]]) for number in range(310)]
-    for name, policy in example["POLICIES"].items():
+    often_regenerated = partial(example["interrupted"], chance=0.03, resumes=False)  # as there are only 7 batches
+    for name, policy in (example["POLICIES"] | {"regenerated": often_regenerated}).items():
         with RolloutClient(example["CoinEngine"](), tmp_path / name) as client:
             means[name] = fmean(policy(client, iter(requests)))
     assert means["carried over"] == means["resumed from the log"] == means["never interrupted"]
