@@ -1,12 +1,8 @@
-"""The row steps of the KL and the JSD in torch. `posttrain_kernels.kl` has the same three functions in Triton.
-
-For large chunks on a CPU, `posttrain.cpu.row_steps` takes the place of their sweeps over the logits.
-"""
+"""The row steps of the KL and the JSD in torch. `posttrain_kernels.kl` has the same three functions in Triton."""
 
 import torch
 from torch import Tensor
 
-from posttrain.cpu import row_steps as compiled
 from posttrain.losses.rows import LN2, blocks, centre, dot, exponentiate, negligible
 from posttrain_kernels.logits import Logits, RowResults
 
@@ -29,29 +25,6 @@ def kl_rows(
     sums = row_weight.new_ones((6, len(row_weight), 1))
     weight = row_weight * LN2 if reverse else row_weight
     sums[4:] = 0
-    if tilt is None and compiled.takes(student, teacher):
-        compiled.kl(student, teacher, grad, sums, reverse, mixed)
-    else:
-        _sweep_kl(student, teacher, grad, sums, reverse, mixed, weight, tilt)
-
-    s_total, t_total, s_moment, gap, s_shift, t_shift = sums.squeeze(2).unbind()
-    first, second = (s_total, t_total) if reverse else (t_total, s_total)
-    loss = gap / first * LN2 + torch.log(s_total if mixed and not reverse else second / first)
-    entropy = s_total.log() - s_moment / s_total * LN2
-    lses = (total.log() - shift * LN2 for total, shift in ((s_total, s_shift), (t_total, t_shift)))
-    return RowResults(loss, entropy, (weight if tilt is None else 1.0) / s_total, *lses)
-
-
-def _sweep_kl(
-    student: Logits,
-    teacher: Logits,
-    grad: Tensor | None,
-    sums: Tensor,
-    reverse: bool,
-    mixed: bool,
-    weight: Tensor,
-    tilt: Tensor | None,
-) -> None:
     for rows, (s, s_mass, t, t_mass) in blocks(student.products, scratch_buffers=4):
         s_total, t_total, s_moment, gap, s_shift, t_shift = sums[:, rows].unbind()
         slope = centre(student, rows, s, s_shift, with_slope=grad is not None)
@@ -83,6 +56,13 @@ def _sweep_kl(
             t.mul_(weight[rows, None]).addcmul_(s_mass, tilt[rows, None])
         torch.hardshrink(t if slope is None else t.mul_(slope), negligible(t), out=grad[rows])
 
+    s_total, t_total, s_moment, gap, s_shift, t_shift = sums.squeeze(2).unbind()
+    first, second = (s_total, t_total) if reverse else (t_total, s_total)
+    loss = gap / first * LN2 + torch.log(s_total if mixed and not reverse else second / first)
+    entropy = s_total.log() - s_moment / s_total * LN2
+    lses = (total.log() - shift * LN2 for total, shift in ((s_total, s_shift), (t_total, t_shift)))
+    return RowResults(loss, entropy, (weight if tilt is None else 1.0) / s_total, *lses)
+
 
 def mix_teacher(
     teacher: Logits, mix: Tensor, mix_rows: Tensor | None, shares: Tensor, *, reverse: bool, overwrite: bool
@@ -93,15 +73,6 @@ def mix_teacher(
     of their probabilities. What remains of a teacher is one number per row: its normaliser, or its entropy.
     """
     sums = shares.new_empty((3, len(shares), 1))
-    sweep = compiled.mix if compiled.takes(teacher) else _sweep_mix
-    sweep(teacher, mix, mix_rows, shares, sums, reverse, overwrite)
-    total, moment, _ = sums.squeeze(2).unbind()
-    return shares * (total.log() if reverse else moment / total * LN2 - total.log())
-
-
-def _sweep_mix(
-    teacher: Logits, mix: Tensor, mix_rows: Tensor | None, shares: Tensor, sums: Tensor, reverse: bool, overwrite: bool
-) -> None:
     for rows, (t, mass) in blocks(teacher.products, scratch_buffers=2):
         total, moment, shift = sums[:, rows].unbind()
         centre(teacher, rows, t, shift)
@@ -116,6 +87,8 @@ def _sweep_mix(
             torch.mul(part, share, out=mix[rows])
         else:
             mix[rows].addcmul_(part, share)
+    total, moment, _ = sums.squeeze(2).unbind()
+    return shares * (total.log() if reverse else moment / total * LN2 - total.log())
 
 
 def jsd_rows(
@@ -126,15 +99,7 @@ def jsd_rows(
     It is -beta * E_q[log(m / q)] - (1 - beta) * E_p[log(m / p)], and its gradient that of the second term with m fixed.
     """
     sums = row_weight.new_empty((6, len(row_weight), 1))
-    sweep = compiled.jsd if compiled.takes(student, teacher) else _sweep_jsd
-    sweep(student, teacher, grad, sums, beta)
-    s_total, _, s_moment, s_gap, t_gap, _ = sums.squeeze(2).unbind()
-    loss = (beta * t_gap + (1 - beta) * s_gap) / -s_total
-    return loss, s_total.log() - s_moment / s_total * LN2, row_weight * (beta - 1) / s_total
-
-
-def _sweep_jsd(student: Logits, teacher: Logits, grad: Tensor | None, sums: Tensor, beta: float) -> None:
-    floor = 4 * negligible(sums)  # added to every mass, so that their ratios are finite
+    floor = 4 * negligible(row_weight)  # added to every mass, so that their ratios are finite
     for rows, (s, s_mass, t, t_mass) in blocks(student.products, scratch_buffers=4):
         s_total, t_total, s_moment, s_gap, t_gap, shift = sums[:, rows].unbind()
         slope = centre(student, rows, s, shift, with_slope=grad is not None)
@@ -150,6 +115,10 @@ def _sweep_jsd(student: Logits, teacher: Logits, grad: Tensor | None, sums: Tens
             t.addcmul_(s_mass, s_gap / s_total, value=-1)
             _cancel_rounding(t, s_mass, s_total)
             torch.hardshrink(t if slope is None else t.mul_(slope), 1024 * floor, out=grad[rows])
+
+    s_total, _, s_moment, s_gap, t_gap, _ = sums.squeeze(2).unbind()
+    loss = (beta * t_gap + (1 - beta) * s_gap) / -s_total
+    return loss, s_total.log() - s_moment / s_total * LN2, row_weight * (beta - 1) / s_total
 
 
 def _log_mixture(own: Tensor, other: Tensor, share: float, own_share: float, out: Tensor) -> Tensor:

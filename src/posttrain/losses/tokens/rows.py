@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from posttrain.cpu import row_steps as compiled
 from posttrain.losses.rows import LN2, blocks, centre, dot, exponentiate, negligible
 from posttrain_kernels.logits import BANNED, Logits, Others
 
@@ -27,20 +26,6 @@ def score_others(logits: Logits, chosen: Tensor, *, for_gradient: bool) -> Other
     buffer.scatter_(1, columns, BANNED)
 
     sums = buffer.new_empty((3, buffer.shape[0], 1))
-    if compiled.takes(logits):
-        compiled.softmax(logits, sums, for_gradient)
-    else:
-        _sweep(logits, columns, sums, for_gradient)
-
-    total, moment, shift = sums.squeeze(2).unbind()
-    total.clamp_(min=negligible(total))  # a vocabulary of one has no others
-    if for_gradient:
-        buffer.scatter_(1, columns, total.unsqueeze(1) * -own_slope)
-    return Others(own.squeeze(1) / logits.temperature, shift * -LN2, total, total.log() - moment / total * LN2)
-
-
-def _sweep(logits: Logits, columns: Tensor, sums: Tensor, for_gradient: bool) -> None:
-    buffer = logits.products
     for rows, (bits, mass) in blocks(buffer, scratch_buffers=2):
         total, moment, shift = sums[:, rows].unbind()
         slope = centre(logits, rows, bits, shift, with_slope=for_gradient)
@@ -50,6 +35,12 @@ def _sweep(logits: Logits, columns: Tensor, sums: Tensor, for_gradient: bool) ->
         dot(mass, bits, moment, scratch=bits)
         if for_gradient:
             torch.hardshrink(mass if slope is None else mass.mul_(slope), negligible(mass), out=buffer[rows])
+
+    total, moment, shift = sums.squeeze(2).unbind()
+    total.clamp_(min=negligible(total))  # a vocabulary of one has no others
+    if for_gradient:
+        buffer.scatter_(1, columns, total.unsqueeze(1) * -own_slope)
+    return Others(own.squeeze(1) / logits.temperature, shift * -LN2, total, total.log() - moment / total * LN2)
 
 
 def write_gradient(logits: Logits, chosen: Tensor, others: Others, weight: Tensor, grad: Tensor) -> Tensor:
