@@ -145,8 +145,21 @@ def test_one_page_holds_several_runs_and_no_element_of_theirs(tmp_path):
     assert set(Elements(path.read_text()).tags) == {"html", "meta", "title", "style", "body", "noscript", "script"}
     data = data_of(path)
     assert [run["name"] for run in data["runs"]] == ["a/run", "b/run"]
-    assert data["runs"][1]["curves"] == {"loss": [[1, 1], [2, 0.5]], MARKUP: [[1, 1], [2, 2]]}
+    assert data["runs"][1]["curves"] == {"step": [[1, 1], [2, 2]], "loss": [[1, 1], [2, 0.5]], MARKUP: [[1, 1], [2, 2]]}
     assert data["runs"][0]["sets"][0]["replies"][0]["spans"][1][0].startswith(MARKUP)
+
+
+def test_accuracies_are_sorted_into_panels_and_a_teachers_holds_throughout(tmp_path):
+    scores = dict.fromkeys(["pass@1", "pass@1_low", "pass@1_high", "maj@4", "pass@1/gsm8k", "pass@4/gsm8k"], 0.5)
+    first = {f"initial_eval_{name}": value for name, value in (scores | {"teacher/math/pass@1": 0.9}).items()}
+    rows = [{"step": 1, **first}, {"step": 2, **{f"eval_{name}": value for name, value in scores.items()}}]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = data_of(write_report([tmp_path])[1])
+    assert [names for _, names in data["panels"]] == [
+        ["eval_pass@1", "eval_maj@4"],
+        ["eval_pass@1/gsm8k", "eval_teacher/math/pass@1"],
+    ]
+    assert data["runs"][0]["curves"]["eval_teacher/math/pass@1"] == [[0, 0.9], [2, 0.9]]
 
 
 def test_the_page_of_a_long_run_is_bounded_and_has_its_first_and_last_step(tmp_path, monkeypatch):

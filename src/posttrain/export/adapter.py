@@ -61,6 +61,9 @@ def _config(peft_model: Any, source: ModelSpec, base: SourceClass) -> Any:
         endings = tuple(f".{target}" for target in config.target_modules)
         matched = {name for name, _ in base.model.named_modules() if name.endswith(endings)}
         config.exclude_modules = matched - set(map(base.name, tuner.targeted_module_names)) or None
+    for name, value in vars(config).items():
+        if isinstance(value, set):  # or each process would write another file
+            setattr(config, name, sorted(value))
     return config
 
 

@@ -1,33 +1,37 @@
 """Runs' metrics as curves, sorted into panels, and their plot."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from posttrain.training.metrics import read_metrics
 
 Curves = dict[str, list[tuple[int, float]]]  # by metric, the steps and values
 
-# Each panel's title, and how the names of its metrics begin.
-_PANELS: dict[str, str | tuple[str, ...]] = {
-    "Held-out accuracy": ("eval_pass@", "eval_maj@"),
-    "Reward": ("reward", "eval_reward", "penalty", "eval_penalty"),
-    "Loss (nats per token)": ("loss", "eval_loss"),
+# Each panel's title, and a pattern for the start of its metrics' names. The first that fits takes a metric.
+_PANELS = {
+    "Held-out accuracy": r"eval_(pass|maj)@\d+$",
+    "Held-out pass@1 by source, and the teachers'": r"eval_pass@1/|eval_teacher/.*/pass@1$",
+    "Reward": "(eval_)?(reward|penalty)",
+    "Loss (nats per token)": "(eval_)?loss",
     "Held-out KL by teacher": "eval_kl/",
     "KL to the reference": "kl",
-    "Samples left out": ("failed_rewards", "off_policy"),
-    "Shares of tokens clipped and of samples without advantage": ("clipped_share", "no_advantage_share"),
+    "Samples left out": "(eval_)?failed_rewards|off_policy",
+    "Shares of tokens clipped and of samples without advantage": "clipped_share|no_advantage_share",
     "Student's entropy": "entropy",
-    "Completion length": ("length_", "eval_length"),
-    "Share truncated": ("truncated_share", "eval_truncated_share"),
+    "Completion length": "(eval_)?length_",
+    "Share truncated": "(eval_)?truncated_share",
     "Sampler against trainer, |log-probability gap|": "logprob_gap",
     "Gradient norm": "grad_norm",
-    "Learning rate": "lr",
-    "Tokens trained": "tokens",
+    "Learning rate": "lr$",
+    "Tokens trained": "tokens$",
     "Seconds": "seconds",
-    "Memory (GiB)": ("planned_memory", "peak_memory"),
+    "Memory (GiB)": "(planned|peak)_memory",
 }
-_NOT_DRAWN = ("step", "truncated", "graphs_captured", "graph_failures")
+# Further accuracies would crowd the panels, and the ends of an interval are a band around their curve.
+_NO_PANEL = re.compile(r"(step|truncated|graphs_captured|graph_failures)$|eval_(pass@|maj@|teacher/)")
 _DASHES = ("-", "--", ":", "-.")
 
 
@@ -36,8 +40,11 @@ def read_curves(folder: Path) -> Curves:
     curves: dict[str, dict[int, float]] = {}
     for row in read_metrics(folder):
         for name, value in row.items():
-            if isinstance(value, int | float) and math.isfinite(value) and name not in _NOT_DRAWN:
+            if isinstance(value, int | float) and math.isfinite(value):
                 curves.setdefault(name.removeprefix("initial_"), {})[row["step"] - name.startswith("initial_")] = value
+    for name, points in curves.items():
+        if name.startswith("eval_teacher/"):  # it is measured once, and holds throughout
+            points[max(curves["step"])] = points[max(points)]
     return {name: sorted(points.items()) for name, points in curves.items()}
 
 
@@ -45,8 +52,9 @@ def panels(runs: Sequence[Curves]) -> dict[str, list[str]]:
     """The metrics' names by title. Those of a recipe of one's own come last, by the part before their slash."""
     found: dict[str, list[str]] = {title: [] for title in _PANELS}
     for name in dict.fromkeys(name for curves in runs for name in curves):
-        title = next((title for title, start in _PANELS.items() if name.startswith(start)), name.partition("/")[0])
-        found.setdefault(title, []).append(name)
+        title = next((title for title, pattern in _PANELS.items() if re.match(pattern, name)), None)
+        if title or not _NO_PANEL.match(name):
+            found.setdefault(title or name.partition("/")[0], []).append(name)
     return {title: names for title, names in found.items() if names}
 
 
@@ -69,8 +77,11 @@ def plot_runs(folders: Sequence[Path], path: Path) -> Path | None:
     figure = Figure(figsize=(13, 3.1 * height), layout="constrained")
     for place, (title, names) in enumerate(found.items(), 1):
         axes = figure.add_subplot(height, 3, place, title=_literal(title), xlabel="step")
-        for label, points, style in _lines(runs, names):
-            axes.plot(*zip(*points, strict=True), marker="." if len(points) < 30 else None, label=label, **style)
+        for number, (run, curves) in enumerate(runs.items()):
+            for name in filter(curves.__contains__, names):
+                own = {"color": f"C{number}", "linestyle": _DASHES[names.index(name) % len(_DASHES)]}
+                label, style = (f"{run}: {name}", own) if len(runs) > 1 else (name, {})
+                _draw(axes, curves, name, label=_literal(label), **style)
         if axes.dataLim.y0 >= 0:
             axes.set_ylim(bottom=0)
         axes.grid(alpha=0.3)
@@ -80,14 +91,10 @@ def plot_runs(folders: Sequence[Path], path: Path) -> Path | None:
     return path
 
 
-def _lines(runs: Mapping[str, Curves], names: Sequence[str]) -> list[tuple[str, list[tuple[int, float]], dict]]:
-    lines = []
-    for run_index, (run, curves) in enumerate(runs.items()):
-        for index, name in enumerate(names):
-            style = {"color": f"C{run_index}", "linestyle": _DASHES[index % len(_DASHES)]} if len(runs) > 1 else {}
-            if name in curves:
-                lines.append((_literal(f"{run}: {name}" if style else name), curves[name], style))
-    return lines
+def _draw(axes: Any, curves: Curves, name: str, **style: Any) -> None:
+    (line,) = axes.plot(*zip(*curves[name], strict=True), marker="." if len(curves[name]) < 30 else None, **style)
+    if outline := [*curves.get(f"{name}_low", []), *reversed(curves.get(f"{name}_high", []))]:
+        axes.fill(*zip(*outline, strict=True), color=line.get_color(), alpha=0.15, linewidth=0)
 
 
 def _literal(text: str) -> str:

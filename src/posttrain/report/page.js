@@ -58,12 +58,12 @@ function overview() {
     const cells = runs.map((run) => run.about[name] ?? "");
     return { name, cells, differs: new Set(cells).size > 1 && name !== "command" };
   });
-  const change = (points) => (points ? [...new Set([points[0], points.at(-1)])].map(([, value]) => number(value)).join(" → ") : "");
+  const change = (points) => (points ? [...new Set([points[0], points.at(-1)].map(([, value]) => number(value)))].join(" → ") : "");
   const results = panels
     .flatMap(([, names]) => names)
     .filter((name) => name.startsWith("eval_") || name === "reward" || name === "loss")
     .map((name) => ({ name, cells: runs.map((run) => change(run.curves[name])) }));
-  const steps = { name: "steps", cells: runs.map((run) => `${run.curves.loss?.at(-1)[0] ?? ""}`) };
+  const steps = { name: "steps", cells: runs.map((run) => `${run.curves.step?.at(-1)[0] ?? ""}`) };
   const isShown = ({ name, differs }) => differs || ["recipe", "student", "teachers", "data"].includes(name);
   const rest = make("details", {}, make("summary", {}, "All settings"), table(settings));
   const card = make("div", { class: "card" }, table([...settings.filter(isShown), steps, ...results]), rest);
@@ -96,7 +96,9 @@ function linesOf(names) {
   return runs.flatMap((run, runIndex) =>
     names.flatMap((name, index) => {
       const style = { stroke: colour(isAlone ? index : runIndex), "stroke-dasharray": DASHES[isAlone ? 0 : index % DASHES.length] };
-      return Object.hasOwn(run.curves, name) ? [{ name, label: isAlone ? name : `${run.name}: ${name}`, points: run.curves[name], style }] : [];
+      const band = [...(run.curves[`${name}_low`] ?? []), ...(run.curves[`${name}_high`] ?? []).toReversed()];
+      const line = { name, label: isAlone ? name : `${run.name}: ${name}`, points: run.curves[name], band, style };
+      return Object.hasOwn(run.curves, name) ? [line] : [];
     }),
   );
 }
@@ -104,15 +106,15 @@ function linesOf(names) {
 function chart(title, names) {
   const { width, height, left, right, top, bottom } = PLOT;
   const lines = linesOf(names);
-  const all = lines.flatMap((line) => line.points);
+  const all = lines.flatMap((line) => line.points.concat(line.band));
   const last = all.reduce((most, [step]) => Math.max(most, step), 1);
   let [low, high] = all.reduce(([least, most], [, value]) => [Math.min(least, value), Math.max(most, value)], [Infinity, -Infinity]);
   const margin = (high - low > 1e-9 * Math.abs(high) ? high - low : Math.abs(high) || 1) * 0.08;
   [low, high] = [low >= 0 ? Math.max(0, low - margin) : low - margin, high + margin];
   const x = (step) => left + (step / last) * (width - left - right);
   const y = (value) => top + ((high - value) / (high - low)) * (height - top - bottom);
-  const path = (points, style, opacity) =>
-    draw("polyline", { points: points.map(([step, value]) => `${x(step)},${y(value)}`).join(" "), fill: "none", "stroke-width": 1.5, opacity, ...style });
+  const placed = (points) => points.map(([step, value]) => `${x(step)},${y(value)}`).join(" ");
+  const path = (points, style, opacity) => draw("polyline", { points: placed(points), fill: "none", "stroke-width": 1.5, opacity, ...style });
   const cursor = draw("line", { class: "cursor", y1: top, y2: height - bottom, visibility: "hidden" });
 
   function stepAt(event) {
@@ -144,10 +146,11 @@ function chart(title, names) {
       draw("text", { x: left - 5, y: y(value) + 3, "text-anchor": "end" }, number(value)),
     ]),
     ticks(0, last, 1).map((step) => draw("text", { x: x(step), y: height - 4, "text-anchor": "middle" }, `${step}`)),
-    lines.map(({ name, points, style }) => {
+    lines.map(({ name, points, band, style }) => {
       const isSmoothed = state.smoothing > 0 && !name.startsWith("eval_");
       const dots = points.length < 30 ? points : [];
       return [
+        band.length > 0 && draw("polygon", { points: placed(band), fill: style.stroke, opacity: 0.15 }),
         path(points, style, isSmoothed ? 0.2 : 1),
         isSmoothed && path(smoothed(points), style, 1),
         ...dots.map(([step, value]) => draw("circle", { cx: x(step), cy: y(value), r: 2.2, fill: style.stroke })),
