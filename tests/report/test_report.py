@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerFast
 from posttrain import __version__
 from posttrain.cli import main
 from posttrain.report import page, write_report
+from posttrain.training.metrics import MetricsLog
 from posttrain.training.replies import Reply, Speller, read_replies, step_name, write_replies
 
 MARKUP = "</script><!--<script><img src=x onerror=\"document.title='ran'\">[bold red]:smile:[/] &amp; $x{}$"
@@ -160,6 +161,16 @@ def test_accuracies_are_sorted_into_panels_and_a_teachers_holds_throughout(tmp_p
         ["eval_pass@1/gsm8k", "eval_teacher/math/pass@1"],
     ]
     assert data["runs"][0]["curves"]["eval_teacher/math/pass@1"] == [[0, 0.9], [2, 0.9]]
+
+
+def test_the_console_has_a_line_for_each_source_and_teacher(tmp_path, capsys):
+    results = {"pass@1": 0.5, "kl/a": 2, "pass@1/org/set": 0.25, "maj@4/org/set": 1, "teacher/a/pass@1": 0.75}
+    MetricsLog(tmp_path).announce(0, results, None)
+    assert capsys.readouterr().err.splitlines() == [
+        "held out, before training: pass@1 0.5, kl/a 2",
+        "held out, before training, org/set: pass@1 0.25, maj@4 1",
+        "held out, before training, teacher a: pass@1 0.75",
+    ]
 
 
 def test_the_page_of_a_long_run_is_bounded_and_has_its_first_and_last_step(tmp_path, monkeypatch):

@@ -93,7 +93,8 @@ def plot_runs(folders: Sequence[Path], path: Path) -> Path | None:
 
 def _draw(axes: Any, curves: Curves, name: str, **style: Any) -> None:
     (line,) = axes.plot(*zip(*curves[name], strict=True), marker="." if len(curves[name]) < 30 else None, **style)
-    if outline := [*curves.get(f"{name}_low", []), *reversed(curves.get(f"{name}_high", []))]:
+    low, high = (curves.get(name.replace("pass@1", f"pass@1_{end}", 1), []) for end in ("low", "high"))
+    if "pass@1" in name and (outline := low + high[::-1]):
         axes.fill(*zip(*outline, strict=True), color=line.get_color(), alpha=0.15, linewidth=0)
 
 

@@ -96,7 +96,8 @@ function linesOf(names) {
   return runs.flatMap((run, runIndex) =>
     names.flatMap((name, index) => {
       const style = { stroke: colour(isAlone ? index : runIndex), "stroke-dasharray": DASHES[isAlone ? 0 : index % DASHES.length] };
-      const band = [...(run.curves[`${name}_low`] ?? []), ...(run.curves[`${name}_high`] ?? []).toReversed()];
+      const end = (which) => (name.includes("pass@1") && run.curves[name.replace("pass@1", `pass@1_${which}`)]) || [];
+      const band = end("low").concat(end("high").toReversed());
       const line = { name, label: isAlone ? name : `${run.name}: ${name}`, points: run.curves[name], band, style };
       return Object.hasOwn(run.curves, name) ? [line] : [];
     }),

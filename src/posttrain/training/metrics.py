@@ -20,6 +20,7 @@ from posttrain.training.replies import reply_files
 Log = Callable[[Mapping[str, float]], None]
 
 NAME = "metrics.jsonl"
+_ACCURACY = re.compile(r"(?:(teacher/.+?)/)?((?:pass|maj)@\w+)(?:/(.+))?")
 # Control characters but tab and newline, those that reverse the direction of text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -94,9 +95,16 @@ def _parse(line: str) -> dict[str, Any] | None:
 
 
 def _say_results(when: str, row: Mapping[str, float]) -> None:
-    results = [f"{name.removeprefix('eval_')} {value:.4g}" for name, value in row.items() if name.startswith("eval_")]
-    if results:
-        say(f"held out, {when}: {', '.join(results)}")
+    """The accuracies on one source, or of one teacher, get a line of their own."""
+    lines: dict[str, list[str]] = {}
+    for name, value in row.items():
+        if name.startswith("eval_"):
+            name = name.removeprefix("eval_")
+            teacher, metric, source = match.groups("") if (match := _ACCURACY.fullmatch(name)) else ("", name, "")
+            subject = ", ".join(filter(None, ["held out", when, teacher.replace("/", " ", 1), source]))
+            lines.setdefault(subject, []).append(f"{metric} {value:.4g}")
+    for subject, results in lines.items():
+        say(f"{subject}: {', '.join(results)}")
 
 
 def say(message: str) -> None:
