@@ -19,6 +19,7 @@ import tyro
 from tyro.conf import arg
 
 from posttrain import recipes
+from posttrain.cli.evaluation import run_eval
 from posttrain.training.config import Settings
 
 
@@ -193,7 +194,7 @@ def _as_flags(path: str, key: str, value: Any, types: Mapping[str, Any], given: 
     flag = repeated.flag if repeated else name.replace("_", "-")
     kind = (dict if repeated.convert else list) if repeated else bool if types[name] in (bool, bool | None) else None
     if name in _SOURCES and isinstance(value, list | dict):  # several, perhaps by name
-        kind = type(value)
+        kind = list if isinstance(value, list) else dict
     if not isinstance(value, kind) if kind else isinstance(value, dict | list | bool):
         wanted = {dict: "a table", list: "a list", bool: "true or false", None: "a number or a string"}[kind]
         raise ValueError(f"{path}: {key} must be {wanted}, got {value!r}")
@@ -213,17 +214,20 @@ RECIPES = {
     "distill": flags_class(recipes.DistillConfig, "Merge teachers into a student by on-policy distillation."),
     "sft": flags_class(recipes.SFTConfig, "Fine-tune a model on the assistant's turns of conversations."),
     "grpo": flags_class(recipes.GRPOConfig, "Train a model on rewards, with DeepSeek-V3.2's GRPO."),
+    "eval": flags_class(recipes.EvalConfig, "Score models side by side: pass@1, pass@k and maj@k, by source."),
 }
 
 
 def run_recipe(flags: Any) -> None:
     config = to_config(flags)
-    if flags.dry_run:
+    if flags.dry_run and config.RECIPE != "eval":
         print(f"The inputs are fine. {recipes.dry_run(config).table()}")
         return
     from torch import OutOfMemoryError
 
     try:
+        if config.RECIPE == "eval":
+            return run_eval(config, flags.dry_run)
         print(f"the student is in {getattr(recipes, config.RECIPE)(config)}")
     except (MemoryError, RuntimeError) as error:
         # On a CPU, torch and oneDNN raise a plain RuntimeError.

@@ -1,13 +1,25 @@
 """The recipes' settings, which are also their commands' flags. This module loads no torch."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from posttrain.training.config import OPEN, Reward, RewardConfig, SamplingConfig, Sources, TrainingConfig, support_width
+from posttrain.training.config import (
+    OPEN,
+    ChatConfig,
+    DeviceConfig,
+    ReplyConfig,
+    Reward,
+    RewardConfig,
+    SamplingConfig,
+    Sources,
+    TrainingConfig,
+    support_width,
+)
 
-__all__ = ["DistillConfig", "GRPOConfig", "SFTConfig"]
+__all__ = ["DistillConfig", "EvalConfig", "GRPOConfig", "SFTConfig"]
 
 # The report gives no values. These cost a reply that fills its window a fifth, a tenth or a fiftieth of a right answer.
 EFFORT_PENALTIES = {"none": 0.2, "high": 0.1, "max": 0.02}
@@ -155,3 +167,36 @@ class SFTConfig(TrainingConfig):
 
     def default_warmup(self, steps: int) -> int:
         return round(0.03 * steps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(ChatConfig, DeviceConfig, ReplyConfig, RewardConfig):
+    models: Sequence[str | Path]
+    """A hub name, folder or fsspec URL, or a run's folder or one of its checkpoints."""
+    prompts: Sources
+    """A file, folder, glob or hub name, as [NAME=]SOURCE[:CONFIG][:SPLIT]. By default a data set's held-out split."""
+    out: str | Path
+    """A folder for results.json and the replies. What it holds already is not sampled again."""
+
+    samples: int = 1
+    """Replies to each prompt, for pass@k and maj@k."""
+    pass_threshold: float | None = None
+    """The reward from which a reply counts as right. By default full marks: 1 from every reward."""
+    top_p: float = 1.0
+    """Sample from the likeliest tokens with this much probability."""
+    top_k: int | None = None
+    """Sample from at most this many tokens. With top_p, by default 1024."""
+    seed: int = 0
+    """Decides what is sampled."""
+
+    RECIPE: ClassVar[str] = "eval"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_counts(1, "samples", "top_k")
+        self._require("above 0 and at most 1", lambda value: 0 < value <= 1, "top_p")
+        self._require("finite", math.isfinite, "pass_threshold")
+        if isinstance(self.models, str | Path) or not self.models or not self.rewards:
+            raise ValueError("models and rewards must each be a list of at least one")
+        if len(set(map(str, self.models))) < len(self.models):
+            raise ValueError("a model is named twice")

@@ -64,7 +64,7 @@ class Source:
         )
         for file in self.files:
             with file.path.open("rb") as stream:
-                content = hashlib.file_digest(stream, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+                content = hashlib.file_digest(stream, xxhash.xxh3_128).digest()
             digest.update(os.fsencode(file.label) + content)
         if not self.files:
             if not isinstance(self.table, Sized):

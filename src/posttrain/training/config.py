@@ -358,6 +358,8 @@ class SamplingConfig(TrainingConfig, ReplyConfig):
         super().__post_init__()
         self._require_counts(1, "steps_per_rollout", "eval_samples", "server_tensor_parallel")
         self._require_counts(0, "max_staleness", "server_gpus")
+        if 0 < self.max_staleness < (age := self.steps_per_rollout - 1):
+            raise ValueError(f"steps_per_rollout alone makes replies {age} steps old, which is more than max_staleness")
         if self.engine == "local" and (self.servers or self.weight_transfer):
             raise ValueError("servers and weight_transfer need the engine vllm or sglang")
         if self.engine != "local" and (self.fp8_kv_cache or self.fp8_sampler):
