@@ -16,6 +16,7 @@ Lists = tuple[Tensor, Tensor, Tensor]
 _KEYS = 64
 _MOST_HEADS, _MOST_VALUES = 64, 64
 _SMALLEST_PRODUCT = 16
+_REGISTERS = 128  # left to itself, the assembler takes 64 on sm_100, and spills
 
 
 @triton.jit
@@ -141,7 +142,7 @@ def mix(weights: Tensor, table: Tensor, lists: Lists) -> Tensor:
     out = weights.new_empty((count, heads, size), dtype=torch.float32)
     grid = count * triton.cdiv(size, sizes["VALUES"]), triton.cdiv(heads, sizes["HEAD_BLOCK"])
     operands = weights, weights.stride(0), table.to(weights.dtype)
-    launch(_mix_kernel, grid, weights.device, *operands, *lists, out, width, **sizes)
+    launch(_mix_kernel, grid, weights.device, *operands, *lists, out, width, **sizes, maxnreg=_REGISTERS)
     return out
 
 

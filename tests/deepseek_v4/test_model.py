@@ -169,6 +169,13 @@ def test_a_backbone_packs_shares_and_leaves_other_calls_alone():
     assert torch.equal(dense(model, token_ids), before)
 
 
+def test_prefixes_are_shared_only_if_ties_cannot_change_them():
+    model = small_model([SPARSE], index_n_heads=4)
+    assert not deepseek_v4.can_share_prefixes(model)
+    attach_indexer(model)
+    assert deepseek_v4.can_share_prefixes(model)
+
+
 def test_a_model_that_attends_in_another_way_is_not_packed(caplog):
     model = small_model()
     compressor = model.model.layers[2].self_attn.compressor

@@ -5,9 +5,12 @@ import torch.distributed as dist
 
 from posttrain.models.deepseek_v4 import hidden_states
 from posttrain.models.training import checkpoint_layer
+from posttrain.parallel.context import Split
 from posttrain.quant.indexer import attach_indexer, indexer_loss
 from tests.deepseek_v4.support import assert_same_gradients, gradients, packed_row, scattered, small_model
+from tests.parallel.test_layouts import compare
 from tests.ranks import on_ranks
+from tests.saved_models import save_tiny
 
 ROWS = [([90, 3, 41, 50], [0, 0, 0, 21]), ([2], None)]
 
@@ -45,6 +48,42 @@ def compare_with_one_rank(rank, trains_indexer):
                 dist.all_reduce(gradient)
             assert (hidden - whole[own]).norm() <= 1e-5 * whole[own].norm()
             assert_same_gradients(ours, expected)
+
+
+def saved_bytes(model, *arguments):
+    saved = {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        hidden_states(model, *arguments)
+    return sum(saved.values()) - sum(saved.get(weight.data_ptr(), 0) for weight in model.parameters())
+
+
+def share_of_activations(rank):
+    model, (token_ids, segments, _) = small_model(sliding_window=32), packed_row([1024])
+    split = Split.balanced(len(token_ids), dist.group.WORLD, token_ids.device)
+    own = saved_bytes(model, split.own(token_ids, token_ids[0]), segments, split.places_of, split.group)
+    return own / saved_bytes(model, token_ids, segments)
+
+
+@pytest.mark.sweep
+def test_each_rank_holds_its_share_of_the_activations():
+    assert max(on_ranks(4, share_of_activations)) <= 1.2 / 4
+
+
+@pytest.mark.sweep
+def test_students_teachers_references_and_the_sampler_in_split_runs(config, grpo_config, tmp_path):
+    student, teacher = (save_tiny(tmp_path / f"v4 {seed}", "deepseek_v4", seed) for seed in (1, 2))
+    settings = {"student": student, "steps": 1, "max_new_tokens": 30, "context_parallel": 2}
+    settings |= {"gradient_checkpointing": True}
+    runs = [
+        config("qat", **settings, teachers={"a": teacher, "b": student}, teacher_memory_gb=0, qat=True),
+        grpo_config("lora", **settings, lora_rank=2, beta=0.1),
+    ]
+    compare(2, runs)
 
 
 @pytest.mark.sweep

@@ -22,10 +22,12 @@ from posttrain.models.deepseek_v4.layer import attention_output
 from posttrain.models.deepseek_v4.layout import Layout, row_layout
 from posttrain.models.head import last_hidden_states
 from posttrain.patching import FastForwards, Forward, Kind, computes_as_its_class, find_patch, patch, without_training
+from posttrain.quant.indexer.deepseek_v4 import selector_of
 
 _log = logging.getLogger(__name__)
 
 _PROBED_TENSORS = 4  # in a layer: a hyper-connection's three, and attention's output
+_HEADS_WITHOUT_TIES = 16  # an index score is exactly 0 if its ReLU is in every head
 _BYTES_PER_BLOCK_VALUE = 24  # the backward pass holds six fp32 tensors of a block's size
 
 
@@ -91,6 +93,12 @@ def probe(model: Any, device: torch.device) -> bool:
         return True
     _log.warning("this DeepSeek-V4's layers are not those we know, so its memory grows with the square of a sample")
     return False
+
+
+def can_share_prefixes(model: nn.Module) -> bool:
+    """Not if the indexer often meets ties. How `torch.topk` breaks one depends on the sample that the prefix is in."""
+    indexers = [indexer for module in model.modules() if (indexer := own_modules(module).get("indexer"))]
+    return all(indexer.num_heads >= _HEADS_WITHOUT_TIES or selector_of(indexer) for indexer in indexers)
 
 
 def extra_bytes(config: Any, tokens: int, dtype: torch.dtype, device: torch.device) -> int:

@@ -1,0 +1,3 @@
+from tests.recipes.conftest import config, grpo_config, models
+
+__all__ = ["config", "grpo_config", "models"]
