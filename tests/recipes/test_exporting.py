@@ -52,6 +52,35 @@ def test_an_export_has_the_bytes_that_the_run_saved(sft_config, models, monkeypa
     assert_exports_what_it_saved(run.out, forms)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("architecture", "options", "forms"),
+    [
+        ("gemma3", {"lora_rank": 2}, ["model", "adapter"]),
+        ("qwen3_5_moe", {"freeze": ["embed_tokens"]}, ["model"]),
+        ("gpt_oss", {"qat": True}, ["model", "model-mxfp4"]),
+        ("deepseek_v4", {"qat": True, "save_dtype": "bfloat16"}, ["model", "model-mxfp4"]),
+        ("deepseek_v3", {"load_balancing": 1.0}, ["model"]),
+    ],
+)
+def test_so_it_has_for_other_architectures_and_their_saved_forms(sft_config, tmp_path, architecture, options, forms):
+    student = save_tiny(tmp_path / "source", architecture)
+    sft(first := sft_config("first/run", student=student, steps=1, **options))
+    sft(second := sft_config("second/run", student=first.out / forms[-1], steps=1, **options))
+    assert_exports_what_it_saved(second.out, forms)
+    assert_exports_what_it_saved(first.out, forms)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=str)
+def test_a_finished_run_with_an_older_record_needs_no_student(sft_config, tmp_path, options):
+    sft(short := sft_config("short", steps=1, **options))
+    sft(run := sft_config(steps=2, checkpoint_every=1, **options))
+    record = json.loads((path := run.out / "run.json").read_text())
+    path.write_text(json.dumps({"format": 2, "settings": record["settings"], "choices": record["choices"]}))
+    exported, saved = files(export(run.out, tmp_path / "out", 1)), files(short.out / "model")
+    assert all(exported[name] == saved[name] for name in saved.keys() - {"README.md", "posttrain.json"})
+
+
 def train_and_export(rank, configs):
     for config in configs:
         sft(config)
