@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from posttrain.recipes.configs import DistillConfig, GRPOConfig, SFTConfig
+from posttrain.recipes.configs import DistillConfig, EvalConfig, GRPOConfig, SFTConfig
 from posttrain.training import Halted, Stopped
 
 if TYPE_CHECKING:
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DistillConfig",
+    "EvalConfig",
     "GRPOConfig",
     "Halted",
     "SFTConfig",
@@ -20,6 +21,7 @@ __all__ = [
     "distill",
     "dry_run",
     "estimate_memory",
+    "evaluate",
     "export",
     "grpo",
     "sft",
@@ -48,6 +50,13 @@ def grpo(config: GRPOConfig, **parts: Any) -> Path:
     from posttrain.recipes import rl
 
     return rl.grpo(config, **parts)
+
+
+def evaluate(config: EvalConfig, **parts: Any) -> dict[str, dict[str, Any]]:
+    """Score models side by side, or resume doing so. Returns what results.json holds. It takes an agent's `tools`."""
+    from posttrain.recipes import evaluation
+
+    return evaluation.evaluate(config, **parts)
 
 
 def dry_run(config: DistillConfig | SFTConfig | GRPOConfig) -> "MemoryPlan":

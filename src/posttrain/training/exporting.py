@@ -63,10 +63,10 @@ def model_folder(model: str | Path) -> str | Path:
     A run stands for its newest step. A checkpoint is exported once, into the run's folder `exports`, where it outlives
     the checkpoint itself.
     """
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111, since pathlib raises for a name that is no path
     if named := _named_checkpoint(path):
         run, step = named[0], named[1] if isinstance(named[1], int) else _chosen_step(*named)
-    elif os.path.isfile(path / RECORD) and not any(path.glob("*config.json")):  # noqa: PTH113, it may be no path
+    elif os.path.isfile(path / RECORD) and not any(path.glob("*config.json")):  # noqa: PTH113
         run, step = path, _chosen_step(path, None)
         if _saved_step(run) == step:
             return run / "model"
@@ -102,8 +102,11 @@ def _chosen_step(run: Path, step: Step) -> int:
     if step == "best":
         if not (text := record["choices"].get("keep_best")):
             raise ValueError(f"the run in {run} was not given --keep-best, so choose one of its steps: {steps}")
-        if (step := Criterion.parse(text).best_step(read_metrics(run), steps)) is None:
+        criterion, rows = Criterion.parse(text), read_metrics(run)
+        if (step := criterion.best_step(rows, steps)) is None:
             raise ValueError(f"no checkpoint of the run in {run} has a held-out value of {text}")
+        if (best := criterion.best_step(rows, range(steps[-1] + 1))) != step:
+            say(f"warning: step {best} was the best by {text}, but has no checkpoint; of those that do, it is {step}")
     if step is not None and step not in steps:
         raise ValueError(f"the run in {run} has no checkpoint of step {step}; it has {', '.join(map(str, steps))}")
     return step or steps[-1]
