@@ -19,6 +19,7 @@ import tyro
 from tyro.conf import arg
 
 from posttrain import recipes
+from posttrain.cli.evaluation import run_eval
 from posttrain.training.config import Settings
 
 
@@ -213,17 +214,20 @@ RECIPES = {
     "distill": flags_class(recipes.DistillConfig, "Merge teachers into a student by on-policy distillation."),
     "sft": flags_class(recipes.SFTConfig, "Fine-tune a model on the assistant's turns of conversations."),
     "grpo": flags_class(recipes.GRPOConfig, "Train a model on rewards, with DeepSeek-V3.2's GRPO."),
+    "eval": flags_class(recipes.EvalConfig, "Score models side by side: pass@1, pass@k and maj@k, by source."),
 }
 
 
 def run_recipe(flags: Any) -> None:
     config = to_config(flags)
-    if flags.dry_run:
+    if flags.dry_run and config.RECIPE != "eval":
         print(f"The inputs are fine. {recipes.dry_run(config).table()}")
         return
     from torch import OutOfMemoryError
 
     try:
+        if config.RECIPE == "eval":
+            return run_eval(config, flags.dry_run)
         print(f"the student is in {getattr(recipes, config.RECIPE)(config)}")
     except (MemoryError, RuntimeError) as error:
         # On a CPU, torch and oneDNN raise a plain RuntimeError.
