@@ -153,9 +153,6 @@ class FakeVLLM(FakeServer):
                     return 500, {"error": {"message": "an update is open" if self.is_updating else "none is open"}}
                 self.is_updating = not self.is_updating
                 return 200, {}
-            case "/update_weights" if self.is_updating:
-                self.weights = body["update_info"]
-                return 200, {}
             case "/pause?mode=abort" | "/resume":
                 return 200, {}
         return 404, {"detail": "Not Found"}

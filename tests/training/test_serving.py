@@ -1,5 +1,9 @@
 """Servers get weights in the form that they were started on, or are told what to start on."""
 
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -78,3 +82,69 @@ def test_gpt_oss_as_released_serves_with_qat_and_not_without(run_on, tmp_path):
 def test_sglang_may_not_choose_float16(run_on, tmp_path):
     with pytest.raises(ValueError, match="start it with --dtype float32"):
         run_on(FakeSGLang, {"dtype": "auto"}, save_tiny(tmp_path / "source"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [(FakeVLLM, "model"), (FakeSGLang, "model_path")],
+)
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mistral"}, "whose model_type is mistral, where the student's is llama"),
+        ({"num_hidden_layers": 7}, "whose num_hidden_layers is 7"),
+        ({"rope_parameters": None, "rope_theta": 5.0}, "whose rope_theta is 5.0"),
+        ({"tie_word_embeddings": True}, "whose tie_word_embeddings is True"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
+    ],
+)
+def test_a_server_on_another_model_is_refused_before_it_gets_weights(kind, key, changes, message, run_on, tmp_path):
+    source, other = save_tiny(tmp_path / "source", tie_word_embeddings=False), tmp_path / "other"
+    other.mkdir()
+    (other / "config.json").write_text(json.dumps(read_json(source / "config.json") | changes))
+    with pytest.raises(ValueError, match=f"holds {other}, .*{message}.*; start it on {source}"):
+        run_on(kind, {key: str(other), "dtype": "float32"}, source)
+    assert not (tmp_path / "run" / "serving").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        (FakeVLLM, {"quantization": "fp8"}, r"quantized \(fp8\)"),
+        (FakeVLLM, {"quantization": "compressed-tensors"}, "where the student is not"),
+        (FakeVLLM, {"hf_overrides": {"num_hidden_layers": 1}}, "num_hidden_layers is 1"),
+        (FakeSGLang, {"json_model_override_args": '{"vocab_size": 9}'}, "vocab_size is 9"),
+        (FakeSGLang, {"model_type": "qwen3", "model_path": "/on/another/machine"}, "model_type is qwen3"),
+    ],
+)
+def test_what_a_server_says_of_itself_counts_too(kind, settings, message, run_on, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        run_on(kind, settings, save_tiny(tmp_path / "source"))
+
+
+@pytest.mark.sweep
+def test_a_packed_server_must_pack_the_same_weights(run_on, tmp_path):
+    source = save_tiny(tmp_path / "source", "qwen3_moe")
+    settings = {"quantization": "compressed-tensors", "model": str(tmp_path / "first" / "model-mxfp4")}
+    run_on(FakeVLLM, {}, source, qat=True)
+    (tmp_path / "run").rename(tmp_path / "first")
+    with pytest.raises(ValueError, match="not the same weights are in MXFP4"):
+        run_on(FakeVLLM, settings, source, qat=True, qat_linears=["o_proj"])
+    shutil.rmtree(tmp_path / "run")
+    assert shapes(run_on(FakeVLLM, settings, source, qat=True)[0]) == shapes(Path(settings["model"]))
+
+
+def test_weights_travel_in_the_servers_dtype_which_all_must_share(run_on, serve, tmp_path):  # noqa: F811
+    source = save_tiny(tmp_path / "source")
+    folder, server = run_on(FakeVLLM, {"dtype": "torch.bfloat16"}, source)
+    assert {tensor.dtype for tensor in tensors(folder).values()} == {torch.bfloat16}
+    options = {
+        "student": source,
+        "out": tmp_path / "two",
+        "engine": "vllm",
+        "prompts": [{"prompt": "a"}],
+        "device": "cpu",
+    }
+    options |= {"rewards": [lambda id: 0], "max_new_tokens": 3}
+    with pytest.raises(ValueError, match="start all alike"):
+        grpo(GRPOConfig(servers=[server.url, serve(FakeVLLM).url], **options))

@@ -6,7 +6,7 @@ A server builds its model once. Weights of another form may then be skipped or c
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from transformers.utils import cached_file
@@ -16,6 +16,7 @@ from posttrain.export.weights import SourceWeights, is_untied
 from posttrain.models.loading.quantization import QUANTIZATION_KEYS, config_sections
 from posttrain.quant.layouts import native_layout
 from posttrain.rollout.servers.replicas import Abilities
+from posttrain.training.config import SamplingConfig
 from posttrain.training.run import Run
 
 START = PurePath("serving", "start")  # in the run's folder: the model to start servers on, where the source will not do
@@ -39,11 +40,14 @@ class ServedModel:
 
     def __init__(self, run: Run) -> None:
         self._run, self._source = run, run.policy.spec
-        self._config: Any = run.config
+        self._config = cast(SamplingConfig, run.config)
         self.start, self.reason = run.folder.path / START, self._why_source_cannot_serve()
         # SGLang skips most architectures' experts in the compressed-tensors layout, and reports success.
         packed = self._is_released_packed() or (self._config.qat and self._config.engine == "vllm" and self.reason)
         self.start_form = Form(bool(packed), _name(run.policy.dtype))
+        # Here, since servers are admitted in the engine's thread, and perhaps while the student trains.
+        is_compared = self._config.qat and self._config.servers
+        self._packed_config = self.weights(Form(True, self.start_form.dtype)).config_entries() if is_compared else {}
 
     @property
     def advice(self) -> str:
@@ -124,7 +128,7 @@ class ServedModel:
         method = server.quantization or declared.get("quant_method")
         if not form.packed:
             return f"which is quantized ({method}), where the student is not" if method or declared else None
-        own = self.weights(form).config_entries()["quantization_config"]
+        own = self._packed_config["quantization_config"]
         if server.quantization not in (None, own["quant_method"], *_MXFP4_METHODS):
             return f"which is quantized ({method}), but not in MXFP4"
         if config and _packing(declared) != _packing(own):

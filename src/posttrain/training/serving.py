@@ -16,7 +16,7 @@ import torch
 from posttrain.export.weights import SourceWeights
 from posttrain.memory import free_bytes, return_cached_memory
 from posttrain.rollout.servers import SGLangEngine, VLLMEngine, transfer
-from posttrain.rollout.servers.launch import ServerProcess, ServerSettings, find_program
+from posttrain.rollout.servers.launch import ServerProcess, ServerSettings, Transfer, find_program
 from posttrain.rollout.servers.replicas import Abilities
 from posttrain.training.checkpoints import export
 from posttrain.training.config import SamplingConfig
@@ -152,14 +152,18 @@ class Servers:
         if self.shares_gpus:  # a server does not start unless its cache holds its context, as it counts that
             context = min(context, int(cache / max(1, job.kv_cache(1)) * job.footprint.longest / 2))
         context = max(job.footprint.longest, min(context, self._run.policy.spec.context_length or context))
-        separate = "nccl" if self._wants_broadcasts() else "disk"
+        way: Transfer = "disk"
+        if self.shares_gpus and can_share(device):
+            way = "ipc"
+        elif not self.shares_gpus and self._wants_broadcasts():
+            way = "nccl"
         return ServerSettings(
             kind="vllm" if config.engine == "vllm" else "sglang",
             model=self._model.folder(),
             dtype=self._form.dtype,
             context=context,
             tensor_parallel=config.server_tensor_parallel,
-            transfer=("ipc" if can_share(device) else "disk") if self.shares_gpus else separate,
+            transfer=way,
             kv_cache_bytes=int(cache) if self.shares_gpus else None,
             memory_share=_SEPARATE_SHARE,
             keep_support=bool(self._kept.get("keep_support")),
@@ -192,11 +196,12 @@ class Servers:
 
     def _connect(self, urls: list[str], key: str | None) -> None:
         run, model = self._run, self._model
-        forms = set[Form]()
+        forms, admitted = set[Form](), list[Abilities]()
 
         def admit(url: str, server: Abilities) -> None:
-            if not self._launches:
+            if not self._launches and server not in admitted:
                 model.admit(url, server)
+                admitted.append(server)
             forms.add(model.form_of(server))
             if len(forms) > 1:
                 raise ValueError(f"{url} has another dtype or quantization than the other servers; start all alike")
@@ -250,7 +255,7 @@ class Servers:
         with weights.tensors() as tensors, ExitStack() as update:
             with world.barrier_after():
                 if self._leads:
-                    update.enter_context(self._engine.receiving(self._run.step))
+                    update.enter_context(self._engine.receiving(self._run.step, [self._processes[0].url]))
             for bucket in transfer.buckets(tensors, world.device):
                 by_worker = [transfer.shared(self._engine, bucket)]
                 if self._group_size > 1:

@@ -32,6 +32,7 @@ Sampled = list[tuple[int, float]]  # token ids with their log-probabilities
 _STEP_WAIT = 0.05  # seconds; how long a preemption may go unnoticed while the servers are silent
 _CONNECT_TIMEOUT = 10.0
 _IDENTITY_TIMEOUT = 2.0
+_KEEP_ALIVE = 2.0  # the servers close an idle connection after 5, and the steps of an update cannot be tried twice
 _MOST_BIASES = 1024  # vLLM's limit for a request
 _LOWEST_BIAS = -100.0
 
@@ -243,7 +244,7 @@ class ServerEngine(ABC):
 
     async def _connect(self) -> None:
         timeout = aiohttp.ClientTimeout(sock_connect=min(_CONNECT_TIMEOUT, self._timeout), sock_read=self._timeout)
-        connector = aiohttp.TCPConnector(limit=0)
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE)
         self._session = aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=timeout)
         self._replicas = Replicas([Connection(self._session, url) for url in self._urls], self._retries, self._backoff)
         self._admission = asyncio.Semaphore(self._max_in_flight * len(self._urls))

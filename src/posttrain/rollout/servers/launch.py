@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+import shlex
 import shutil
 import signal
 import socket
@@ -21,6 +22,8 @@ from typing import Literal
 
 from posttrain.rollout.servers import supervisor, vllm_guard
 from posttrain.rollout.servers.http import ServerError
+
+Transfer = Literal["ipc", "nccl", "disk"]
 
 _LOOPBACK = "127.0.0.1"
 _START_TIMEOUT = 3600.0  # seconds; a large model may be read from a slow disk, and is then compiled
@@ -47,7 +50,7 @@ class ServerSettings:
     dtype: str
     context: int  # tokens in a prompt and its completion
     tensor_parallel: int = 1
-    transfer: Literal["ipc", "nccl", "disk"] = "disk"  # with IPC it shares its GPUs, and so can sleep
+    transfer: Transfer = "disk"  # with IPC it shares its GPUs, and so can sleep
     kv_cache_bytes: int | None = None  # on each GPU; by default what is left of it
     memory_share: float | None = None  # of the free memory, for the weights and the cache together
     keep_support: bool = False
@@ -135,7 +138,7 @@ class ServerProcess:
         command = [*self._command, "--host", _LOOPBACK, "--port", str(self._port)]
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("w", encoding="utf-8") as log:
-            print(subprocess.list2cmdline(command), file=log, flush=True)
+            print(shlex.join(command), file=log, flush=True)
             self._supervisor = subprocess.Popen(
                 [sys.executable, "-I", "-S", supervisor.__file__, str(os.getpid()), *command],
                 stdin=subprocess.DEVNULL,

@@ -4,7 +4,7 @@ import asyncio
 import os
 import uuid
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
@@ -17,8 +17,6 @@ T = TypeVar("T")
 
 
 class Receiver(NamedTuple):
-    """A replica that waits for tensors."""
-
     url: str
     workers: int
     is_new: bool  # it lacks the last update, so it may have restarted
@@ -35,7 +33,7 @@ class ReloadingEngine(ServerEngine):
 
     @abstractmethod
     async def _load(self, connection: Connection, folder: str, label: str) -> None:
-        """Load the weights, keep the old prefix cache from being used, and give the server the label."""
+        """Load the weights, keep the old prefix cache from being used, give the server the label, and resume it."""
 
     @abstractmethod
     async def _loaded_label(self, connection: Connection) -> str: ...
@@ -74,19 +72,26 @@ class ReloadingEngine(ServerEngine):
     def sleep(self) -> None:
         """Have the servers drop their weights and caches. They wake with the next `receiving`."""
         self._is_asleep = True
-        self._on_replicas(lambda replica: self._sleep(replica.connection), needs_all=True)
+        self._on_all(self._urls, self._sleep).result()
+
+    def receivers(self) -> list[Receiver]:
+        """The replicas that answer."""
+        inspect = super()._prepare
+
+        async def ask(replica: Replica) -> Receiver:
+            workers, label = (await inspect(replica)).workers, await self._loaded_label(replica.connection)
+            return Receiver(replica.connection.url, workers, label != self._label)
+
+        return list(self._on_replicas(ask).values())
 
     @contextmanager
-    def receiving(self, version: int) -> Iterator[list[Receiver]]:
+    def receiving(self, version: int, urls: Collection[str]) -> Iterator[None]:
         """The block must send every tensor to each of these replicas. Requests under way resume after it.
 
-        A replica that is down, or that restarts later, gets no request until the next update.
+        Any other replica, and one that restarts later, gets no request until the next update.
         """
-        previous, inspect = self._label, super()._prepare
 
-        async def begin(replica: Replica) -> Receiver:
-            connection = replica.connection
-            workers, label = (await inspect(replica)).workers, await self._loaded_label(connection)
+        async def begin(connection: Connection) -> None:
             await self._make_ready(connection)
             try:
                 await self._begin_update(connection)
@@ -94,26 +99,26 @@ class ReloadingEngine(ServerEngine):
                 with suppress(Refused, ServerError):
                     await self._end_update(connection)
                 await self._begin_update(connection)
-            return Receiver(connection.url, workers, label != previous)
 
-        async def end(replica: Replica) -> None:
-            if replica.connection.url in receivers:
-                await self._end_update(replica.connection)
-                await self._resume(replica.connection, self._label)
+        async def end(connection: Connection) -> None:
+            await self._end_update(connection)
+            await self._resume(connection, self._label)
 
         with self._changing(version, None):
-            receivers = self._on_replicas(begin)
-            yield list(receivers.values())
-            self._on_replicas(end, needs_all=True)
+            self._on_all(urls, begin).result()
+            yield
+            self._on_all(urls, end).result()
             self._is_asleep = False
 
     def post(self, route: str, bodies: Mapping[str, Any]) -> Future[Any]:
         """Begin a call to each of these replicas, by URL. The future fails as soon as one of them does."""
+        return self._on_all(bodies, lambda connection: connection.post(route, bodies[connection.url]))
 
-        async def post_all() -> None:
-            await asyncio.gather(*(Connection(self._session, url).post(route, body) for url, body in bodies.items()))
+    def _on_all(self, urls: Collection[str], call: Callable[[Connection], Awaitable[None]]) -> Future[Any]:
+        async def call_all() -> None:
+            await asyncio.gather(*(call(Connection(self._session, url)) for url in urls))
 
-        return asyncio.run_coroutine_threadsafe(post_all(), self._start())
+        return asyncio.run_coroutine_threadsafe(call_all(), self._start())
 
     @contextmanager
     def _changing(self, version: int, folder: str | None) -> Iterator[None]:
@@ -126,7 +131,7 @@ class ReloadingEngine(ServerEngine):
             for job in self._jobs.values():
                 self._launch(job)
 
-    def _on_replicas(self, attempt: Callable[[Replica], Awaitable[T]], needs_all: bool = False) -> dict[str, T]:
+    def _on_replicas(self, attempt: Callable[[Replica], Awaitable[T]]) -> dict[str, T]:
         """The results by URL. Replicas that are down are left out, unless all are."""
 
         async def attempt_all() -> list[T | BaseException]:
@@ -136,7 +141,7 @@ class ReloadingEngine(ServerEngine):
         results = self._wait(attempt_all())
         errors = [result for result in results if isinstance(result, BaseException)]
         for error in errors:
-            if needs_all or len(errors) == len(results) or not isinstance(error, ServerError):
+            if len(errors) == len(results) or not isinstance(error, ServerError):
                 raise error
         pairs = zip(self._urls, results, strict=True)
         return {url: result for url, result in pairs if not isinstance(result, BaseException)}

@@ -3,13 +3,13 @@
 import base64
 import json
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import numpy as np
 
 from posttrain.rollout.request import Request
 from posttrain.rollout.servers.engine import Burst, derived_seed
-from posttrain.rollout.servers.http import Connection, ServerError
+from posttrain.rollout.servers.http import Connection, Refused, ServerError
 from posttrain.rollout.servers.reloading import ReloadingEngine
 from posttrain.rollout.servers.replicas import Abilities
 
@@ -101,6 +101,8 @@ class SGLangEngine(ReloadingEngine):
         body = {"model_path": folder, "weight_version": label, "abort_all_requests": True, "flush_cache": True}
         if not (answer := await connection.json("/update_weights_from_disk", body))["success"]:
             raise ValueError(f"{connection.url} could not load {folder}: {answer['message']}")
+        with suppress(Refused):  # a broadcast that failed leaves it paused; a proxy may lack the route for that
+            await connection.post("/continue_generation")
 
     async def _loaded_label(self, connection: Connection) -> str:
         return (await connection.json("/model_info"))["weight_version"]

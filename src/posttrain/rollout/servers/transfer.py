@@ -52,8 +52,9 @@ def buckets(tensors: Iterable[tuple[str, Tensor]], device: torch.device) -> Iter
         if not bucket:
             with _shareable_allocations():
                 rest = torch.empty(max(BUCKET_BYTES, tensor.nbytes), dtype=torch.uint8, device=device)
-        # As bytes, since CUDA cannot copy every dtype.
-        copy = rest[: tensor.nbytes].copy_(tensor.detach().flatten().contiguous().view(torch.uint8))
+        # As bytes, since CUDA cannot copy every dtype. A single value counts as contiguous with any stride.
+        copy = rest[: tensor.nbytes]
+        copy.copy_(tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8))
         bucket[name] = copy.view(tensor.dtype).view(tensor.shape)
         rest = rest[-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT :]
         del tensor  # before the next one is gathered
@@ -107,13 +108,16 @@ class Broadcaster:
 
     def send(self, tensors: Iterable[tuple[str, Tensor]], version: int) -> None:
         """All of the model's tensors, named as in its checkpoint. Requests under way resume with them."""
+        receivers = self._engine.receivers()
+        urls = [receiver.url for receiver in receivers]
+        # Before the update begins, so that servers which cannot join stay as they were.
+        group = self._group if self._group and receivers == self._members else self._join(receivers)
         try:
-            with self._engine.receiving(version) as receivers:
-                group = self._group if self._group and receivers == self._members else self._join(receivers)
+            with self._engine.receiving(version, urls):
                 for bucket in buckets(tensors, self._device):
                     if self._device.type == "cuda":
                         torch.cuda.synchronize(self._device)
-                    bodies = dict.fromkeys((receiver.url for receiver in receivers), group.announcement(bucket))
+                    bodies = dict.fromkeys(urls, group.announcement(bucket))
                     self._together(self._engine.post(group.update_route, bodies), group.broadcast, bucket)
         except BaseException:
             self.close()  # a broadcast may still be waiting for a server that has gone
@@ -149,7 +153,8 @@ class Broadcaster:
             try:
                 if self._device.type == "cuda":
                     torch.cuda.set_device(self._device)
-                done.set_result(collective(*arguments))
+                collective(*arguments)
+                done.set_result(None)
             except Exception as error:
                 done.set_exception(ServerError(f"NCCL failed; --weight-transfer disk does without it: {error}"))
 

@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,8 @@ class VLLMEngine(ReloadingEngine):
 
     async def _load(self, connection: Connection, folder: str, label: str) -> None:
         await connection.json("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+        with suppress(Refused):  # a broadcast that failed leaves it paused; a proxy may lack the route for that
+            await connection.post("/resume")
         await connection.json("/update_weight_version", {"new_version": label})
 
     async def _loaded_label(self, connection: Connection) -> str:
