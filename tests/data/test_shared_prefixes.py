@@ -32,6 +32,7 @@ def computed(model, backbone, samples):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_states_and_gradients_match_each_sample_alone(architecture, hardware):
     options = {"attn_logit_softcapping": 1.0, "attn_implementation": "eager"} if architecture == "gemma2" else {}
+    options |= {"index_n_heads": 16} if architecture == "deepseek_v4" else {}
     model, samples = tiny_model(architecture, **options).to(hardware), grouped()
     plain, backbone = copy.deepcopy(model), Backbone(model)
     assert backbone.shares == (architecture not in LEAKY)

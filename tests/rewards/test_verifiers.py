@@ -13,7 +13,7 @@ import pytest
 
 from posttrain.rewards import Attempt, LengthPenalty, Scorer, exact_match, final_box, math
 from posttrain.rewards.math import expressions
-from posttrain.rows.tables import read_rows
+from tests.rows.support import read_rows
 
 ENDLESS = r"\boxed{9^{9^{9^{9}}} + 1}"
 

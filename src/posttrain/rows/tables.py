@@ -53,11 +53,6 @@ def table_row(raw: Any) -> TableRow:
     return TableRow({column_name(key): value for key, value in original.items() if not _is_empty(value)}, original)
 
 
-def read_rows(path: Path, *columns: str) -> Iterator[tuple[str, TableRow]]:
-    """Of one file, as they are."""
-    return ((place, table_row(raw)) for place, raw in read_file(File(str(path), path), columns))
-
-
 def read_table(prefix: str, rows: Iterable[Any]) -> Placed:
     """Of rows in memory, or of a `datasets` table."""
     return _numbered(prefix, map(_unpadded, rows) if hasattr(rows, "features") else rows)

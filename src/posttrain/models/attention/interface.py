@@ -72,7 +72,7 @@ def probe_packing(model: Any, device: torch.device) -> tuple[bool, bool]:
     Then comes B's second half once more, as a branch from the first half, and it must agree too.
     """
     if deepseek_v4.is_deepseek_v4(model):
-        return (packs := deepseek_v4.probe(model, device)), packs
+        return (packs := deepseek_v4.probe(model, device)), packs and deepseek_v4.can_share_prefixes(model)
     config, vocab_size = model.config.get_text_config(), model.get_input_embeddings().weight.shape[0]
     other, same = (torch.arange(2 * _PROBE_TOKENS, device=device) * 37 + 11).remainder(vocab_size).chunk(2)
     own = exact_implementation(config)
