@@ -130,14 +130,15 @@ class Servers:
             settings = replace(settings, memory_share=min(share, 0.95))
         if world.is_main:
             say(f"starting {settings.kind}; its logs are in {self._model.start.parent}")
-        with world.barrier_after(), run.stop.interrupting(self._terminate):
+        with world.barrier_after():
             for first in range(0, len(gpus), size) if self._leads else ():
                 log = self._model.start.with_name(f"server-{(world.rank + first) // size}.log")
                 self._processes.append(ServerProcess(settings, gpus[first : first + size], log, key))
                 self._stack.callback(self._processes[-1].close)
             self._stack.callback(self._terminate)  # all at once, before each is waited for
-            for process in self._processes:
-                process.wait_until_ready()
+            with run.stop.interrupting(self._terminate):
+                for process in self._processes:
+                    process.wait_until_ready()
         everyones = world.gather([([process.url for process in self._processes], key)])
         return everyones[world.rank - world.rank % self._group_size]
 
