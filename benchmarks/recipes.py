@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import harness, whole_runs
@@ -11,7 +12,7 @@ from tests import hub
 ROOT = Path(__file__).parents[1]
 # A recipe, samples per step, and the most tokens of a reply.
 HEADLINE = [("distill", 8, 64), ("grpo", 8, 64), ("sft", 8, 256)]
-LARGER = [("distill", 16, 128), ("grpo", 16, 128), ("sft", 4, 1024)]
+LARGER = [("distill", 16, 256), ("grpo", 16, 128), ("sft", 4, 1024)]
 
 
 def varied(completions, **_):
@@ -47,11 +48,14 @@ def main():
     parser.add_argument("--case", nargs=3, action="append", metavar=("RECIPE", "BATCH", "TOKENS"))
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--without-peer", action="store_true")
+    parser.add_argument("--max-staleness", type=int, help="for distill, in place of its default")
     options = parser.parse_args()
     report = harness.Report(options)
     contenders = {"posttrain": whole_runs.ours} | ({} if options.without_peer else {"TRL": whole_runs.trl})
     for recipe, batch_size, tokens in options.case or HEADLINE + LARGER * (not options.quick):
         config, rows = configure(recipe, int(batch_size), int(tokens), options.steps), []
+        if recipe == "distill" and options.max_staleness is not None:
+            config = replace(config, max_staleness=options.max_staleness)
         for name, run in contenders.items():
             outcome = whole_runs.in_a_fresh_process(run, config)
             cells = outcome and {"tokens/s": outcome.tokens_per_second, "peak MiB": outcome.peak_mib, **outcome.phases}

@@ -16,7 +16,7 @@ from benchmarks import harness
 
 
 class Outcome(NamedTuple):
-    """Medians over the steps after the first, and the process's peak resident memory less that of its imports."""
+    """Means over the steps after the first, and the process's peak resident memory less that of its imports."""
 
     seconds: float
     tokens_per_second: float
@@ -40,7 +40,8 @@ def ours(config):
     import_module("posttrain.training.rollouts")
     before = harness.process_mib("VmRSS")
     getattr(recipes, config.RECIPE)(config)
-    return _outcome(read_metrics(config.out)[1:], before)
+    # With replies carried over, the first step samples for later ones, so leaving it out would flatter us.
+    return _outcome(read_metrics(config.out)[0 if getattr(config, "max_staleness", 0) else 1 :], before)
 
 
 def trl(config):
@@ -116,6 +117,8 @@ def _sft_trainer(config, shared):
 
 
 def _outcome(rows, before):
-    phases = {name: statistics.median(row[name] for row in rows) for name in rows[0] if name.startswith("seconds")}
-    speed = statistics.median(row["tokens"] / row["seconds"] for row in rows)
+    phases = {
+        name: statistics.fmean(row.get(name, 0) for row in rows) for name in rows[0] if name.startswith("seconds")
+    }
+    speed = statistics.fmean(row["tokens"] for row in rows) / phases["seconds"]
     return Outcome(phases.pop("seconds"), speed, harness.process_mib("VmHWM") - before, phases)
