@@ -35,7 +35,7 @@ class Caller:
         """The future never raises: it holds the function's value or a Failure."""
         value = self._call(call)
         if inspect.isawaitable(value):
-            return asyncio.run_coroutine_threadsafe(self._await(value), _event_loop(os.getpid()))
+            return asyncio.run_coroutine_threadsafe(self._await(value), event_loop(os.getpid()))
         done: Future[Any] = Future()
         done.set_result(value)
         return done
@@ -101,8 +101,8 @@ def _alarm(seconds: float | None) -> Iterator[None]:
 
 
 @cache
-def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """One for the life of a process, because HTTP clients that a reward keeps are bound to their first loop."""
+def event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """One for the life of a process, because the HTTP clients of rewards and tools are bound to their first loop."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
     return loop

@@ -22,7 +22,7 @@ Message = Mapping[str, Any]
 Metrics = Mapping[str, Any]  # what a reward reports beside its score
 
 _BUILT_IN = ("exact_match", "math", "unit_tests")
-_TRL_LISTS = {"prompts", "completions", "completion_ids"}
+_TRL_LISTS = {"prompts", "completions", "completion_ids", "environments"}
 _TRL_OTHERS = {"trainer_state", "log_extra", "log_metric"}
 _VERL_NAMES = {"data_source", "solution_str", "ground_truth", "extra_info"}
 
@@ -46,6 +46,8 @@ class Attempt:
     best_position: int | None = None  # for a labelled judging row, the label that `judging_task` returned
     raw_completion: str | None = None  # all that was sampled, decoded without special tokens
     parsed_message: Message | None = None  # what a tokenizer's own `response_template` makes of it
+    environment_instance: Any = None  # an agent's environment, as the episode left it
+    environment_reward: float | None = None  # what its `get_reward` gave
 
     @property
     def replies(self) -> list[Message]:
@@ -61,16 +63,22 @@ _FIELDS = tuple(field.name for field in fields(Attempt))
 
 def load_reward(spec: str) -> Callable[..., Any]:
     """A built-in's name, "file.py:function" or "module:function"."""
-    source, _, name = (f"posttrain.rewards:{spec}" if spec in _BUILT_IN else spec).rpartition(":")
+    return load_callable(f"posttrain.rewards:{spec}" if spec in _BUILT_IN else spec, "reward", _BUILT_IN)
+
+
+def load_callable(spec: str, noun: str, built_in: Sequence[str] = ()) -> Callable[..., Any]:
+    """From "file.py:name" or "module:name". `noun` and `built_in` are for errors."""
+    source, _, name = spec.rpartition(":")
     if not source or not name:
-        raise ValueError(f"unknown reward {spec!r}; give {', '.join(_BUILT_IN)}, FILE.py:FUNCTION or MODULE:FUNCTION")
+        forms = ", ".join([*built_in, "FILE.py:FUNCTION"])
+        raise ValueError(f"unknown {noun} {spec!r}; give {forms} or MODULE:FUNCTION")
     try:
         module = _run_file(Path(source).expanduser()) if source.endswith(".py") else importlib.import_module(source)
         function: Any = reduce(getattr, name.split("."), module)
     except Exception as error:
-        raise ValueError(f"cannot load the reward {spec!r}: {type(error).__name__}: {error}") from error
+        raise ValueError(f"cannot load the {noun} {spec!r}: {type(error).__name__}: {error}") from error
     if not callable(function):
-        raise ValueError(f"the reward {spec!r} is a {type(function).__name__}, not a function")
+        raise ValueError(f"the {noun} {spec!r} is a {type(function).__name__}, not a function")
     return function
 
 
@@ -177,6 +185,8 @@ class TrlBinding(Binding):
             "log_extra": lambda column, values: None,
             "log_metric": log_metric,
         }
+        if any(attempt.environment_instance is not None for attempt in attempts):
+            arguments["environments"] = [attempt.environment_instance for attempt in attempts]
         return self._call(arguments), means
 
     def _names_beyond(self, row: Row) -> set[str]:
