@@ -22,20 +22,22 @@ def load_model(
     *,
     prepare: Callable[[Any], None] = lambda model: None,
     on_layer: Callable[[nn.Module], None] = lambda layer: None,
+    regroup: Callable[[MetaModel], None] = lambda meta_model: None,
 ) -> Any:
     """A frozen causal language model in eval mode. An adapter is merged into it.
 
     `prepare` sees the model before it has weights, and `on_layer` sees each decoder layer as soon as it has them.
+    Before both, `regroup` may change what is read for the layers.
     """
-    checkpoint = spec.weights
     meta_model, merger = _without_weights(spec, dtype, device)
+    regroup(meta_model)
     model, layers = meta_model.model, dict(zip(meta_model.layers, meta_model.layer_modules, strict=True))
     prepare(model)
     shared: dict[object, list[Tensor]] = {}
     for group in meta_model.groups:
         with explained("a model", spec.source):
             tensors = shared.get(group.key) or group.build(
-                checkpoint.read(group.sources)[0].to(device), own_memory=True
+                group.checkpoint.read(group.sources)[0].to(device), own_memory=True
             )
         meta_model.attach(group, tensors if merger is None else map(merger.merged, group.templates, tensors))
         if group in layers:

@@ -158,7 +158,8 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 def _from_fp8(grid: tuple[int, ...], block: tuple[int, ...], tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
     weight, scales = tensors
-    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float().reshape(grid)
+    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    scales = scales.reshape(*weight.shape[:-2], *grid[-2:])  # a rank may read only some of a stack of experts
     for axis, side in zip((-2, -1), block, strict=True):
         if scales.shape[axis] > 1:
             scales = scales.repeat_interleave(side, axis).narrow(axis, 0, weight.shape[axis])
