@@ -1,81 +1,132 @@
 """Decoding at long context with Qwen3-8B's shape, and its attention kernel alone: python -m benchmarks.decoding PART"""
 
 import random
+import time
+from contextlib import contextmanager
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 
 from benchmarks import harness
 from benchmarks.random_models import QWEN3_8B, random_model, toy
+from benchmarks.real_replies import logprob_gap
 from posttrain.memory import GIB
-from posttrain.models.decoding.pages import PAGE, pages_for
+from posttrain.models.attention.variant import Variant
+from posttrain.models.decoding import transfers
+from posttrain.models.decoding.attention import lay_out
+from posttrain.models.decoding.decoder import Span
+from posttrain.models.decoding.pages import PAGE, PagePool, pages_for
 from posttrain.rollout import LocalEngine, Request
-from posttrain_kernels.decode import paged_attention
 from tests.losses.oracle import relative_error
 
-# Sequences, and the tokens in each. The largest caches take 39 GiB.
-ENGINE_CASES = [(1, 1024), (16, 16384), (256, 1024), (1, 16384), (32, 4096)]
-ATTENTION_CASES = [(18, 16384), (37, 8192), (1, 16384), (256, 1024), (256, 4096)]
-TOY_CASES = [(2, 8)]
+# Sequences, the tokens in each, and options. The first has the target of 80%. The largest caches take 39 GiB.
+ENGINE_CASES = [
+    (64, 4096, {}),
+    (64, 4096, {"draft_tokens": 3}),
+    (64, 4096, {"fp8_kv_cache": True, "fp8_weights": True}),
+    (1, 16384, {}),
+    (16, 16384, {}),
+    (256, 1024, {}),
+]
+TOY_ENGINE_CASES = [(2, 8, {"draft_tokens": 1, "fp8_kv_cache": True})]
+# Sequences, the tokens in each, the new ones among those, and options.
+ATTENTION_CASES = [
+    (64, 4096, 1, {}),
+    (64, 4096, 1, {"fp8": True}),
+    (18, 16384, 1, {}),
+    (1, 16384, 1, {}),
+    (256, 1024, 1, {}),
+    (64, 4096, 1, {"group_size": 8}),
+    (8, 512, 512, {}),
+    (1, 16384, 4096, {}),
+]
+TOY_ATTENTION_CASES = [(2, 70, 1, {"fp8": True, "group_size": 2}), (1, 8, 4, {})]
 PREFILL_TOKENS = 4096
-_LARGEST_GAP, _LARGEST_ERROR = 0.25, 0.02
+_LARGEST_GAP, _LARGEST_FP8_GAP, _LARGEST_ERROR = 0.25, 1.0, 0.02
 
 
-def cache_bytes(shape, tokens):
-    return tokens * shape["num_hidden_layers"] * 2 * shape["num_key_value_heads"] * shape["head_dim"] * 2
+def cache_bytes(shape, tokens, fp8=False):
+    head = shape["head_dim"] + 4 if fp8 else 2 * shape["head_dim"]
+    return tokens * shape["num_hidden_layers"] * 2 * shape["num_key_value_heads"] * head
 
 
-@torch.no_grad()
-def logprob_gap(model, request, token_ids, logprobs):
-    """The mean distance from the log-probabilities of one plain forward pass."""
-    inputs = torch.tensor([[*request.prompt_ids, *token_ids[:-1]]], device=model.device)
-    logits = model(inputs, use_cache=False, logits_to_keep=len(token_ids)).logits[0]
-    expected = logits.float().log_softmax(1)[range(len(token_ids)), token_ids].cpu()
-    return float((expected - torch.tensor(logprobs)).abs().mean())
+def share_of_bandwidth(bytes_a_second, device):
+    """Of the limit that the memory's clock and bus set."""
+    memory = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    if not hasattr(memory, "memory_clock_rate"):
+        return None
+    return bytes_a_second / (2 * memory.memory_clock_rate * 1e3 * memory.memory_bus_width / 8)
 
 
-def measure_engine(model, shape, sequences, context, timed_steps):
+@contextmanager
+def timing_waits():
+    """Gives a list, which gets the seconds of each wait for the device."""
+    waits, fence = [], transfers.fence
+
+    def timed_wait(wait):
+        start = time.perf_counter()
+        wait()
+        waits.append(time.perf_counter() - start)
+
+    with patch.object(transfers, "fence", lambda device: partial(timed_wait, fence(device))):
+        yield waits
+
+
+def measure_engine(model, shape, sequences, context, options, timed_steps):
     """Prefills all sequences, and then times steps in which all of them decode."""
-    device, chance = model.device, random.Random(0)
-    # The first sequence decodes while the others are prefilled. Two more steps capture a graph.
-    new_tokens = -(-sequences * context // PREFILL_TOKENS) + 2 + timed_steps
+    device, chance, options = model.device, random.Random(0), {"draft_tokens": 0} | options
+    fp8_cache, fp8_weights = options.get("fp8_kv_cache"), options.get("fp8_weights")
+    # The first sequence decodes while the others are prefilled. A few more steps capture the graphs.
+    new_tokens = -(-sequences * context // PREFILL_TOKENS) + (5 + timed_steps) * (1 + options["draft_tokens"])
     prompts = [chance.choices(range(shape["vocab_size"]), k=context) for _ in range(sequences)]
-    requests = [Request(str(index), prompt, new_tokens + 1) for index, prompt in enumerate(prompts)]
-    budget = cache_bytes(shape, (sequences * pages_for(context + new_tokens + 1) + 1) * PAGE)
-    engine = LocalEngine(model, memory_gb=budget / GIB, max_batch_size=sequences, prefill_tokens=PREFILL_TOKENS)
-    token_ids, logprobs = [], []
+    requests = [Request(str(index), prompt, new_tokens) for index, prompt in enumerate(prompts)]
+    budget = cache_bytes(shape, (sequences * pages_for(context + new_tokens) + 1) * PAGE, fp8_cache)
+    engine = LocalEngine(
+        model, memory_gb=budget / GIB, max_batch_size=sequences, prefill_tokens=PREFILL_TOKENS, **options
+    )
+    steps = []
 
-    def step():
-        tokens = engine.step()
-        if (last := requests[-1].id) in tokens.request_ids:
-            token_ids.append(tokens.token_ids[place := tokens.request_ids.index(last)])
-            logprobs.append(tokens.logprobs[place])
+    def prefill():
+        while not (steps and requests[-1].id in steps[-1].request_ids):
+            steps.append(engine.step())
 
-    def advance_to(count):
-        while len(token_ids) < count:
-            step()
+    def decode(count):
+        steps.extend(engine.step() for _ in range(count))
 
-    def run():
-        for request in requests:
-            engine.submit(request)
-        return [harness.timed(partial(advance_to, count), device)[1] for count in (1, 3, 3 + timed_steps)]
-
-    (prefill_seconds, _, decode_seconds), _, peak_mib = harness.measure(run, device)
+    for request in requests:
+        engine.submit(request)
+    prefill_seconds = harness.timed(prefill, device)[1]
+    decode(3)
+    # No synchronization, which would count the pass that runs ahead: each step waits for one pass.
+    with timing_waits() as waits:
+        start = time.perf_counter()
+        decode(timed_steps)
+        seconds = (time.perf_counter() - start) / timed_steps
     engine.close()
-    seconds, gap = decode_seconds / timed_steps, logprob_gap(model, requests[-1], token_ids, logprobs)
-    weights = sum(weight.nbytes for weight in model.parameters()) - model.get_input_embeddings().weight.nbytes
-    faults = ["the engine and a plain forward pass disagree"] * (not gap < _LARGEST_GAP)
+
+    pairs = (zip(step.request_ids, step.token_ids, step.logprobs, strict=True) for step in steps)
+    _, token_ids, logprobs = zip(
+        *(item for items in pairs for item in items if item[0] == requests[-1].id), strict=True
+    )
+    gap = logprob_gap(model, requests[-1], list(token_ids), logprobs)
+    layers = sum(weight.nbytes for weight in model.model.layers.parameters()) / (2 if fp8_weights else 1)
+    read = layers + model.lm_head.weight.nbytes + cache_bytes(shape, sequences * context, fp8_cache)
+    largest_gap = _LARGEST_FP8_GAP if fp8_cache or fp8_weights else _LARGEST_GAP
+    faults = ["the engine and a plain forward pass disagree"] * (not gap < largest_gap)
     faults += ["no CUDA graph was captured"] * (device.type == "cuda" and not engine.statistics.graphs_captured)
     return {
         "sequences": sequences,
         "context": context,
+        "options": " ".join(f"{name}={value}" for name, value in options.items() if value) or None,
         "prefill tokens / s": sequences * context / prefill_seconds,
         "ms a step": seconds * 1e3,
-        "tokens / s": sequences / seconds,
-        "GB / s of weights and cache": (weights + cache_bytes(shape, sequences * context)) / seconds / 1e9,
+        "host ms": (seconds - sum(waits) / timed_steps) * 1e3,
+        "tokens / s": sum(len(step.token_ids) for step in steps[-timed_steps:]) / timed_steps / seconds,
+        "GB / s of weights and cache": read / seconds / 1e9,
+        "share of the bandwidth's limit": share_of_bandwidth(read / seconds, device),
         "cache GiB": budget / GIB,
-        "peak GiB beyond the weights": peak_mib and peak_mib / 1024,
         "logprob_gap": gap,
         "decoder": engine.decoder,
         "graphs_captured": engine.statistics.graphs_captured,
@@ -84,28 +135,36 @@ def measure_engine(model, shape, sequences, context, timed_steps):
     }
 
 
-def measure_attention(shape, sequences, context, device):
-    """One layer's attention over scattered pages, beside a copy of its keys, which moves as many bytes."""
+def measure_attention(shape, sequences, context, new, device, fp8=False, group_size=1):
+    """One layer's attention, with the write of the new keys and values. A group shares all that is not new."""
     heads, key_heads, size = (shape[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
-    normal, pages = partial(torch.randn, dtype=torch.bfloat16, device=device), sequences * pages_for(context)
-    query, (keys, values) = normal(sequences, heads, size), normal(2, pages * PAGE, key_heads, size)
-    table, rows = torch.randperm(pages, device=device).view(sequences, -1), torch.arange(sequences, device=device)
-    positions = torch.full_like(rows, context - 1)
-    attend = partial(paged_attention, query, keys, values, table, rows, positions, PAGE, scale=size**-0.5)
+    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    pool = PagePool([(key_heads, size)] * 2, torch.bfloat16, device, fp8)
+    pool.expected = sequences * pages_for(context)
+    for row in range(sequences):
+        if row % group_size:
+            pool.fork(row - 1, row, context - new)
+        pool.extend(row, context)
+        if not row % group_size:
+            pool.write(0, pool.send(pool.slots(row, context)), *normal(2, context, key_heads, size))
+    batch, last = lay_out(pool, [Span(row, [0] * context, context - new, context) for row in range(sequences)])
+    query = normal(sequences * new, heads, size)
+    attend = partial(batch.attend, 0, query, *normal(2, sequences * new, key_heads, size), Variant(size**-0.5))
 
-    last = [plane.unflatten(0, (pages, PAGE))[table[-1]].flatten(0, 1)[:context] for plane in (keys, values)]
-    last = [plane.transpose(0, 1).double() for plane in last]
-    exact = F.scaled_dot_product_attention(query[-1].view(key_heads, -1, size).double(), *last).flatten(0, 1)
-    error = relative_error(attend()[-1], exact)
+    output, slots = attend()[last[-1]], pool.send(pool.slots(sequences - 1, context))
+    states = [plane[slots].transpose(0, 1).double() for plane in pool.read(0)]
+    exact = F.scaled_dot_product_attention(query[last[-1]].view(key_heads, -1, size).double(), *states)
+    error = relative_error(output, exact.flatten(0, 1))
 
     wrap = harness.in_cuda_graph if device.type == "cuda" else partial
-    contenders = {"posttrain": partial(wrap, attend), "copy": partial(wrap, torch.empty_like(keys).copy_, keys)}
-    ours, copy = harness.race(contenders, device, seconds=0.5, rounds=25).values()
-    row = {"sequences": sequences, "context": context, "error": error}
-    if failure := ours.failure or copy.failure or (None if error < _LARGEST_ERROR else "the output is wrong"):
+    (result,) = harness.race({"posttrain": partial(wrap, attend)}, device, seconds=0.5, rounds=25).values()
+    row = {"sequences": sequences, "context": context, "new": new, "fp8": fp8, "group": group_size, "error": error}
+    if failure := result.failure or (None if error < _LARGEST_ERROR else "the output is wrong"):
         return row | {"failure": failure}
-    speed = {"ms": ours.seconds * 1e3, "GB / s": 2 * keys.nbytes / ours.seconds / 1e9}
-    return row | speed | {"share of copy bandwidth": copy.seconds / ours.seconds}
+    rate = (pool.used - pool.spare_pages) * pool.page_bytes / result.seconds
+    flops = 4 * sequences * new * (context - new / 2) * heads * size / result.seconds
+    speed = {"ms": result.seconds * 1e3, "GB / s": rate / 1e9, "TFLOP / s": flops / 1e12}
+    return row | speed | {"share of the bandwidth's limit": share_of_bandwidth(rate, device)}
 
 
 def main():
@@ -115,14 +174,15 @@ def main():
     device, report = options.device, harness.Report(options)
     shape = toy(QWEN3_8B) if options.toy else QWEN3_8B
     if options.part == "attention":
-        title = "Decode attention, {num_attention_heads} heads and {num_key_value_heads} key heads of {head_dim}, bf16"
-        for case in TOY_CASES if options.toy else ATTENTION_CASES:
-            report.row(title.format(**shape), measure_attention(shape, *case, device))
+        title = "Paged attention, {num_attention_heads} heads and {num_key_value_heads} key heads of {head_dim}, bf16"
+        for *sizes, variant in TOY_ATTENTION_CASES if options.toy else ATTENTION_CASES:
+            report.row(title.format(**shape), measure_attention(shape, *sizes, device, **variant))
         return
     model, title = random_model(shape, device), "LocalEngine, {num_hidden_layers} layers of width {hidden_size}, bf16"
-    measure_engine(model, shape, 1, 600, timed_steps=1)  # so that no case pays for a first call
-    for case in TOY_CASES if options.toy else ENGINE_CASES:
-        report.row(title.format(**shape), measure_engine(model, shape, *case, timed_steps=2 if options.toy else 32))
+    if not options.toy:
+        measure_engine(model, shape, 1, 600, {}, timed_steps=1)  # so that no case pays for a first call
+    for case in TOY_ENGINE_CASES if options.toy else ENGINE_CASES:
+        report.row(title.format(**shape), measure_engine(model, shape, *case, timed_steps=1 if options.toy else 32))
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from posttrain.rollout.request import Request
 # A shorter common prefix is not worth a wait and a copy.
 _LEAST_SHARED = 16
 
-# A row is admitted only if all can grow by this many tokens, or it would be evicted at once.
-_HEADROOM = 64
+# A row is admitted only if all can grow by so many tokens, and by this share, or it would soon be evicted.
+_HEADROOM, _HEADROOM_SHARE = 64, 1 / 16
 
 
 @dataclass(eq=False, slots=True)
@@ -166,7 +166,7 @@ def _tokens(row: Row) -> list[int]:
 
 
 def _soon(row: Row) -> int:
-    return min(len(row.tokens) + _HEADROOM, row.final_length)
+    return min(len(row.tokens) + max(_HEADROOM, int(_HEADROOM_SHARE * len(row.tokens))), row.final_length)
 
 
 def _offer(source: Row, row: Row, limits: Limits) -> tuple[Row, int]:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from posttrain.internals import own_buffers, own_parameters, version_counter
+from posttrain.internals import own_buffers, own_parameters, version_counters
 
 _BLOCK_WORDS = 2048
 _WATCHED_BYTES = 32
@@ -88,4 +88,4 @@ class WeightChangeCheck:
         return values.tobytes() != self._values
 
     def _read_marks(self) -> tuple[list[int], list[int]]:
-        return list(map(Tensor.data_ptr, self._tensors)), list(map(version_counter, self._versioned))
+        return list(map(Tensor.data_ptr, self._tensors)), version_counters(self._versioned)
