@@ -59,6 +59,7 @@ class Setting(NamedTuple):
 SETTINGS = [
     Setting(draft_tokens=0),
     Setting(),
+    Setting(fp8_kv_cache=True),
     Setting(1, draft_tokens=0),
     Setting(1),
     Setting(1, draft_tokens=0, fp8_kv_cache=True),

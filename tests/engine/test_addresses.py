@@ -1,6 +1,8 @@
 import ctypes
-import shutil
-import subprocess
+import mmap
+import re
+import struct
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +14,7 @@ import triton
 from posttrain import addresses
 from posttrain.addresses import Arena
 
-MIB = 1 << 20
+MIB, HANDLE = 1 << 20, 1 << 40
 SPECS = [((3, 5), torch.bfloat16), ((), torch.float64), ((0, 4), torch.int32), ((3 * MIB,), torch.uint8)]
 
 
@@ -52,20 +54,81 @@ def test_a_gpu_gets_its_memory_back():
     assert torch.cuda.mem_get_info()[0] - held > 1 << 31  # other tests share the device
 
 
-def test_the_driver_is_called_as_its_header_says(tmp_path, monkeypatch):
-    include, library = Path(triton.__file__).parent / "backends/nvidia/include", tmp_path / "driver.so"
-    if not (shutil.which("cc") and (include / "cuda.h").exists()):
-        pytest.skip("needs a C compiler and cuda.h")
-    source = Path(__file__).with_name("fake_driver.c")
-    subprocess.run(["cc", "-shared", "-fPIC", f"-I{include}", source, "-o", library], check=True)
-    driver, arena, device = ctypes.CDLL(library), Arena(torch.device("cpu")), torch.device("cuda", 3)
+class FakeDriver:
+    """The driver's virtual memory calls on the host's, for device 3, with the signatures and constants of cuda.h."""
+
+    def __init__(self, header):
+        self.held, self._ranges, self._header = Counter(), {}, header
+        for name in [name for name in dir(self) if name.startswith("cu")]:
+            parameters = re.search(rf"CUDAAPI {name}\((.*)\);", header)[1].split(",")
+            is_narrow = [re.search(r"CUdevice |_attribute |_flags ", parameter) for parameter in parameters]
+            prototype = ctypes.CFUNCTYPE(ctypes.c_int, *(ctypes.c_int if n else ctypes.c_uint64 for n in is_narrow))
+            setattr(self, name, prototype(getattr(self, name)))
+
+    def _constant(self, name):
+        return int(re.search(rf"\b{name}\s*= (\w+)", self._header)[1], 0)
+
+    def _status(self, is_valid):
+        return self._constant("CUDA_SUCCESS" if is_valid else "CUDA_ERROR_INVALID_VALUE")
+
+    def _is_plain(self, properties):
+        kind, place = self._constant("CU_MEM_ALLOCATION_TYPE_PINNED"), self._constant("CU_MEM_LOCATION_TYPE_DEVICE")
+        return struct.unpack("iiiiPQ", ctypes.string_at(properties, 32)) == (kind, 0, place, 3, 0, 0)
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        wanted = self._constant("CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")
+        ctypes.c_int.from_address(value).value = (attribute, device) == (wanted, 3)
+        return 0
+
+    def cuMemGetAllocationGranularity(self, step, properties, option):
+        ctypes.c_uint64.from_address(step).value = 2 * MIB
+        return self._status(self._is_plain(properties) and option == self._constant("CU_MEM_ALLOC_GRANULARITY_MINIMUM"))
+
+    def cuMemAddressReserve(self, address, size, *zeros):
+        pages = np.frombuffer(mmap.mmap(-1, min(size, 4 * MIB)), np.uint8)
+        self._ranges[pages.ctypes.data], ctypes.c_uint64.from_address(address).value = pages, pages.ctypes.data
+        self.held["reserved"] += size
+        return self._status(not size % (2 * MIB) and not any(zeros))
+
+    def cuMemAddressFree(self, address, size):
+        self.held["reserved"] -= size
+        return self._status(self._ranges.pop(address, None) is not None)
+
+    def cuMemCreate(self, handle, size, properties, flags):
+        if size > 4 * MIB:
+            return self._constant("CUDA_ERROR_OUT_OF_MEMORY")
+        ctypes.c_uint64.from_address(handle).value = HANDLE + size
+        self.held["created"] += size
+        return self._status(self._is_plain(properties) and not size % (2 * MIB) and not flags)
+
+    def cuMemRelease(self, handle):
+        self.held["created"] -= handle - HANDLE
+        return 0
+
+    def cuMemMap(self, address, size, offset, handle, flags):
+        self.held["mapped"] += size
+        return self._status(address in self._ranges and handle == HANDLE + size and not offset and not flags)
+
+    def cuMemSetAccess(self, address, size, access, count):
+        wanted = self._constant("CU_MEM_LOCATION_TYPE_DEVICE"), 3, self._constant("CU_MEM_ACCESS_FLAGS_PROT_READWRITE")
+        return self._status(struct.unpack("iii", ctypes.string_at(access, 12)) == wanted and count == 1)
+
+    def cuMemUnmap(self, address, size):
+        self.held["mapped"] -= size
+        return self._status(address in self._ranges)
+
+
+def test_the_driver_is_called_as_its_header_says(monkeypatch):
+    if not (header := Path(triton.__file__).parent / "backends/nvidia/include/cuda.h").exists():
+        pytest.skip("needs Triton's copy of cuda.h")
+    driver, arena, device = FakeDriver(header.read_text()), Arena(torch.device("cpu")), torch.device("cuda", 3)
 
     def as_tensor(mapping, device):
         interface = mapping.__cuda_array_interface__ | {"version": 3}
         return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=mapping)))
 
     def held():
-        return [ctypes.c_longlong.in_dll(driver, name).value // MIB for name in ("reserved", "created", "mapped")]
+        return [driver.held[name] // MIB for name in ("reserved", "created", "mapped")]
 
     monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
     monkeypatch.setattr(addresses, "_driver", addresses._driver.__wrapped__)

@@ -7,7 +7,7 @@ has two rounds, among groups of tokens and then inside one, so a row needs about
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,10 +23,12 @@ from posttrain.rollout.request import Request
 _STRIDE = 0x9E3779B97F4A7C15 - (1 << 64)
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)), (31, 1))
 
+_Integers = TypeVar("_Integers", np.ndarray, Tensor)
+
 _FIRST_CANDIDATES = 256
 _LARGEST_GAIN = 1e30
 
-# The columns of `Sampler.settings`. The last two hold the bits of fp64 numbers.
+# The columns of `Sampler.settings`. The seed is mixed already, and the last two hold the bits of fp64 numbers.
 _SEED, _GREEDY, _NARROWED, _TOP_K, _TOP_P, _GAIN = range(6)
 
 
@@ -85,7 +87,7 @@ class Sampler:
         size, settings = self.vocab_size, np.empty((len(requests), 6), np.int64)
         bounds = np.array([support_bound(request, size) for request in requests], np.int64)
         temperatures, numbers = np.array([request.temperature for request in requests]), settings.view(np.float64)
-        settings[:, _SEED], settings[:, _GREEDY] = seeds, temperatures == 0
+        settings[:, _SEED], settings[:, _GREEDY] = _mix(np.array(seeds, np.int64) + _STRIDE), temperatures == 0
         settings[:, _NARROWED], settings[:, _TOP_K] = (bounds > 0) & (bounds <= self._kept), bounds * (bounds < size)
         numbers[:, _TOP_P] = np.where(bounds > 0, [request.top_p for request in requests], 1)
         temperatures = np.where(temperatures > 0, temperatures, 1).clip(1 / _LARGEST_GAIN, _LARGEST_GAIN)
@@ -142,12 +144,12 @@ class Sampler:
 
     def _times(self, seeds: Tensor, positions: Tensor) -> Tensor:
         """[rows, groups + width] exponential variates, in fp64 so that the rarest tokens keep their chance."""
-        keys = _mix(_mix(seeds + _STRIDE) + positions * _STRIDE)
+        keys = _mix(seeds + positions * _STRIDE)
         bits = _mix(keys[:, None] + torch.arange(1, self._groups + self._width + 1, device=self._device) * _STRIDE)
         return (bits >> 12).double().add_(2.0**51 + 0.5).mul_(2.0**-52).log_().neg_()
 
 
-def _mix(state: Tensor) -> Tensor:
+def _mix(state: _Integers) -> _Integers:
     for shift, factor in _ROUNDS:
         state = (state ^ ((state >> shift) & ((1 << 64 - shift) - 1))) * factor
     return state
