@@ -124,7 +124,9 @@ def tile_spans(pool: PagePool, spans: Sequence[Span], row_tokens: int = 1, spare
     table, sizes = _page_table(pool, spans, spare_columns), [span.stop - span.start for span in spans]
     last_shared, shared_pages = _shared_prefixes(table * (np.array(sizes) == row_tokens)[:, None])
     order = np.argsort(last_shared, kind="stable")
-    narrow, wide, token = [], [], 0
+    narrow: list[tuple[int, ...]] = []
+    wide: list[tuple[int, ...]] = []
+    token = 0
     for _, family in groupby(enumerate(order.tolist()), lambda member: last_shared[member[1]]):
         members, first = list(family), token
         shared = int(shared_pages[members[0][1]]) * PAGE if len(members) > 1 else 0
@@ -175,6 +177,6 @@ def _shared_prefixes(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return table[np.arange(len(table)), best] * shares, (best + 1) * shares
 
 
-def _wide_tiles(first: int, end: int, pages: int, limit: int) -> list[tuple[int, ...]]:
+def _wide_tiles(first: int, end: int, pages: int, limit: int) -> Sequence[tuple[int, ...]]:
     """The last come first, since in a prompt they have the most keys."""
     return [(start, min(end - start, _WIDE_TILE), pages, 0, limit) for start in range(first, end, _WIDE_TILE)][::-1]

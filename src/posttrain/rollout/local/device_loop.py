@@ -134,7 +134,7 @@ class DeviceLoop:
         token_ids, logprobs, support = (None if part is None else part[: len(rows)] for part in results[:3])
         assert token_ids is not None and logprobs is not None
         drawn = Drawn(token_ids.tolist(), logprobs.tolist(), support).check([row.request for row in rows])
-        return drawn, [] if results[3] is None else split_by_span(results[3], spans, last)
+        return drawn, [] if results[3] is None else split_by_span(results[3], spans, last.tolist())
 
     def start_decoding(self, rows: Sequence[Row]) -> None:
         """For rows whose caches lack only their last token. Waits for nothing."""

@@ -295,7 +295,7 @@ class LocalEngine:
         self._decoder.release()
         self._shift = self._decoder.call.recorder = None
         if was_working and self._decoder.call.device.type == "cuda":
-            # Or torch would cut other tensors from the pool's block, and one that lasts would pin all of it.
+            # Or torch would cut other tensors from the large blocks, and one that lasts would pin a whole one.
             torch.cuda.empty_cache()
 
     def _make_batch(self, shift: _Shift) -> None:

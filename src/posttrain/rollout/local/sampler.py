@@ -96,7 +96,7 @@ class Sampler:
         cuts = bounds[(bounds > self._kept) & ((bounds < size) | (numbers[:, _TOP_P] < 1))]
         most = int(cuts.max(initial=0, where=self._is_static | (cuts < size)))
         candidates = min(max(1 << (most - 1).bit_length(), _FIRST_CANDIDATES), size) if len(cuts) else 0
-        greedy, narrowing = settings[:, [_GREEDY, _NARROWED]].any(0).tolist()
+        greedy, narrowing = bool(settings[:, _GREEDY].any()), bool(settings[:, _NARROWED].any())
         return settings, Needs(greedy, narrowing, candidates, bool((numbers[:, _TOP_P] < 1).any()))
 
     def draw(

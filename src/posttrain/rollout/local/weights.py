@@ -63,7 +63,8 @@ class WeightChangeCheck:
             if type(tensor) in (Tensor, nn.Parameter) and tensor.device == device and tensor.is_contiguous()
             if holder is own_parameters(module) or tensor.dtype == torch.uint8  # MXFP4; other buffers may be state
         ]
-        self._holders, self._names, self._tensors = ([place[part] for place in places] for part in range(3))
+        self._holders, self._names = [holder for holder, _, _ in places], [name for _, name, _ in places]
+        self._tensors = [tensor for _, _, tensor in places]
         self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._marks = self._read_marks()
         self.windows = [tensor.detach().view(-1).view(torch.uint8)[:_WATCHED_BYTES] for tensor in self._tensors]
