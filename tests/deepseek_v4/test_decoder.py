@@ -33,7 +33,8 @@ def allocated(decoder):
 @pytest.mark.parametrize("mxfp4", [False, True])
 @torch.no_grad()
 def test_rows_of_unequal_length_share_each_pass(mxfp4, hardware):
-    model = small_model().to(hardware)
+    yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+    model = small_model(rope_parameters=yarn, output_router_logits=True).to(hardware)
     if mxfp4:
         attach_indexer(model)
     rows = Rows(model)

@@ -52,7 +52,10 @@ def assert_equals_each_sample_alone(model, plain, trains_indexer=False, device="
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"layer_types": [SLIDING], "sliding_window": 2}, {"index_topk": 64}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"layer_types": [SLIDING], "sliding_window": 2}, {"compress_rates": {SPARSE: 3, HEAVY: 7}, "index_topk": 64}],
+)
 def test_a_packed_row_equals_transformers(options, hardware):
     model = small_model(**options).to(hardware)
     assert_equals_each_sample_alone(model, copy.deepcopy(model), device=hardware)
@@ -145,7 +148,8 @@ def test_the_plan_sees_linear_growth():
     model = text_model(tiny_config("deepseek_v4", max_position_embeddings=4096), torch.float32).requires_grad_()
     activations = measure_activations(model, model.model.layers, expands_kv=False)
     assert [growth.per_pair for growth in activations] == [0] * len(activations)
-    assert activations.layer_inputs.per_token == 2 * model.config.hc_mult * model.config.hidden_size * 4
+    streams = 2 * model.config.hc_mult * model.config.hidden_size * 4
+    assert streams <= activations.layer_inputs.per_token <= streams + deepseek_v4.selection_bytes(model.config)
 
 
 def test_it_runs_on_fake_tensors():

@@ -64,7 +64,10 @@ class CompressedDecoder:
         row = Layout(own, _Pass(own, self._pools, self.call.device), self.call.device)
         token_ids = row.send(np.array([token for span in spans for token in span.tokens[span.start : span.stop]]))
         ends = row.lengths.cumsum()
-        logits, routing = self.call(token_ids[None], row.send(ends - 1), **layout_inputs(row))
+        inputs = layout_inputs(row)
+        if self.call.takes("output_router_logits"):  # then the caller sets it
+            del inputs["output_router_logits"]
+        logits, routing = self.call(token_ids[None], row.send(ends - 1), **inputs)
         if routing is not None:
             self.routing = np.split(routing.cpu().numpy(), ends[:-1])
         return logits[0]

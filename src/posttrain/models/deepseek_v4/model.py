@@ -26,8 +26,9 @@ from posttrain.quant.indexer.deepseek_v4 import selector_of
 
 _log = logging.getLogger(__name__)
 
+_MOST_PROBE_TOKENS = 512  # the model's own attention is dense
 _PROBED_TENSORS = 4  # in a layer: a hyper-connection's three, and attention's output
-_HEADS_WITHOUT_TIES = 16  # an index score is exactly 0 if its ReLU is in every head
+_HEADS_WITHOUT_TIES = 16  # an index score is exactly 0 where the ReLU of every head is
 _BYTES_PER_BLOCK_VALUE = 24  # the backward pass holds six fp32 tensors of a block's size
 
 
@@ -56,8 +57,7 @@ def hidden_states(
     layout = row_layout(segments.paths, places, group, token_ids.device)
     accept_layouts(model)
     segments.was_seen = True
-    inputs = layout_inputs(layout) | {"use_cache": False, "output_router_logits": False}
-    return last_hidden_states(model, token_ids[None], **inputs).squeeze(0)
+    return last_hidden_states(model, token_ids[None], use_cache=False, **layout_inputs(layout)).squeeze(0)
 
 
 def accept_layouts(model: nn.Module) -> None:
@@ -69,15 +69,17 @@ def accept_layouts(model: nn.Module) -> None:
 
 
 def layout_inputs(layout: Layout) -> dict[str, Any]:
-    """Keywords for a model that accepts layouts. Given a dictionary of masks, it builds none."""
-    return {"layout": layout, "position_ids": layout.positions[None], "attention_mask": {"sliding_attention": None}}
+    """Keywords for a model that accepts layouts."""
+    # Given a dictionary of masks, it builds none. Its own balancing loss would take that for a padding mask.
+    unmasked = {"attention_mask": {"sliding_attention": None}, "output_router_logits": False}
+    return {"layout": layout, "position_ids": layout.positions[None], **unmasked}
 
 
 def probe(model: Any, device: torch.device) -> bool:
     """Whether our layers give what the model's own do, from exactly one pass in which each layer runs both."""
     config, vocab_size = model.config.get_text_config(), model.get_input_embeddings().weight.shape[0]
     # Most tokens come after the first compressed entry, and after the window has begun to slide.
-    places = np.arange(4 * max(config.sliding_window, *config.compress_rates.values()))
+    places = np.arange(min(_MOST_PROBE_TOKENS, 4 * max(config.sliding_window, *config.compress_rates.values())))
     layout = row_layout([places], [places], None, device)
     errors: list[Tensor] = []
     layout.errors = errors
@@ -107,6 +109,11 @@ def extra_bytes(config: Any, tokens: int, dtype: torch.dtype, device: torch.devi
     # The table of entries, its gradient in fp32, and the copies of both that travel.
     table = tokens // rate * (config.head_dim + config.index_head_dim) * (3 * dtype.itemsize + 8) if rate else 0
     return table + _BYTES_PER_BLOCK_VALUE * (CPU_BLOCK_VALUES if device.type == "cpu" else ACCELERATOR_BLOCK_VALUES)
+
+
+def selection_bytes(config: Any) -> int:
+    """For each token: the indexers' choices, which even checkpointed layers keep for the backward pass."""
+    return torch.int32.itemsize * config.index_topk * list(config.layer_types).count("compressed_sparse_attention")
 
 
 def _layer(layer: Any, forward: Forward, /, streams: Tensor, *args: Any, **kwargs: Any) -> Tensor:
