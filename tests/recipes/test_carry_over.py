@@ -233,6 +233,8 @@ def test_a_users_own_play_is_sampled_ahead_and_played_once(config, tailed):
             if step == 1:
                 with pytest.raises(ValueError, match="carried over to step 2"):
                     rollouts.generate(step, rollouts.jobs(step))
+                with pytest.raises(ValueError, match="generate was not called"):
+                    rollouts.generate(step + 1)
             ids += [trajectory.job.id for trajectory in rollouts.generate(step)]
             assert len(played) == (12 if step < 3 else 16)
             run.optim_step()

@@ -47,6 +47,8 @@ class Carrier:
 
     def take(self, step: int, engine: Engine, ranks: int, overlaps: bool) -> Groups:
         """The groups that the rollout batch trains. With `overlaps`, the others will be sampled on meanwhile."""
+        if self._record and self._record["schedule"]["open"] and step > (due := self._record["step"] + self._steps):
+            raise ValueError(f"replies were carried over to step {due + 1}, and generate was not called for it")
         record = self._read(step) or self._sample(step, engine, ranks, overlaps)
         wanted, started = min(self._steps, self._config.steps - step) * self._per_step, record["schedule"]["started"]
         if (lacking := wanted - len(record["trained"])) > 0:  # the run was to end within this rollout batch
