@@ -14,7 +14,8 @@ from posttrain.agents import DEFAULT_TOOLS, Tool
 from posttrain.data import Sample
 from posttrain.losses import Head, fused_jsd, fused_log_probs
 from posttrain.recipes.configs import DistillConfig
-from posttrain.training import Job, Prompts, Rollouts, Run, open_run, read_prompts
+from posttrain.recipes.evaluation import held_out_accuracy, teachers_accuracy
+from posttrain.training import Job, Prompts, Rewards, Rollouts, Run, open_run, read_prompts
 
 _NEXT_TO_NOTHING = 1e-4
 
@@ -23,9 +24,12 @@ def distill(
     config: DistillConfig, *, engine: Any = None, tools: Sequence[Tool] = DEFAULT_TOOLS, optimizer: Any = None
 ) -> Path:
     prompts = read(config, tools)
+    options: dict[str, Any] = {"timeout": config.reward_timeout, "held_out_only": True}
+    rewards = Rewards(prompts, config.rewards, config.reward_weights, **options) if config.rewards else None
     with open_run(config, prompts, optimizer) as run:
         rollouts = Rollouts(run, engine=engine)
-        for step in run.steps(partial(held_out_kl, run, config, rollouts) if prompts.held_out else None):
+        evaluate = partial(held_out_metrics, run, config, rollouts, rewards, {})
+        for step in run.steps(evaluate if prompts.held_out else None):
             if not step and not config.teacher_warmup_steps:
                 warn_of_unreachable_end_tokens(run, prompts)
 
@@ -93,9 +97,20 @@ def warm_up(
     return samples, jobs[count:]
 
 
-def held_out_kl(run: Run, config: DistillConfig, rollouts: Rollouts) -> dict[str, float]:
+def held_out_metrics(
+    run: Run, config: DistillConfig, rollouts: Rollouts, rewards: Rewards | None, of_teachers: dict[str, float]
+) -> dict[str, float]:
+    """The teachers do not change, so their scores are kept in `of_teachers`."""
+    if rewards and not of_teachers:
+        of_teachers |= teachers_accuracy(run, rollouts, rewards)
+    trajectories = rollouts.held_out(rewards=rewards)
+    scores = held_out_accuracy(run, rewards, trajectories) if rewards else {}
+    return held_out_kl(run, config, [trajectory.sample() for trajectory in trajectories]) | scores | of_teachers
+
+
+def held_out_kl(run: Run, config: DistillConfig, samples: Sequence[Sample]) -> dict[str, float]:
     """By teacher, the mean KL per token over the samples that give it weight."""
-    samples, results = [trajectory.sample() for trajectory in rollouts.held_out()], {}
+    results = {}
     for name in sorted(config.teachers):
         batch = run.distribute(
             [replace(sample, teachers={name: 1.0}) for sample in samples if name in sample.teachers], sliced=True

@@ -15,6 +15,7 @@ from posttrain.agents import DEFAULT_TOOLS, Tool
 from posttrain.data import Sample
 from posttrain.losses import GRPOObjective, Head, group_advantages
 from posttrain.recipes.configs import GRPOConfig
+from posttrain.recipes.evaluation import held_out_accuracy
 from posttrain.rewards import JudgeConfig, LengthPenalty
 from posttrain.training import (
     Batch,
@@ -54,7 +55,7 @@ def grpo(
         is_cpu_fp32 = run.world.device.type == "cpu" and run.policy.dtype == torch.float32
         differs = config.max_staleness or config.fp8_sampler or config.fp8_kv_cache
         is_exact = is_cpu_fp32 and not engine and config.engine == "local" and not differs
-        for step in run.steps(partial(held_out_rewards, run, config, rollouts) if prompts.held_out else None):
+        for step in run.steps(partial(held_out_rewards, run, config, rollouts, rewards) if prompts.held_out else None):
             if rollouts.are_due(step):
                 batches = run.distribute_steps(
                     with_advantages(config, rollouts.generate(step)), config.batch_size, sliced=True
@@ -168,10 +169,10 @@ def check_advantages(prompts: Prompts, batch: Batch) -> None:
         raise FloatingPointError(f"the gradient would overflow; the largest advantage is {advantage:g}, for {place}")
 
 
-def held_out_rewards(run: Run, config: GRPOConfig, rollouts: Rollouts) -> dict[str, float]:
+def held_out_rewards(run: Run, config: GRPOConfig, rollouts: Rollouts, rewards: Rewards) -> dict[str, float]:
+    trajectories = rollouts.held_out()
     own = [
         trajectory.sample(penalty=length_penalty(config, trajectory), effort=trajectory.job.prompt.row.effort).metadata
-        for trajectory in rollouts.held_out()
+        for trajectory in trajectories
     ]
-    samples = run.world.gather(own)
-    return reward_metrics(samples) | {"length_mean": fmean(sample["length"] for sample in samples)}
+    return held_out_accuracy(run, rewards, trajectories) | reward_metrics(run.world.gather(own))

@@ -10,10 +10,12 @@ from typing import Any
 from transformers import TrainerState
 
 from posttrain.rewards import Attempt, Judge, JudgeConfig, Scorer, UnitTests, load_reward, unit_tests
+from posttrain.rewards.accuracy import Outcome, Reply, outcome
 from posttrain.rollout import Request, Rollout
 from posttrain.training.config import Halted, Reward
 from posttrain.training.metrics import say
 from posttrain.training.prompts import Prompts, Row, Trajectory
+from posttrain.training.record import without_secrets
 from posttrain.training.run import Batch, Run
 
 Generate = Callable[[list[Request]], list[Rollout]]
@@ -78,6 +80,19 @@ class Rewards:
             by_name = {name: value for name, values in scores.by_name.items() if (value := values[place]) is not None}
             scored[attempt.id] = [total, by_name, errors[0] if total is None else None]
         return [scored[trajectory.job.id] for trajectory in trajectories]
+
+    def outcomes(self, trajectories: Sequence[Trajectory], threshold: float | None = None) -> list[Outcome]:
+        """One for each group of scored trajectories. By default a reply passes with 1 from every reward."""
+        scorer, groups = self._scorer(lambda requests: []), dict[tuple[str, str], list[Reply]]()
+        for trajectory in trajectories:
+            job, reward, truncated = trajectory.job, trajectory.reward, trajectory.turns[-1].finish_reason == "length"
+            weights = scorer.weights_for(job.prompt.row.columns)
+            full_marks = math.fsum(max(0, weights[name]) for name in weights.keys() & trajectory.rewards.keys())
+            passes = reward is not None and reward >= (full_marks if threshold is None else threshold)
+            text = "" if reward is None else self._attempt(trajectory).completion
+            reply = Reply(text, reward, passes, trajectory.length, truncated)
+            groups.setdefault((without_secrets(job.prompt.source), job.group), []).append(reply)
+        return [outcome(source, replies) for (source, _), replies in groups.items()]
 
     def check(self, run: Run, batch: Batch) -> None:
         """Before a step is trained. Raises Halted on all ranks if the reward keeps failing, or never varies."""
