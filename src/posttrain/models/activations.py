@@ -62,6 +62,8 @@ def measure_activations(model: Any, layers: Sequence[nn.Module], expands_kv: boo
         return Activations(*usual)
     fits = np.polynomial.polynomial.polyfit(lengths, passes, 2).T.round(3).clip(0).tolist()
     if deepseek_v4.is_deepseek_v4(model):
+        for kept in fits[:2]:  # the probes are too short for the indexer to choose
+            kept[1] += deepseek_v4.selection_bytes(model.config)
         fits[-1] = [*cache_bytes(model.config, model.get_input_embeddings().weight.dtype), 0]
     return Activations(*(Growth(*fit) if any(fit) else guess for fit, guess in zip(fits, usual, strict=True)))
 
