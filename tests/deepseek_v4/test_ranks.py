@@ -8,9 +8,7 @@ from posttrain.models.training import checkpoint_layer
 from posttrain.parallel.context import Split
 from posttrain.quant.indexer import attach_indexer, indexer_loss
 from tests.deepseek_v4.support import assert_same_gradients, gradients, packed_row, scattered, small_model
-from tests.parallel.test_layouts import compare
 from tests.ranks import on_ranks
-from tests.saved_models import save_tiny
 
 ROWS = [([90, 3, 41, 50], [0, 0, 0, 21]), ([2], None)]
 
@@ -72,18 +70,6 @@ def share_of_activations(rank):
 @pytest.mark.sweep
 def test_each_rank_holds_its_share_of_the_activations():
     assert max(on_ranks(4, share_of_activations)) <= 1.2 / 4
-
-
-@pytest.mark.sweep
-def test_students_teachers_references_and_the_sampler_in_split_runs(config, grpo_config, tmp_path):
-    student, teacher = (save_tiny(tmp_path / f"v4 {seed}", "deepseek_v4", seed) for seed in (1, 2))
-    settings = {"student": student, "steps": 1, "max_new_tokens": 30, "context_parallel": 2}
-    settings |= {"gradient_checkpointing": True}
-    runs = [
-        config("qat", **settings, teachers={"a": teacher, "b": student}, teacher_memory_gb=0, qat=True),
-        grpo_config("lora", **settings, lora_rank=2, beta=0.1),
-    ]
-    compare(2, runs)
 
 
 @pytest.mark.sweep

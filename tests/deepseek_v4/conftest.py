@@ -1,3 +1,0 @@
-from tests.recipes.conftest import config, grpo_config, models
-
-__all__ = ["config", "grpo_config", "models"]
