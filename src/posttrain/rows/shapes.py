@@ -56,9 +56,11 @@ class Shapes:
         own = [name.partition(".")[0] for name in (*self.columns.values(), *self._template_columns)]
         return [*_PROMPTS, "chosen", "text", *map(column_name, own)]
 
-    def for_sampling(self, given: TableRow) -> TableRow:
-        """With "prompt", and with "answer" if it has a gold answer."""
+    def for_sampling(self, given: TableRow, is_observed: bool = False) -> TableRow:
+        """With "prompt", and with "answer" if it has a gold answer. An environment's row `is_observed`."""
         row = self._mapped(given)
+        if is_observed and self.template is None and _own_prompt(row, is_templated=False)[0] is None:
+            return row | {"prompt": [{"role": "user", "content": ""}]}
         prompt, reply = self._prompt_and_reply(row)
         answer = _gold_answer(row, reply)
         return row | {"prompt": prompt} | ({} if answer is None else {"answer": answer})
