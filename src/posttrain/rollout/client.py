@@ -17,6 +17,8 @@ from posttrain.rollout.request import Request, Rollout, TokenEvent
 from posttrain.rollout.wal import WriteAheadLog
 from posttrain.rollout.wal.log import Folder
 
+_NOTE = "/note"
+
 
 class Preempted(Exception):
     """The client was preempted. Every token is on the disk; ask for the same requests again to resume them."""
@@ -100,6 +102,25 @@ class RolloutClient:
         """What the log holds of a request, finished or not."""
         with self._turn():
             return self._log.rollout(request_id)
+
+    def notes(self) -> dict[str, str]:
+        """What `anote` has logged, by id."""
+        with self._turn():
+            notes = (self._log.rollout(id).request for id in self._log.request_ids() if id.endswith(_NOTE))
+            return {note.id.removesuffix(_NOTE): note.stop_strings[0] for note in notes if note.stop_strings}
+
+    async def anote(self, id: str, text: str) -> None:
+        """Keep a text on the disk beside the tokens, also while the client is preempted.
+
+        It is logged as a request for no tokens, so it is copied and released as requests are.
+        """
+
+        def write() -> None:
+            with self._turn():
+                self._log.begin([Request(id + _NOTE, [0], 0, stop_strings=[text])])
+
+        await asyncio.wrap_future(self._worker.submit(write))
+        await asyncio.to_thread(self._log.sync)
 
     def release(self, request_ids: Iterable[str]) -> None:
         """Drop requests from the log, once a checkpoint covers them. Unknown ids are ignored."""
