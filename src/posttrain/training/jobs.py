@@ -28,7 +28,8 @@ def play(
 ) -> list[Trajectory]:
     """Without the jobs that paused, after as many sampled tokens as `pause_at` gives their ids."""
     plain, agents = _by_kind(jobs)
-    turns = client.generate((job.request for job in plain.values()), pause_at=pause_at)
+    requests = [job.request for job in plain.values()]
+    turns = client.generate(requests, pause_at=pause_at) if pause_at else client.generate(requests)
     trajectories = [Trajectory(plain[turn.request_id], [turn]) for turn in turns if turn.finish_reason]
     for episode in _episodes(prompts, client, agents, pause_at=pause_at):
         if episode.finish_reason != "paused":
