@@ -36,7 +36,8 @@ def save_hollow(folder, settings):
         model = AutoModelForCausalLM.from_config(config)
     header, end = {}, 0
     for name, tensor in revert_weight_conversion(model, model.state_dict()).items():
-        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [end, end + tensor.nbytes]}
+        dtype = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int64: "I64"}[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [end, end + tensor.nbytes]}
         end += tensor.nbytes
     config.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
