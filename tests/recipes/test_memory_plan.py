@@ -34,6 +34,7 @@ def reference_job(folder, student, **changes):
 def trace_a_step(config, plan, world, meter):
     """Each phase with the plan's choices and the longest samples. Training has two micro-batches."""
     choices, inputs, longest = plan.choices, distillation.read(config), plan.job.footprint.longest
+    wave = min(choices.wave_tokens, plan.job.rollout_tokens)
     config = replace(plan.settings, dtype="bfloat16")
     with meter.phase("loading"):
         student = Policy(inputs.student, config, world)
@@ -44,6 +45,7 @@ def trace_a_step(config, plan, world, meter):
         "dtype": student.dtype,
         "group": world.group,
         "context": student.context,
+        "experts": student.experts_mesh,
         "vocab_size": inputs.vocabulary.size,
     }
 
@@ -70,7 +72,7 @@ def trace_a_step(config, plan, world, meter):
     with TeacherPool(inputs.teachers, plan.teacher_config, **options) as pool:
         if plan.job.has_sampler:
             roll_out()
-        batches = [micro_batch(token) for token in range(choices.wave_tokens // choices.micro_batch_tokens)]
+        batches = [micro_batch(token) for token in range(max(3, wave // choices.micro_batch_tokens))]
         with meter.phase("scoring"):
             pool.score(sample for samples in batches for sample in samples)
         with meter.phase("training"):

@@ -1,5 +1,6 @@
 """Expert parallelism: each rank of a group keeps some of a layer's experts, and tokens travel to them and back."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -10,35 +11,47 @@ from torch import Tensor, nn
 from posttrain.internals import own_parameters
 from posttrain.parallel.collectives import all_to_all
 from posttrain.patching import Forward, Kind, find_patch, patch, using_parameters
+from posttrain.quant.packed import BUFFER_SUFFIXES, PackedExperts
 from posttrain.quant.selection import is_experts
+from posttrain.quant.weights import is_sharded
 
 
-def check_experts(model: Any, ranks: int) -> None:
-    """Raises ValueError unless transformers' plan for the model divides all its experts among so many ranks."""
+def experts_of(model: nn.Module) -> dict[str, Any]:
+    """The fused experts, dense or packed, by the names that they have without adapters."""
+    modules = ((name.replace(".base_layer", ""), module) for name, module in model.named_modules())
+    return {name: module for name, module in modules if is_experts(module) or isinstance(module, PackedExperts)}
+
+
+def why_indivisible(model: Any, ranks: int) -> str | None:
+    """None if transformers' plan for the model divides all its experts among so many ranks."""
     plan = getattr(model.config.get_text_config(), "base_model_ep_plan", None) or {}
-    planned = [pattern for pattern, style in plan.items() if style == "grouped_gemm"]
-    found = {name.replace(".base_layer", ""): module for name, module in model.named_modules() if is_experts(module)}
-    if not found:
-        raise ValueError(f"--expert-parallel needs fused MoE experts, and {type(model).__name__} has none")
+    planned = [f"*.{pattern}" for pattern, style in plan.items() if style == "grouped_gemm"]
+    if not (found := experts_of(model)):
+        return f"--expert-parallel needs fused MoE experts, and {type(model).__name__} has none"
     for name, experts in found.items():
-        count = len(experts.down_proj)
-        for attribute, weight in experts.named_parameters():
-            is_planned = any(fnmatchcase(f".{name}.{attribute}", f"*.{pattern}") for pattern in planned)
-            # A router may also choose experts that have no weights.
-            if not is_planned or not len(weight) == count == getattr(experts, "total_experts", experts.num_experts):
-                raise ValueError(f"--expert-parallel cannot divide {name}.{attribute}: transformers has no plan for it")
+        count = getattr(experts, "total_experts", experts.num_experts)  # a router may choose some that have no weights
+        for key, weight in experts.state_dict().items():
+            attribute = re.sub(f"({'|'.join(BUFFER_SUFFIXES)})$", "", key)
+            if weight.shape[:1] != (count,) or not any(fnmatchcase(f".{name}.{attribute}", own) for own in planned):
+                return f"--expert-parallel cannot divide {name}.{attribute}: transformers has no plan for it"
         if count % ranks:
-            raise ValueError(f"--expert-parallel {ranks} does not divide the {count} experts of a layer")
+            return f"--expert-parallel {ranks} does not divide the {count} experts of a layer"
+    return None
 
 
 def distribute_experts(experts: Any, mesh: Any) -> None:
-    """Leave this rank its share of the experts. Their weights become DTensors, which keep their full shapes."""
-    from torch.distributed.tensor import Shard, distribute_tensor
+    """Their weights, which may be all of them or this rank's share already, become DTensors of their full shapes."""
+    from torch.distributed.tensor import DTensor, Shard
 
+    dispatch_tokens(experts, mesh.get_group())
     for name, weight in list(experts.named_parameters()):
-        own = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
-        own_parameters(experts)[name] = nn.Parameter(own, weight.requires_grad)
-    patch(experts, Kind.EXPERT_PARALLEL, _Dispatch(mesh.get_group(), experts.num_experts))
+        own = weight.detach()[own_experts(experts)].clone() if len(weight) == experts.num_experts else weight.detach()
+        own_parameters(experts)[name] = nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), weight.requires_grad)
+
+
+def dispatch_tokens(experts: Any, group: dist.ProcessGroup) -> None:
+    """For experts that will have only this rank's share of their weights. All the group's ranks call them together."""
+    patch(experts, Kind.EXPERT_PARALLEL, _Dispatch(group, experts.num_experts))
 
 
 def own_experts(experts: nn.Module) -> slice | None:
@@ -76,7 +89,7 @@ class _Dispatch:
     def _compute(self, experts: Any, forward: Forward, rows: Tensor, ids: Tensor) -> Tensor:
         if not len(rows):  # the other ranks' backward passes wait for this one's
             return self._compute(experts, forward, rows.sum(0, keepdim=True), ids.new_zeros(1))[:0]
-        weights = {name: weight.to_local() for name, weight in experts.named_parameters()}
+        weights = {name: weight.to_local() for name, weight in experts.named_parameters() if is_sharded(weight)}
         try:
             experts.num_experts = self._count
             with using_parameters(experts, weights):

@@ -26,20 +26,19 @@ class Mesh:
         self._dtype = dtype
         replicas = {"replica": layout.replicas} if layout.replicas > 1 else {}
         self._weights = mesh(**replicas, shard=layout.shards)
-        self._experts = self._expert_weights = None
+        self.experts: Any = None  # its dimension "expert" divides them, and ranks along "shard" have the same ones
         if layout.expert_parallel > 1:
-            # Ranks with the same experts shard those among themselves.
-            experts = mesh(**replicas, shard=layout.shards // layout.expert_parallel, expert=layout.expert_parallel)
-            self._experts, self._expert_weights = experts["expert"], experts[(*replicas, "shard")]
+            sizes = replicas | {"shard": layout.shards // layout.expert_parallel, "expert": layout.expert_parallel}
+            self.experts = mesh(**sizes)
         self.context: dist.ProcessGroup | None = None
         if layout.context_parallel > 1:
             self.context = mesh(data=layout.data_parallel, context=layout.context_parallel).get_group("context")
 
     def shard_layer(self, layer: nn.Module) -> None:
-        apart = [module for module in layer.modules() if is_experts(module) and self._experts is not None]
+        apart = [module for module in layer.modules() if is_experts(module) and self.experts is not None]
         for experts in apart:
-            distribute_experts(experts, self._experts)
-            self._shard(experts, self._expert_weights, shard_placement_fn=self._place_experts)
+            distribute_experts(experts, self.experts["expert"])
+            self._shard(experts, self.experts[self.experts.mesh_dim_names[:-1]], shard_placement_fn=self._place_experts)
         layer.register_forward_hook(partial(_fill_layer, {id(experts) for experts in apart}))
         self._shard(layer, self._weights)
 
@@ -60,8 +59,7 @@ class Mesh:
         """Whole experts if they go round, and else rows of each."""
         from torch.distributed.tensor import Shard
 
-        assert self._expert_weights is not None
-        shards, sizes = self._expert_weights["shard"].size(), weight.to_local().shape
+        shards, sizes = self.experts["shard"].size(), weight.to_local().shape
         if (dim := next((dim for dim, size in enumerate(sizes) if size % shards == 0), None)) is None:
             raise ValueError(f"{shards} ranks cannot shard experts of shape {list(sizes)}; raise --expert-parallel")
         return Shard(dim)

@@ -48,6 +48,8 @@ class TeacherPool:
             prompt. It must train the same tokens.
         context: ranks of `group` that split each forward pass between them. They score their slices of the same
             samples, or else whole samples of their own, and each keeps the states of only what it passed.
+        experts: a device mesh of `group`, whose dimension "expert" divides the teachers' experts and whose "shard" has
+            the ranks that hold the same ones.
     """
 
     def __init__(
@@ -62,12 +64,13 @@ class TeacherPool:
         group: dist.ProcessGroup | None = None,
         view: Callable[[str, Sample], Sample] | None = None,
         context: dist.ProcessGroup | None = None,
+        experts: Any = None,
     ) -> None:
         if not sources:
             raise ValueError("sources must name at least one teacher")
         self._config = config = config or TeacherConfig()
         self._device = device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
-        dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+        self._dtype = dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
         self._group, self._context = group, context
         self._feed: Feed | None = None
         self.counters = Counters()
@@ -80,7 +83,9 @@ class TeacherPool:
             for name, source in sorted(sources.items())
         }
         self.vocab_size = vocab_size if tokenizer is None else share_vocabulary(tokenizer, specs).size
-        self._teachers = {name: Teacher(source, dtype, device) for name, source in specs.items()}
+        self._teachers = {name: Teacher(source, dtype, device, experts) for name, source in specs.items()}
+        own_parts = (part for teacher in self._teachers.values() for part in teacher.own_parts)
+        self._own_groups = {part: experts.get_group("shard") for part in own_parts}
         self._needs = Needs({name: teacher.fingerprint for name, teacher in self._teachers.items()}, view)
         self._check_vocabularies()
         budget = free_bytes(device) / 2 if config.memory_gb is None else config.memory_gb * GIB
@@ -109,6 +114,9 @@ class TeacherPool:
             for name, wave in order:
                 teacher = self._teachers[name]
                 batches = waves[name][wave] if wave < len(waves[name]) else []
+                if teacher.own_parts:  # other ranks' passes need this one's experts
+                    (passes,) = self._agree([len(batches)], dist.ReduceOp.MAX)
+                    batches += [[]] * (passes - len(batches))
                 teacher.run([partial(self._forward, name, batch) for batch in batches], loader)
         self.counters.part_loads += len(parts)
         for _, need in needs:
@@ -184,14 +192,18 @@ class TeacherPool:
             return self._teachers[teacher].head(loader)
 
     def is_resident(self, teacher: str) -> bool:
-        return not self._offloaded(teacher)
+        return not (self._offloaded(teacher) or self._teachers[teacher].own_parts)
 
     @contextmanager
     def full_model(self, teacher: str) -> Iterator[Any]:
         """A teacher as a transformers model with all of its weights, whatever the budget; for example to sample."""
-        parts = self._offloaded(teacher)
-        with self._unbudgeted_loader(teacher, parts) as loader, self._teachers[teacher].loaded(parts, loader):
-            yield self._teachers[teacher].meta_model.model
+        whole = self._teachers[teacher]
+        if whole.own_parts:
+            whole = Teacher(whole.spec, self._dtype, self._device)
+            whole.keep({})
+        parts = whole.offloaded_parts(with_head=True)
+        with self._unbudgeted_loader(teacher, parts) as loader, whole.loaded(parts, loader):
+            yield whole.meta_model.model
 
     def clear(self) -> None:
         """Drop the hidden states that have not been used."""
@@ -215,7 +227,7 @@ class TeacherPool:
 
     def _load_and_probe(self) -> None:
         parts = self._residency.resident
-        with closing(WeightLoader(parts, self._device, math.inf, Counters(), depth=1, group=self._group)) as loader:
+        with self._loader(parts, Counters(), math.inf, depth=1) as loader:
             resident: dict[object, list[Tensor]] = {part.key: loader.take() for _, part in parts}
         for teacher in self._teachers.values():
             teacher.keep(resident)
@@ -236,9 +248,12 @@ class TeacherPool:
     def _offloaded(self, teacher: str) -> list[WeightGroup]:
         return self._teachers[teacher].offloaded_parts(with_head=True)
 
-    def _loader(self, parts: Sequence[tuple[str, WeightGroup]], counters: Counters) -> closing[WeightLoader]:
-        budget = self._residency.window
-        return closing(WeightLoader(parts, self._device, budget, counters, depth=PARTS_AHEAD, group=self._group))
+    def _loader(
+        self, parts: Sequence[tuple[str, WeightGroup]], counters: Counters, budget: float = 0, depth: int = PARTS_AHEAD
+    ) -> closing[WeightLoader]:
+        groups: dict[str, Any] = {"group": self._group, "own_groups": self._own_groups}
+        budget = budget or self._residency.window
+        return closing(WeightLoader(parts, self._device, budget, counters, depth=depth, **groups))
 
     def _unbudgeted_loader(self, teacher: str, parts: Sequence[WeightGroup]) -> closing[WeightLoader]:
         """For this rank alone."""

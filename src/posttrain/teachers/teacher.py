@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from posttrain.models.head import linear_part, output_layer, probe_head
 from posttrain.models.loading.adapter import Adapter
 from posttrain.models.loading.meta_model import MetaModel, WeightGroup
 from posttrain.models.loading.spec import ModelSpec
+from posttrain.models.own_experts import read_own_experts
+from posttrain.parallel.experts import dispatch_tokens, experts_of, why_indivisible
 from posttrain.prefetch import Load, Prefetcher
 from posttrain.teachers.config import Counters
 from posttrain.teachers.lockstep import run_in_lockstep
@@ -33,7 +36,7 @@ class WeightLoader:
     """Loads `(teacher, part)` pairs from storage to the device, in order and ahead of their use.
 
     With a process group, each rank reads one share of a part and `take` gathers them, so all ranks must take the same
-    parts. With `staged`, parts wait on the host until they are taken.
+    parts. `own_groups` has other groups for some parts. With `staged`, parts wait on the host until they are taken.
     """
 
     def __init__(
@@ -45,10 +48,12 @@ class WeightLoader:
         *,
         depth: int,
         group: dist.ProcessGroup | None = None,
+        own_groups: Mapping[WeightGroup, dist.ProcessGroup] | None = None,
         staged: bool = False,
     ) -> None:
-        self._device, self._counters, self._group, self._staged = device, counters, group, staged
-        self._rank, self._ranks = (0, 1) if group is None else (group.rank(), group.size())
+        self._device, self._counters, self._staged = device, counters, staged
+        groups = {part: (own_groups or {}).get(part, group) for _, part in parts}
+        self._groups = {part: own for part, own in groups.items() if own is not None and own.size() > 1}
         self._upcoming = iter(parts)
         loads = [Load(loading_bytes(part), partial(self._load, name, part)) for name, part in parts]
         self._prefetcher = Prefetcher(loads, device, budget, depth)
@@ -61,7 +66,7 @@ class WeightLoader:
         self._counters.waited_seconds += self._prefetcher.waited_seconds - waited
         self._counters.bytes_read += bytes_read
         if isinstance(tensors, Tensor):
-            tensors = part.build(self._gather(tensors.to(self._device, non_blocking=True)))
+            tensors = part.build(self._gather(part, tensors.to(self._device, non_blocking=True)))
         self._prefetcher.release(loading_bytes(part) - part.nbytes)
         return tensors
 
@@ -72,34 +77,49 @@ class WeightLoader:
         self._prefetcher.close()
 
     def _load(self, teacher: str, part: WeightGroup) -> tuple[Tensor | list[Tensor], int]:
+        rank, ranks = (group.rank(), group.size()) if (group := self._groups.get(part)) else (0, 1)
         try:
-            data, bytes_read = part.checkpoint.read(part.sources, self._rank, self._ranks, self._device.type == "cuda")
+            data, bytes_read = part.checkpoint.read(part.sources, rank, ranks, self._device.type == "cuda")
             if not self._staged:
                 data = data.to(self._device, non_blocking=True)
             # Collectives stay on the caller's thread, where their order is the same on every rank.
-            return data if self._staged or self._ranks > 1 else part.build(data), bytes_read
+            return data if self._staged or ranks > 1 else part.build(data), bytes_read
         except Exception as error:
             raise TeacherError(f"cannot read teacher {teacher!r}: {error}") from error
 
-    def _gather(self, share: Tensor) -> Tensor:
-        if self._ranks == 1 or not len(share):
+    def _gather(self, part: WeightGroup, share: Tensor) -> Tensor:
+        if (group := self._groups.get(part)) is None or not len(share):
             return share
-        full = share.new_empty(self._ranks * len(share))
-        dist.all_gather(list(full.chunk(self._ranks)), share, group=self._group)
+        full = share.new_empty(group.size() * len(share))
+        dist.all_gather(list(full.chunk(group.size())), share, group=group)
         return full
 
 
+def divides_experts(spec: ModelSpec, model: Any, ranks: int) -> bool:
+    """If not, the teacher runs whole layers under expert parallelism too."""
+    return spec.adapter is None and not why_indivisible(model, ranks)
+
+
 class Teacher:
-    """Made from headers alone. It runs after `keep` and `probe`."""
+    """Made from headers alone. It runs after `keep` and `probe`.
+
+    With a mesh of `experts`, the layers in `own_parts` have only this rank's, and all ranks make each pass together.
+    """
 
     backbone: Backbone
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, experts: Any = None) -> None:
         self.spec, self._device = spec, device
         self.fingerprint = "+".join(checkpoint.fingerprint for checkpoint in spec.checkpoints)
         self.meta_model = meta_model = MetaModel(spec.weights, spec.config, dtype, device)
         adapter = None if spec.adapter is None else Adapter(spec.adapter, meta_model, device)
         self._adapter = adapter
+        self.own_parts: list[WeightGroup] = []
+        if experts is not None and divides_experts(spec, meta_model.model, experts["expert"].size()):
+            read_own_experts(meta_model, experts.get_local_rank("expert"), experts["expert"].size())
+            self.own_parts = [part for part in meta_model.layers if part.checkpoint is not spec.weights]
+            for module in experts_of(meta_model.model).values():
+                dispatch_tokens(module, experts.get_group("expert"))
         meta_model.finish()
         # Held for the whole of a pass.
         self._constant = [meta_model.frame] if adapter is None else [adapter.group, meta_model.frame]

@@ -1,9 +1,10 @@
 """The sizes of a job's models, from their files' headers and from passes on the meta device."""
 
+import math
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import astuple, dataclass
-from typing import Any
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,11 +15,12 @@ from posttrain.models.activations import Activations, measure_activations
 from posttrain.models.attention.split import traded_values
 from posttrain.models.backbone import may_split
 from posttrain.models.head import output_layer
-from posttrain.models.loading.meta_model import MetaModel
-from posttrain.parallel.experts import check_experts
+from posttrain.models.loading.meta_model import MetaModel, WeightGroup
+from posttrain.models.loading.spec import ModelSpec
+from posttrain.parallel.experts import experts_of, why_indivisible
 from posttrain.quant.qat import qat_setting
-from posttrain.quant.selection import is_experts, weight_names
-from posttrain.teachers.teacher import Teacher, loading_bytes
+from posttrain.quant.selection import is_experts
+from posttrain.teachers.teacher import Teacher, divides_experts, loading_bytes
 from posttrain.training.config import REFERENCE, TrainingConfig
 from posttrain.training.dataset import Dataset
 from posttrain.training.policy import adapt, choose_trained
@@ -81,6 +83,31 @@ class Attention:
         return 2 * self.kept(tokens, ranks, dtype)
 
 
+class Part(NamedTuple):
+    """A weight group, in bytes."""
+
+    size: int
+    stored: int
+    joined: float  # beside both, while its tensors are put together from several stored ones
+    experts_share: float  # of all three
+    experts: int  # how many, if a rank can read its own alone; else 0
+
+    @classmethod
+    def all_of(cls, groups: Iterable[WeightGroup], spec: ModelSpec, model: Any) -> dict[object, "Part"]:
+        """By their keys."""
+        experts, count, parts = experts_of(model), _expert_count(model) * divides_experts(spec, model, 1), {}
+        for group in groups:
+            span, templates = group.checkpoint.span, group.templates.items()
+            joined = 2 * max((span(rule.sources) for rule in group.rules if len(rule.sources) > 1), default=0)
+            in_experts = sum(template.nbytes for name, template in templates if name.rpartition(".")[0] in experts)
+            parts[group.key] = cls(group.nbytes, span(group.sources), joined, in_experts / max(1, group.nbytes), count)
+        return dict(parts)
+
+    def own(self, ranks: int) -> float:
+        """The share of it that a rank reads, of so many that divide the experts."""
+        return 1 - self.experts_share * (1 - 1 / ranks) if self.experts and self.experts % ranks == 0 else 1
+
+
 @dataclass(frozen=True)
 class StudentFootprint:
     whole: Parameters
@@ -88,7 +115,7 @@ class StudentFootprint:
     root: Parameters  # all outside the layers: the embedding, the head and the last norm
     head: Parameters
     largest_tensor: int  # values
-    largest_part: int  # bytes that are read from the checkpoint at once
+    parts: list[Part]
     width: int
     vocab_size: int
     activations: Activations
@@ -104,10 +131,9 @@ class StudentFootprint:
 class TeachersFootprint:
     """In bytes, of the teachers or the reference model."""
 
-    resident: int  # all of them, with what they share counted once
+    parts: list[Part]  # of all of them, with what they share counted once
+    layers: list[Part]
     largest: int  # one teacher
-    largest_part: int  # a layer, an embedding or a head, while it loads
-    layer: int
     head: int
     loading_head: int
     heads: int  # how many differ
@@ -118,6 +144,25 @@ class TeachersFootprint:
     splits: bool  # of them all
     is_reference: bool
     sample_themselves: bool  # in a warm-up
+    routed_values: int
+    expert_ranks: int
+
+    @property
+    def are_divided(self) -> bool:
+        return self.resident < sum(part.size for part in self.parts)
+
+    @cached_property
+    def resident(self) -> float:
+        return sum(part.size * part.own(self.expert_ranks) for part in self.parts)
+
+    @cached_property
+    def layer(self) -> float:
+        return max(part.size * part.own(self.expert_ranks) for part in self.layers)
+
+    @cached_property
+    def largest_part(self) -> float:
+        """A layer, an embedding or a head, while it loads."""
+        return max((part.size + part.stored) * part.own(self.expert_ranks) for part in self.parts)
 
 
 @dataclass(frozen=True)
@@ -126,6 +171,9 @@ class Footprint:
     teachers: TeachersFootprint | None
     longest: int  # tokens in a sample
     typical: float  # the mean of a step's samples, if they are the longest that there are
+
+    def with_expert_ranks(self, ranks: int) -> "Footprint":
+        return replace(self, teachers=self.teachers and replace(self.teachers, expert_ranks=ranks))
 
     @property
     def splits(self) -> bool:
@@ -141,11 +189,7 @@ def _student(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, 
     meta_model = MetaModel(dataset.student.weights, dataset.student.config, dtype, _META)
     model, layers = meta_model.model, meta_model.layer_modules
     _check_split(model, config)
-    experts = [module for module in model.modules() if is_experts(module)]
-    count = 0
-    with suppress(ValueError):
-        check_experts(model, 1)
-        count = len(experts[0].down_proj)
+    experts, count = list(experts_of(model).values()), 0 if why_indivisible(model, 1) else _expert_count(model)
     # Quantizers read their weights' values, and what they add is counted apart.
     if not config.qat:
         adapt(model, config)
@@ -156,24 +200,22 @@ def _student(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype, 
     check_export(model, dataset.student, config.qat)
     in_layers = {module for layer in layers for module in layer.modules()}
     largest = max(layers, key=lambda layer: Parameters.of(layer.modules()).total)
-    per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
-    widths = [sum(sum(getattr(module, name).shape[1:]) for name in weight_names(module)) for module in experts]
     return StudentFootprint(
         whole=Parameters.of(model.modules()),
         layer=Parameters.of(largest.modules()),
         root=Parameters.of(set(model.modules()) - in_layers),
         head=Parameters.of(output_layer(model).modules()),
         largest_tensor=max(weight.numel() for weight in model.parameters()),
-        largest_part=max(part.checkpoint.span(part.sources) for part in meta_model.groups),
+        parts=list(Part.all_of(meta_model.groups, dataset.student, model).values()),
         width=_width(model),
         vocab_size=output_layer(model).weight.shape[0],
         activations=activations,
         attention=Attention.of(meta_model),
-        routes=len(layers) * per_token,
+        routes=len(layers) * _experts_per_token(model),
         experts=count,
         all_experts=Parameters.of(experts),
         layer_experts=Parameters.of(filter(is_experts, largest.modules())),
-        routed_values=per_token * max(widths, default=0),
+        routed_values=_routed_values(model),
     )
 
 
@@ -184,12 +226,14 @@ def _teachers(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype)
     parts = [teacher.body_parts + teacher.head_parts for teacher in teachers]
     heads = {tuple(part.key for part in teacher.head_parts): teacher.head_parts for teacher in teachers}.values()
     widest = max((teacher.meta_model for teacher in teachers), key=lambda meta_model: _width(meta_model.model))
+    sizes: dict[object, Part] = {}
+    for teacher, own in zip(teachers, parts, strict=True):
+        sizes |= Part.all_of(own, teacher.spec, teacher.meta_model.model)
     warms_up = bool(getattr(config, "teacher_warmup_steps", 0))
     return TeachersFootprint(
-        resident=sum({part.key: part.nbytes for own in parts for part in own}.values()),
+        parts=list(sizes.values()),
+        layers=[sizes[part.key] for teacher in teachers for part in teacher.meta_model.layers],
         largest=max(sum(part.nbytes for part in set(own)) for own in parts),
-        largest_part=max(loading_bytes(part) for own in parts for part in own),
-        layer=max(part.nbytes for teacher in teachers for part in teacher.meta_model.layers),
         head=max(sum(part.nbytes for part in head) for head in heads),
         loading_head=max(sum(map(loading_bytes, head)) for head in heads),
         heads=len(heads),
@@ -198,6 +242,8 @@ def _teachers(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype)
         activations=measure_activations(widest.model.requires_grad_(), widest.layer_modules, expands_kv=False),
         attention=Attention.of(widest),
         splits=all(may_split(teacher.meta_model.model) for teacher in teachers),
+        routed_values=max(_routed_values(teacher.meta_model.model) for teacher in teachers),
+        expert_ranks=config.expert_parallel,
         is_reference=list(dataset.teachers) == [REFERENCE] and config.RECIPE != "distill",
         sample_themselves=warms_up and bool(dataset.largest("lacks_completion")),
     )
@@ -206,6 +252,20 @@ def _teachers(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype)
 def _check_split(model: Any, config: TrainingConfig) -> None:
     if config.context_parallel > 1 and not may_split(model):
         raise ValueError(f"--context-parallel cannot split {type(model).__name__}: not all its layers are attention")
+
+
+def _expert_count(model: nn.Module) -> int:
+    return math.gcd(*(experts.num_experts for experts in experts_of(model).values()))
+
+
+def _experts_per_token(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
+
+
+def _routed_values(model: nn.Module) -> int:
+    """The inputs and outputs of both matmuls, for a gated activation."""
+    dense = (experts.down_proj.shape[1:] for experts in model.modules() if is_experts(experts))
+    return _experts_per_token(model) * max((2 * sum(shape) + min(shape) for shape in dense), default=0)
 
 
 def _width(model: nn.Module) -> int:

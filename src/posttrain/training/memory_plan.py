@@ -369,7 +369,8 @@ def _fitting_layout(job: Job, limits: Limits) -> str:
 
     layouts = [counts for counts in product(contexts, experts, replicas) if job.ranks % (counts[1] * counts[2]) == 0]
     for counts in sorted(layouts, key=lambda counts: (len(changes(counts)), counts[0] + counts[1] - counts[2])):
-        if _leanest(replace(job, config=replace(job.config, **changes(counts))), limits).fits:
+        config = replace(job.config, **changes(counts))
+        if _leanest(replace(job, config=config, footprint=footprint.with_expert_ranks(counts[1])), limits).fits:
             return " ".join(f"--{name.replace('_', '-')} {count}" for name, count in changes(counts).items())
     return ""
 

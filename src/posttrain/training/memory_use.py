@@ -130,11 +130,8 @@ class Job:
         shard = 4 * student.whole.trained / self.layout.shards
         moments = 0 if choices.offload_optimizer else 2 * shard
         phases: dict[str, Uses] = {}
-        if self.layout.expert_parallel > 1:  # a layer is read whole, and its experts are joined, before it is divided
-            phases["loading"] = {
-                "optimizer state": 0,
-                "copies of weights": 2.4 * student.largest_part + 4 * student.layer.total,
-            }
+        if self.layout.expert_parallel > 1:  # without it, training takes more than this
+            phases["loading"] = {"optimizer state": 0, "copies of weights": self._loading}
         if teachers and teachers.sample_themselves:
             phases["warm-up"] = self._rollout(self._warm_up_weights(choices), self.warm_up_cache(choices))
         if self.shares_with_server:  # it takes its whole cache, however few the requests
@@ -168,7 +165,7 @@ class Job:
         student, teachers = self.footprint.student, self.footprint.teachers
         if not self.on_gpu:
             return {"the plan's peak": max(sum(uses.values()) for uses in self.phases(choices).values())}
-        loading = max(student.largest_part, 2 * teachers.largest_part if teachers else 0)
+        loading = max(self._largest_read, 2 * teachers.largest_part if teachers else 0)
         largest = 4 * student.largest_tensor
         saving = max(3 * (FILE_BYTES + largest / self.layout.shards), SHARD_BYTES + largest)
         moments = 8 * student.whole.trained / self.layout.shards if choices.offload_optimizer else 0
@@ -202,6 +199,17 @@ class Job:
     def _steps_under_way(self) -> int:
         """Whose replies may be sampled at the same time."""
         return max(self.steps_per_rollout, getattr(self.config, "max_staleness", 0) + 1)
+
+    @cached_property
+    def _largest_read(self) -> float:
+        return max(part.stored * part.own(self.layout.expert_parallel) for part in self.footprint.student.parts)
+
+    @cached_property
+    def _loading(self) -> float:
+        """The student's largest weight group as it is stored, while it is joined, in fp32, and as it is sharded."""
+        ranks, scale = self.layout.expert_parallel, 2 * 4 / self.dtype.itemsize
+        parts = self.footprint.student.parts
+        return max((part.stored + part.joined + scale * part.size) * part.own(ranks) for part in parts)
 
     def _own(self, tokens: int) -> int:
         """How many of its context group's tokens a rank computes."""
@@ -253,7 +261,7 @@ class Job:
 
     def _warm_up_weights(self, choices: Choices) -> float:
         teachers = self.footprint.teachers
-        return teachers.largest if teachers and self.offloads_teachers(choices) else 0
+        return teachers.largest if teachers and (self.offloads_teachers(choices) or teachers.are_divided) else 0
 
     def _rollout(self, weights: float, cache: float) -> Uses:
         student, longest = self.footprint.student, self.footprint.longest
@@ -278,6 +286,7 @@ class Job:
         tokens = self._micro_batch_tokens(choices, self.rollout_tokens)
         activations = _FORWARD_TENSORS * teachers.activations.one_tensor.at(self._own(tokens), self.footprint.longest)
         activations += teachers.attention.in_use(tokens, self.layout.context_parallel, self.dtype, self.device)
+        activations += teachers.are_divided * self._own(tokens) * teachers.routed_values * self.dtype.itemsize
         if self.offloads_teachers(choices):
             # A micro-batch that waits for the next layer holds its embeddings and the last layer's output.
             waiting = self._own(min(choices.wave_tokens, self.rollout_tokens))

@@ -17,12 +17,13 @@ from posttrain.memory import return_cached_memory
 from posttrain.models.backbone import Backbone
 from posttrain.models.experts_load import ExpertsLoad, check_balancing
 from posttrain.models.head import linear_part, output_layer, probe_head
-from posttrain.models.loading.meta_model import placeholder, put
+from posttrain.models.loading.meta_model import MetaModel, placeholder, put
 from posttrain.models.loading.model import load_model
 from posttrain.models.loading.spec import ModelSpec
 from posttrain.models.lora import add_lora
+from posttrain.models.own_experts import read_own_experts
 from posttrain.models.training import autocast_experts, checkpoint_layer
-from posttrain.parallel.experts import check_experts
+from posttrain.parallel.experts import why_indivisible
 from posttrain.parallel.layout import Layout
 from posttrain.parallel.mesh import Mesh, fill_gradients_at
 from posttrain.prefetch import to_device
@@ -53,8 +54,8 @@ def trained(samples: Sequence[Sample], device: torch.device, field: str | None =
 
 def adapt(model: Any, config: TrainingConfig) -> Any:
     """Give a model the adapters or the quantizers that the config asks for. Returns peft's wrapper, if there is one."""
-    if config.expert_parallel > 1:
-        check_experts(model, config.expert_parallel)
+    if config.expert_parallel > 1 and (reason := why_indivisible(model, config.expert_parallel)):
+        raise ValueError(reason)
     if config.load_balancing:
         check_balancing(model, has_adapters=bool(config.lora_rank))
     if config.qat:
@@ -105,6 +106,7 @@ class Policy:
         self.layout = layout_of(config, world.size)
         mesh = Mesh(self.layout, world.device, self.dtype) if world.distributed else None
         self.context = mesh.context if mesh else None  # the ranks that split this one's micro-batches with it
+        self.experts_mesh = mesh.experts if mesh else None
 
         def prepare_layer(model: nn.Module, layer: nn.Module) -> None:
             choose_trained(model, layer, config)
@@ -113,7 +115,12 @@ class Policy:
             if mesh:
                 mesh.shard_layer(layer)
 
-        self.model, self.peft_model = self._load(torch.float32, prepare_layer)
+        def regroup(meta_model: MetaModel) -> None:
+            is_divided = self.experts_mesh is not None and not why_indivisible(meta_model.model, config.expert_parallel)
+            if is_divided and spec.adapter is None:  # an adapter is merged into whole weights
+                read_own_experts(meta_model, self.experts_mesh.get_local_rank("expert"), config.expert_parallel)
+
+        self.model, self.peft_model = self._load(torch.float32, prepare_layer, regroup=regroup)
         choose_trained(self.model, self.model, config)
         self._root = _Root(self.model)
         if mesh:
@@ -217,7 +224,9 @@ class Policy:
         with torch.autocast(self._world.device.type, self.dtype if self._casts else None, enabled=self._casts):
             return self._root(function)
 
-    def _load(self, dtype: torch.dtype, on_layer: Callable[..., None] = lambda model, layer: None) -> tuple[Any, Any]:
+    def _load(
+        self, dtype: torch.dtype, on_layer: Callable[..., None] = lambda model, layer: None, **options: Any
+    ) -> tuple[Any, Any]:
         """The model, and peft's wrapper of it."""
         models, wrappers = [], []
 
@@ -229,7 +238,12 @@ class Policy:
             wrappers.append(adapt(bare, self._config))
 
         model = load_model(
-            self.spec, dtype, self._world.device, prepare=prepare, on_layer=lambda layer: on_layer(models[0], layer)
+            self.spec,
+            dtype,
+            self._world.device,
+            prepare=prepare,
+            on_layer=lambda layer: on_layer(models[0], layer),
+            **options,
         )
         return model, wrappers[0]
 

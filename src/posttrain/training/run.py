@@ -105,7 +105,7 @@ class Run:
         """The dataset's teachers, or its reference."""
         settings = replace(self.memory.teacher_config, cache_dir=self.out)
         options: dict[str, Any] = {"device": self.world.device, "dtype": self.policy.dtype, "group": self.world.group}
-        options["context"] = self.policy.context
+        options |= {"context": self.policy.context, "experts": self.policy.experts_mesh}
         view, vocab_size = getattr(self.dataset, "seen_by", None), self.dataset.vocabulary.size
         pool = WatchedPool(self.replies, self.dataset.teachers, settings, vocab_size=vocab_size, view=view, **options)
         return self.exit_stack.enter_context(pool)
