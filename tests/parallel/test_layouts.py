@@ -60,12 +60,14 @@ def test_every_layout(config, models, ranks):
 def test_every_recipe_and_feature(config, grpo_config, sft_config, models, tmp_path, ranks, layout):
     moe = {"student": models["moe"], "steps": 2, **dict(zip(LAYOUT, layout, strict=True))}
     few = {"eval_prompts": PROMPTS[:3], "teacher_system_prompts": {"a": "Be brief."}, "teacher_warmup_steps": 1}
+    warm = {"teacher_warmup_steps": 1, "teacher_memory_gb": 1}
     off_policy = {"steps_per_rollout": 2, "lr": 0.02, "delta": 0.0, "beta": 0.1, "top_k": 20}
     runs = [
         grpo_config("grpo", **moe | off_policy, replay_routing=True, gradient_checkpointing=True),
         grpo_config("shared prompts", **moe, replay_routing=False, load_balancing=10),
         config("views", **moe | few, batch_size=1),
         config("qat", **moe | {"steps": 1}, qat=True, qat_linears=["o_proj"]),
+        config("teacher samples", **moe | {"steps": 1}, teachers={"b": models["b"]}, prompts=PROMPTS[:1], **warm),
         sft_config("lora", **moe, lora_rank=2, gradient_checkpointing=True),
         sft_config("frozen", **moe, freeze=["embed_tokens", "layers.0"], offload_optimizer=True),
         (TrainingConfig(out=tmp_path / "dpo", device="cpu", batch_size=6, lr=1e-3, **moe), own_recipe),

@@ -121,10 +121,13 @@ def one_gpu_of(ranks, patch):
         with _Metering(meter):
             run(prefetcher, load)
 
-    def describe(meta_model, *arguments, init=MetaModel.__init__):
-        meter.is_paused = True  # these would be meta tensors on a GPU too
-        init(meta_model, *arguments)
-        meter.is_paused = False
+    def paused(function):
+        def describe(*arguments):
+            meter.is_paused = True  # these would be meta tensors on a GPU too
+            function(*arguments)
+            meter.is_paused = False
+
+        return describe
 
     def read(source, names, share=0, shares=1, pinned=False):
         return torch.empty(checkpoint.aligned(-(-source.span(names) // shares)), dtype=torch.uint8, device=META), 0
@@ -152,7 +155,7 @@ def one_gpu_of(ranks, patch):
     patch.setattr(experts._Dispatch, "__call__", dispatch)
     patch.setattr(torch.UntypedStorage, "resize_", resized)
     patch.setattr(prefetch.Prefetcher, "_run", run_metered)
-    patch.setattr(MetaModel, "__init__", describe)
+    patch.setattr(MetaModel, "__init__", paused(MetaModel.__init__))
     # On a GPU it is fused. On meta tensors it would write out its scores.
     patch.setattr(variant, "scaled_dot_product_attention", lambda query, *_, **__: torch.empty_like(query))
     patch.setattr(TeacherPool, "_agree", lambda pool, values, operation: values)
@@ -160,6 +163,7 @@ def one_gpu_of(ranks, patch):
     patch.setattr(backbone, "probe_packing", probe_packing)
     for module in (policy, teacher):
         patch.setattr(module, "probe_head", probe_head)
+        patch.setattr(module, "read_own_experts", paused(module.read_own_experts))
     patch.setattr(divergence, "_operator", divergence._solve)  # on meta tensors, the operator would skip its chunks
     patch.setattr(workspace, "default_budget", lambda device: workspace.CUDA_BUDGET)
     patch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it is off, but must know the device

@@ -1,5 +1,6 @@
 """The one place where a layout is applied to a model, on torch's device meshes and FSDP2."""
 
+import logging
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -30,6 +31,7 @@ class Mesh:
         if layout.expert_parallel > 1:
             sizes = replicas | {"shard": layout.shards // layout.expert_parallel, "expert": layout.expert_parallel}
             self.experts = mesh(**sizes)
+            logging.getLogger("torch.distributed.tensor._redistribute").addFilter(_is_of_use)
         self.context: dist.ProcessGroup | None = None
         if layout.context_parallel > 1:
             self.context = mesh(data=layout.data_parallel, context=layout.context_parallel).get_group("context")
@@ -63,6 +65,11 @@ class Mesh:
         if (dim := next((dim for dim, size in enumerate(sizes) if size % shards == 0), None)) is None:
             raise ValueError(f"{shards} ranks cannot shard experts of shape {list(sizes)}; raise --expert-parallel")
         return Shard(dim)
+
+
+def _is_of_use(record: logging.LogRecord) -> bool:
+    """torch warns on every rank that a gather over two dimensions takes two collectives. No pass makes one."""
+    return "flatten mesh dimensions" not in record.getMessage()
 
 
 def _fill_layer(sharded_apart: set[int], layer: nn.Module, _: object, output: Any) -> None:
