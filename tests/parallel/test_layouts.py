@@ -7,11 +7,13 @@ from itertools import product
 import pytest
 
 from examples.dpo import dpo
+from posttrain.quant import export_mxfp4
 from posttrain.training import TrainingConfig, open_run, read_examples
 from tests.parallel.support import LAYOUT, alone, assert_same_results, train, train_all
 from tests.ranks import on_ranks
 from tests.recipes.conftest import PROMPTS
-from tests.saved_models import save_tiny
+from tests.saved_models import save_tiny, tiny_tokenizer
+from tests.tiny_models import tiny_model
 
 # Adam makes a whole step of a gradient that is only rounding, and the next gradients would then differ.
 STEADY = {"adam_eps": 1e-2, "lr_warmup_steps": 0, "lr_schedule": "constant"}
@@ -74,6 +76,25 @@ def test_every_recipe_and_feature(config, grpo_config, sft_config, models, tmp_p
     ]
     (_, rows), *_ = compare(ranks, runs)
     assert rows[1]["off_policy"] and rows[1]["clipped_share"]
+
+
+@pytest.mark.sweep
+def test_coarser_arithmetic_and_packed_teachers(config, sft_config, models, tmp_path):
+    export_mxfp4(tiny_model("gpt_oss"), packed := tmp_path / "packed")
+    tiny_tokenizer().save_pretrained(packed)
+    moe = {"student": models["moe"], "steps": 2, "context_parallel": 2, "expert_parallel": 2, **STEADY}
+    compare(4, [config("packed teacher", **moe | {"steps": 1}, teachers={"a": packed}, prompts=PROMPTS[:2])])
+    six = save_tiny(tmp_path / "six", "mixtral", num_local_experts=6)
+    runs = [
+        sft_config("bf16", **moe, dtype="bfloat16", lora_rank=2, load_balancing=1),
+        sft_config("fp8", **moe, dtype="bfloat16", qat=True, fp8=True),
+        sft_config("muon", **moe, optimizer="muon"),
+        sft_config("muon on rows", **moe | {"student": six}, optimizer="muon"),
+    ]
+    for run, (_, rows) in zip(runs, on_ranks(4, train_all, [(run,) for run in runs])[0], strict=True):
+        for row, expected in zip(rows, train(alone(run))[1], strict=True):
+            assert row["loss"] == pytest.approx(expected["loss"], rel=1e-2 if run.dtype else 1e-4), run.out
+            assert row["grad_norm"] == pytest.approx(expected["grad_norm"], rel=5e-2 if run.dtype else 1e-3), run.out
 
 
 @pytest.mark.sweep
