@@ -103,8 +103,9 @@ def test_appended_results_give_the_next_prompt(chat, message, text, effort):
 def test_results_are_ordered_by_the_reply_given_before_them(chat):
     calls, results = assistant("", calls=[("f", {}), ("g", {})]), [result("a", 0), result("b", 1)]
     assert chat.tool_results([calls, *reversed(results)]) == chat.tool_results(results)
+    assert chat.tool_results([user("q"), calls, *results]) == chat.tool_results(results)
     with pytest.raises(ValueError, match="that follow one reply"):
-        chat.tool_results([user("q"), calls, *results])
+        chat.tool_results([user("q"), calls])
 
 
 def test_a_control_token_is_told_from_its_spelling_by_id():

@@ -287,7 +287,7 @@ def test_think_max_goes_before_the_first_message():
     ("template", "text", "reasoning", "content", "count"),
     [
         (DROPS_REASONING, "<think>\nrs\n</think>\n\nx<|close|>", "rs", "x", 4),
-        (DROPS_REASONING, "x<tool_call>{}</tool_call>", "", "x<tool_call>{}</tool_call>", 0),
+        (DROPS_REASONING, "x<tool_response>", "", "x<tool_response>", 0),
         (OPENS_REASONING, "rs</think>x<eos>", "rs", "x", 2),
         (NUMBERS_TURNS, "<think>rs</think>x<bos>", "rs", "x", 2),
         (NUMBERS_TURNS, "", "", "", 0),
@@ -320,7 +320,7 @@ def test_a_spelled_tag_does_not_close_the_reasoning():
         (lambda chat: chat.sequences([user("q", task="query"), assistant("a")]), "would drop the Quick Instruction"),
         (lambda chat: chat.sequences([user("q")]), "no assistant message to train"),
         (lambda chat: chat.sequences([assistant("a")]), "reply to nothing"),
-        (lambda chat: chat.tool_results([result("1")]), "only in the deepseek-v4 format"),
+        (lambda chat: chat.tool_results([result("1")]), "writes no tool calls"),
     ],
 )
 def test_what_a_template_cannot_do_is_refused(use, cause):

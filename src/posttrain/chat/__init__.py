@@ -15,7 +15,7 @@ from posttrain.chat.deepseek.quick import (
 from posttrain.chat.deepseek.rendering import render
 from posttrain.chat.deepseek.special_tokens import add_special_tokens
 from posttrain.chat.formats import FormatName, chat_format
-from posttrain.chat.interface import ChatFormat, Reply, TrainingSequence
+from posttrain.chat.interface import ChatFormat, MalformedReply, Reply, TrainingSequence
 from posttrain.chat.messages import Message, Messages, Tools, standardized
 from posttrain.chat.template.format import TemplateFormat
 from posttrain.chat.template.text import writes_date
@@ -28,6 +28,7 @@ __all__ = [
     "Delta",
     "Effort",
     "FormatName",
+    "MalformedReply",
     "Message",
     "Messages",
     "Prose",

@@ -15,6 +15,15 @@ class Reply(NamedTuple):
     reasoning_tokens: int  # between the think tokens, which do not count
 
 
+class MalformedReply(ValueError):
+    def __init__(self, cause: str, reasoning_tokens: int) -> None:
+        super().__init__(cause, reasoning_tokens)
+        self.reasoning_tokens = reasoning_tokens
+
+    def __str__(self) -> str:
+        return f"malformed reply: {self.args[0].removeprefix('malformed reply: ')}"
+
+
 class TrainingSequence(NamedTuple):
     token_ids: list[int]
     loss_mask: list[bool]  # true at the tokens that the assistant wrote
@@ -31,6 +40,10 @@ class ChatFormat(Protocol):
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens that end a reply."""
 
+    @property
+    def stop_ids_with_tools(self) -> tuple[int, ...]:
+        """Those of a reply that may call tools. Raises ValueError if the format has no calls that can be read."""
+
     def prompt(self, prompt: str | Messages, tools: Tools | None = None, effort: str | None = None) -> list[int]:
         """Ready for a reply. Text is used as it is, control tokens included."""
 
@@ -45,11 +58,24 @@ class ChatFormat(Protocol):
     def completion(self, text: str) -> list[int]:
         """Plain text, in which the spelling of a control token stays text."""
 
-    def reply(self, token_ids: Sequence[int], effort: str | None = None) -> Reply:
-        """Reads sampled ids, with or without the end token. Raises ValueError if they are malformed."""
+    def reply(
+        self,
+        token_ids: Sequence[int],
+        effort: str | None = None,
+        tools: Tools | None = None,
+        prompt_ids: Sequence[int] | None = None,
+    ) -> Reply:
+        """Reads sampled ids, with or without the end token. Raises ValueError if they are malformed.
 
-    def tool_results(self, messages: Messages, effort: str | None = None) -> list[int]:
-        """The ids from after a reply's end token to the start of the next reply. A template raises ValueError."""
+        `tools` give the types of arguments that a format writes unquoted. An empty list leaves a template's calls in
+        the content. `prompt_ids` show whether the prompt has opened the reasoning; by default the effort decides.
+        """
+
+    def tool_results(self, messages: Messages, effort: str | None = None, tools: Tools | None = None) -> list[int]:
+        """The ids from after a reply's end token to the start of the next reply.
+
+        `messages` are the results of its calls, alone or at the end of the conversation.
+        """
 
 
 def check_text_prompt(tools: Tools | None) -> None:

@@ -157,7 +157,7 @@ def standardized(messages: Messages, has_role: Callable[[str], bool]) -> list[Me
             message = _with_standard_content(_with_role_and_content(given))
             role = _role(message)
             if calls := message.pop("tool_calls", None):
-                message["tool_calls"] = _calls("tool_calls", calls)
+                message["tool_calls"] = standard_calls("tool_calls", calls)
             if role in _CALL_ROLES or _has_legacy_call(message):
                 message = _with_calls(message, role, index)
                 unanswered += message["tool_calls"]
@@ -224,7 +224,7 @@ def _with_calls(message: dict[str, Any], role: str, index: int) -> dict[str, Any
     written = message.pop("content" if role in _CALL_ROLES else "function_call", "")
     if isinstance(written, str) and (inline := _INLINE_REASONING.fullmatch(written)):
         message["reasoning_content"], written = inline[1].strip("\n"), inline[2]
-    if not (added := _calls(f"a {role}", written)):
+    if not (added := standard_calls(f"a {role}", written)):
         raise ValueError(f"a {role} must be a call or a list of calls, got {written!r}")
     calls = list(message.get("tool_calls", []))
     for call in added:  # some templates insist on an id of nine letters and digits
@@ -232,7 +232,7 @@ def _with_calls(message: dict[str, Any], role: str, index: int) -> dict[str, Any
     return {"content": "", **message, "role": "assistant", "tool_calls": calls}
 
 
-def _calls(name: str, written: Any) -> list[dict[str, Any]]:
+def standard_calls(name: str, written: Any) -> list[dict[str, Any]]:
     """From one call or a list of them, as objects or in JSON."""
     try:
         written = from_json(written) if isinstance(written, str) else written

@@ -10,7 +10,14 @@ from posttrain.chat.controls import END, END_THINK, missing_controls, or_high, t
 from posttrain.chat.deepseek.parsing import StreamParser
 from posttrain.chat.deepseek.prose import AnyProse, prose_of
 from posttrain.chat.deepseek.rendering import lay_out, pieces_of, task_pieces
-from posttrain.chat.interface import NOTHING_TO_TRAIN, Reply, TrainingSequence, check_text_prompt, text_sequence
+from posttrain.chat.interface import (
+    NOTHING_TO_TRAIN,
+    MalformedReply,
+    Reply,
+    TrainingSequence,
+    check_text_prompt,
+    text_sequence,
+)
 from posttrain.chat.messages import Message, Messages, Tools
 
 
@@ -25,6 +32,7 @@ class DeepSeekFormat:
             )
         self._codec, self._prose = Codec(tokenizer), prose or prose_of(tokenizer)
         self.stop_ids: tuple[int, ...] = (self._codec.ids[END],)
+        self.stop_ids_with_tools = self.stop_ids
 
     def prompt(self, prompt: str | Messages, tools: Tools | None = None, effort: str | None = None) -> list[int]:
         effort = or_high(effort)
@@ -66,18 +74,29 @@ class DeepSeekFormat:
     def completion(self, text: str) -> list[int]:
         return self._codec.plain(text)
 
-    def reply(self, token_ids: Sequence[int], effort: str | None = None) -> Reply:
+    def reply(
+        self,
+        token_ids: Sequence[int],
+        effort: str | None = None,
+        tools: Tools | None = None,
+        prompt_ids: Sequence[int] | None = None,
+    ) -> Reply:
         effort, ids = or_high(effort), list(map(int, token_ids))
-        parser = StreamParser(effort)
-        parser.feed_pieces(self._codec.decode(ids))
-        parser.finish()
-        return Reply(parser.message, ids.index(self._codec.ids[END_THINK]) if thinks(effort) else 0)
+        parser, closing = StreamParser(effort), self._codec.ids[END_THINK]
+        reasoning_tokens = [*ids, closing].index(closing) if thinks(effort) else 0
+        try:
+            parser.feed_pieces(self._codec.decode(ids))
+            parser.finish()
+        except ValueError as error:
+            raise MalformedReply(str(error), reasoning_tokens) from None
+        return Reply(parser.message, reasoning_tokens)
 
-    def tool_results(self, messages: Messages, effort: str | None = None) -> list[int]:
+    def tool_results(self, messages: Messages, effort: str | None = None, tools: Tools | None = None) -> list[int]:
         """Results keep their order, unless the reply that made the calls is given before them."""
         effort = or_high(effort)
-        *earlier, last = lay_out(messages, None, effort, self._prose, start=False)
-        if len(earlier) > 1 or (earlier and earlier[0].context) or not last.asked:
+        replies = [place for place, message in enumerate(messages) if message.get("role") == "assistant"]
+        *_, last = lay_out(messages[max(replies, default=0) :], None, effort, self._prose, start=False)
+        if not last.asked:
             raise ValueError("expected the tool or user messages that follow one reply")
         return self._codec.encode_after(END, last.prompt(thinks(effort)))
 

@@ -11,17 +11,20 @@ from posttrain.chat.controls import TASKS, Control, or_high
 from posttrain.chat.deepseek.prose import AnyProse, Prose
 from posttrain.chat.interface import NOTHING_TO_TRAIN, Reply, TrainingSequence, check_text_prompt, text_sequence
 from posttrain.chat.messages import Message, Messages, Tools, is_trained, text_part
+from posttrain.chat.template.calls import ToolCalls
 from posttrain.chat.template.check import PartCheck
 from posttrain.chat.template.replies import ReplyEnds, ReplyFinder, ReplyReader, Step
-from posttrain.chat.template.text import TemplateText
+from posttrain.chat.template.text import TemplateText, saying
+
+_RESULT = "31415"
 
 
 class _Template:
     """One of a tokenizer's templates, with what has been found out about it."""
 
-    def __init__(self, text: TemplateText) -> None:
+    def __init__(self, tokenizer: Any, text: TemplateText) -> None:
         self.text, self.ends, self.reader = text, ReplyEnds(text), ReplyReader(text)
-        self.check = PartCheck(text, self.ends)
+        self.check, self.calls = PartCheck(text, self.ends), ToolCalls(tokenizer, text, self.ends, self.reader)
 
 
 class TemplateFormat:
@@ -46,6 +49,14 @@ class TemplateFormat:
     def stop_ids(self) -> tuple[int, ...]:
         ends = (end for template in self._templates for end in template.ends.tokens)
         return tuple(self._codec.ids[end] for end in dict.fromkeys(ends))
+
+    @cached_property
+    def stop_ids_with_tools(self) -> tuple[int, ...]:
+        calls = self._template(True).calls
+        ends, (_, written) = calls.require_format().ends, calls.results([saying(_RESULT, "tool")], None, None)
+        if _RESULT not in "".join(written):
+            raise ValueError("the model's chat template would drop the results of tools")
+        return (*self.stop_ids, *(self._codec.ids[end] for end in ends if end in self._codec.ids))
 
     def prompt(self, prompt: str | Messages, tools: Tools | None = None, effort: str | None = None) -> list[int]:
         if isinstance(prompt, str):
@@ -93,22 +104,33 @@ class TemplateFormat:
     def completion(self, text: str) -> list[int]:
         return self._codec.plain(text)
 
-    def reply(self, token_ids: Sequence[int], effort: str | None = None) -> Reply:
+    def reply(
+        self,
+        token_ids: Sequence[int],
+        effort: str | None = None,
+        tools: Tools | None = None,
+        prompt_ids: Sequence[int] | None = None,
+    ) -> Reply:
         or_high(effort)
-        ids, template = list(map(int, token_ids)), self._templates[0]
-        if ids and (ids[-1] in self.stop_ids or self._codec.controls.get(ids[-1]) in self._closers):
+        calls = self._templates[-1].calls
+        reads_calls = (tools is None or len(tools) > 0) and calls.format is not None
+        ids, template = list(map(int, token_ids)), self._templates[-1 if reads_calls else 0]
+        closers = self._closers - calls.tokens if reads_calls else self._closers
+        if ids and (ids[-1] in self.stop_ids or self._codec.controls.get(ids[-1]) in closers):
             ids.pop()
         if not set(self.stop_ids).isdisjoint(ids):
             raise ValueError("malformed reply: text follows the end token")
         while ids and self._codec.controls.get(ids[-1]) in template.ends.closing:
             ids.pop()
-        return template.reader.read(ids, effort)
+        opens = None if prompt_ids is None else template.reader.opens(prompt_ids)
+        return calls.read(ids, effort, tools, opens) if reads_calls else template.reader.read(ids, effort, opens)
 
-    def tool_results(self, messages: Messages, effort: str | None = None) -> list[int]:
-        raise ValueError("tool results can be appended only in the deepseek-v4 format, not with a model's own template")
+    def tool_results(self, messages: Messages, effort: str | None = None, tools: Tools | None = None) -> list[int]:
+        return self._codec.encode_after(*self._template(True).calls.results(messages, tools, effort))
 
     def _choose_template(self, with_tools: bool) -> _Template:
-        return _Template(TemplateText(self._tokenizer, self._codec, self._arguments, with_tools, self._date))
+        text = TemplateText(self._tokenizer, self._codec, self._arguments, with_tools, self._date)
+        return _Template(self._tokenizer, text)
 
     @cached_property
     def _templates(self) -> list[_Template]:

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from posttrain.chat.controls import Control, any_of
-from posttrain.chat.interface import Reply
+from posttrain.chat.interface import MalformedReply, Reply
 from posttrain.chat.messages import Message, Messages, Tools, assistant_message, reasoning_of, text_of
 from posttrain.chat.template.text import QUESTION, TemplateText, calling, saying, with_reasoning
 
@@ -191,6 +191,14 @@ def _after_open_reasoning(message: Message, reply: str, opening: str, closing: s
     return f"{reasoning_of(message)}\n{closing}\n\n{reply}"
 
 
+class ReplyParts(NamedTuple):
+    """In these texts, a control token that the model only spelt is disguised."""
+
+    content: str
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+
+
 class ReplyReader:
     """Tells reasoning from content. Calls stay in the content, in the model's own markup."""
 
@@ -198,20 +206,30 @@ class ReplyReader:
         self._text, self._codec = text, text.codec
         self._prompt_opens = cache(lambda effort: text.opens_reasoning(text.probe(effort=effort)))
 
-    def read(self, ids: list[int], effort: str | None) -> Reply:
-        """`ids` come without the end token."""
-        opening, closing = self._text.reasoning_tags
+    def read(self, ids: list[int], effort: str | None, opens: bool | None) -> Reply:
+        """`ids` come without the end token. `opens` says whether their prompt opened the reasoning, if it is known."""
+        return self.reply(self.split(ids, effort, opens))
+
+    def opens(self, prompt_ids: Sequence[int]) -> bool:
+        return self._text.opens_reasoning(self._decode(list(prompt_ids[-len(self._text.reasoning_tags[0]) - 8 :])))
+
+    def split(self, ids: list[int], effort: str | None, opens: bool | None, closing: str | None = None) -> ReplyParts:
+        opening, closing = self._text.reasoning_tags[0], closing or self._text.reasoning_tags[1]
         head = ids[: len(opening) + 8]
         start = self._find(head, opening) if self._decode(head).lstrip().startswith(opening) else None
-        if start is None and not self._prompt_opens(effort):
-            return Reply(assistant_message(self._decode(ids).removeprefix(self._text.before_content(effort)), ""), 0)
+        if start is None and not (self._prompt_opens(effort) if opens is None else opens):
+            return ReplyParts(self._decode(ids).removeprefix(self._text.before_content(effort)))
+        first = 0 if start is None else start.stop
         if (end := self._find(ids, closing)) is None:
-            raise ValueError(f"malformed reply: the reasoning is not closed by {closing} before the reply ends")
+            raise MalformedReply(f"the reasoning is not closed by {closing} before the reply ends", len(ids) - first)
         reasoning, _, rest = self._decode(ids[: end.stop]).rpartition(closing)
         if start is not None:
             reasoning = reasoning.partition(opening)[2]
-        message = assistant_message((rest + self._decode(ids[end.stop :])).lstrip("\n"), reasoning.strip("\n"))
-        return Reply(message, max(end.start - (0 if start is None else start.stop), 0))
+        content = (rest + self._decode(ids[end.stop :])).lstrip("\n")
+        return ReplyParts(content, reasoning.strip("\n"), max(end.start - first, 0))
+
+    def reply(self, parts: ReplyParts) -> Reply:
+        return Reply(assistant_message(*self._text.undisguise(parts[:2])), parts.reasoning_tokens)
 
     def _find(self, ids: list[int], tag: str) -> range | None:
         """The places of the tag's first tokens: by id if it has control tokens, and else by its spelling."""
@@ -225,4 +243,5 @@ class ReplyReader:
         return range(next(starts), stop) if stop <= len(ids) else None
 
     def _decode(self, ids: list[int]) -> str:
-        return "".join(self._codec.decode(ids))
+        pieces = self._codec.decode(ids)
+        return "".join(piece if isinstance(piece, Control) else self._text.disguise(piece) for piece in pieces)

@@ -8,8 +8,8 @@ import json
 import re
 import string
 import uuid
-from collections.abc import Mapping
-from functools import cache, cached_property
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -94,7 +94,7 @@ class TemplateText:
         self._number, self._special = re.compile(self.secret + r"(\d{7})"), any_of(codec.special)
         self._starts = tuple({spelling[:length] for spelling in codec.ids for length in range(1, len(spelling))})
         if "documents" in arguments:  # retrieved text, where other arguments are settings
-            self._arguments["documents"] = self._disguise(arguments["documents"])
+            self._arguments["documents"] = self.disguise(arguments["documents"])
         self._has_role, self._takes_parts = cache(self._probe_role), cache(self._probe_parts)
         self._takes_data = cache(self._probe_data)
         self.before_content, self._must_be_joined = cache(self._probe_before_content), cache(self._probe_joining)
@@ -120,7 +120,7 @@ class TemplateText:
         tools = objects("tools", tools or [])
         if tools and self._needs_wrapped_tools:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-        return self._disguise(tools)
+        return self.disguise(tools)
 
     def options(self, tools: Tools | None, effort: str | None) -> dict[str, Any]:
         options = self._arguments | ({"tools": tools} if tools else {})
@@ -151,7 +151,7 @@ class TemplateText:
 
     def _disguise_message(self, message: Message) -> Message:
         message = self.in_accepted_form(message)
-        disguised, content = self._disguise(message), message.get("content")
+        disguised, content = self.disguise(message), message.get("content")
         disguised.setdefault("content", "")  # OpenAI's is None beside a call, which many templates cannot take
         if message["role"] == "assistant" and isinstance(content, str):
             # Data for such models has the reply's own <think> and <tool_call> here, and templates look for them.
@@ -163,15 +163,14 @@ class TemplateText:
                     part["text"] += self.nothing
         for call, given in zip(disguised.get("tool_calls", ()), message.get("tool_calls", ()), strict=True):
             if not (isinstance(given["function"].get("arguments"), str) and self._takes_json_arguments):
-                call["function"]["arguments"] = self._disguise(arguments_of(given["function"]))
+                call["function"]["arguments"] = self.disguise(arguments_of(given["function"]))
         return with_reasoning(disguised, reasoning) if (reasoning := reasoning_of(disguised)) else disguised
 
-    def _disguise(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self.codec.spelling.sub(lambda match: self._numbers[match[0]], value)
-        if isinstance(value, Mapping):
-            return {self._disguise(key): self._disguise(item) for key, item in value.items()}
-        return list(map(self._disguise, value)) if isinstance(value, list | tuple) else value
+    def disguise(self, value: Any) -> Any:
+        return _with_texts(value, partial(self.codec.spelling.sub, lambda match: self._numbers[match[0]]))
+
+    def undisguise(self, value: Any) -> Any:
+        return _with_texts(value, partial(self._number.sub, lambda match: self._spellings[int(match[1])]))
 
     # What it writes
 
@@ -181,10 +180,8 @@ class TemplateText:
         return self._apply(messages, options, for_reply)
 
     def pieces(self, text: str) -> list[str]:
-        return [
-            piece if isinstance(piece, Control) else self._number.sub(lambda hit: self._spellings[int(hit[1])], piece)
-            for piece in split_controls(text, self.codec.spelling)
-        ]
+        pieces = split_controls(text, self.codec.spelling)
+        return [piece if isinstance(piece, Control) else self.undisguise(piece) for piece in pieces]
 
     def token_start(self, text: str, place: int) -> int:
         """Where the control token begins that `place` lies within; or else `place`."""
@@ -347,6 +344,14 @@ class TemplateText:
             return self._apply(messages, options, for_reply=messages[-1]["role"] != "assistant")
         except ValueError:
             return ""
+
+
+def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_with_texts(key, change): _with_texts(item, change) for key, item in value.items()}
+    return [_with_texts(item, change) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _is_written_plainly(mark: str, text: str) -> bool:
