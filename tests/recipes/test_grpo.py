@@ -229,7 +229,7 @@ def test_two_ranks_give_what_one_does(grpo_config, models):
         ({"reward_weights": {"other": 1}}, "unknown reward 'other'"),
         ({"effort_windows": {"low": 5}}, "by effort"),
         ({"effort": "none", "effort_windows": {"none": 7}}, "row 1: 7 prompt tokens .* the window of effort 'none'"),
-        ({"agent_turns": 2}, "row 1: an agent needs the deepseek-v4 chat format"),
+        ({"agent_turns": 2}, "chat template writes no tool calls"),
     ],
 )
 def test_bad_inputs_stop_a_run_before_it_starts(grpo_config, tmp_path, change, message):

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 FinishReason = Literal["stop", "length", "max_turns", "malformed", "error", "paused"]
 
 
+class ToolFailed(Exception):
+    """An episode cannot go on, through no fault of the model."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class AgentConfig(SandboxConfig):
     """An agent's limits, and its sandbox."""
@@ -54,12 +58,16 @@ class Task:
 class Episode:
     task: Task = field(repr=False)
     sandbox: str  # its name, for `posttrain sandbox log`; none is opened unless a tool is called
-    messages: list[Message]  # the task's, then each reply that could be read, and its results
+    messages: list[
+        Message
+    ]  # the task's, with an environment's observation; then each reply that could be read, and its results
     turns: list[Rollout] = field(default_factory=list)  # each one's prompt extends the turn before, token for token
     reasoning_tokens: int = 0
     finish_reason: FinishReason = "error"
     error: str | None = None  # what went wrong through no fault of the model; such an episode is not to be trained
-    workspace: Workspace | None = None  # None after an error
+    workspace: Workspace | None = None  # None after an error, and where no tool needs a sandbox
+    environment: Any = field(default=None, repr=False)  # its instance, as the episode left it
+    reward: float | None = None  # what that instance's `get_reward` gave
 
     @property
     def completion(self) -> str:
@@ -74,7 +82,7 @@ class Episode:
         return Attempt(
             self.task.id,
             group,
-            self.task.messages,
+            self.messages[: len(self.task.messages)],
             self.completion,
             "\n\n".join(filter(None, (reply.get("reasoning_content") for reply in replies))),
             [token for turn in self.turns for token in turn.token_ids],
@@ -84,6 +92,8 @@ class Episode:
             self.task.row,
             self.messages,
             self.workspace,
+            environment_instance=self.environment,
+            environment_reward=self.reward,
         )
 
     def sample(self, **rest: Any) -> "Sample":

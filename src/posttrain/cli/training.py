@@ -45,6 +45,8 @@ REPEATED = {
     "teacher_weights": Repeated("teacher-weight", "NAME=X", float),
     "teacher_system_prompts": Repeated("teacher-system-prompt", "NAME=TEXT", str),
     "rewards": Repeated("reward", "REWARD"),
+    "tools": Repeated("tool", "TOOL"),
+    "environments": Repeated("environment", "CLASS"),
     "reward_weights": Repeated("reward-weight", "NAME=X", float),
     "effort_windows": Repeated("effort-window", "EFFORT=TOKENS", int),
     "effort_length_penalties": Repeated("effort-length-penalty", "EFFORT=X", float),
@@ -70,7 +72,7 @@ _GROUPS = {
     "optimizer": "lr_* optimizer weight_decay max_grad_norm adam_* load_balancing",
     "adapter and quantization": "lora_* freeze qat qat_* fp8",
     "sampling": "temperature top_? steps_per_rollout max_staleness fp8_* engine servers server_* weight_transfer",
-    "agent": "agent_* sandbox_*",
+    "agent": "tools environments agent_* sandbox_*",
     "device and memory": "device dtype device_* *_parallel replicas micro_batch_tokens gradient_checkpointing "
     "offload_* *_gb resident_heads",
     "evaluation and output": "eval_* checkpoint_* keep_* save_dtype report_to",

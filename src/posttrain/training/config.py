@@ -151,14 +151,18 @@ class ReplyConfig(Settings):
     fp8_sampler: bool = False
     """The local engine multiplies by FP8 copies of the student's linear layers. Watch logprob_gap."""
 
+    tools: Sequence[Any] = ()
+    """Functions that the student may call: FILE.py:FUNCTION, MODULE:FUNCTION, or bash and write_file in a sandbox."""
+    environments: Sequence[Any] | Mapping[str, Any] = ()
+    """FILE.py:CLASS or MODULE:CLASS, with reset, tools as methods and perhaps get_reward. Rows pick among several."""
     agent_turns: int = 0
-    """Above zero, each prompt gets a sandbox with tools, and the student up to this many replies."""
+    """The most replies in an episode, by default 16 with tools. Without any, it gives prompts bash and write_file."""
     sandbox_substrate: Literal["container", "microvm", "vm"] = "container"
     """What an agent's commands and unit tests run in."""
     sandbox_image: str | None = None
     """The image of rows that name none. By default busybox's tools and Python."""
     sandbox_timeout: float = 60.0
-    """Seconds that one of an agent's commands may take."""
+    """Seconds that a call of a tool may take."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -166,11 +170,14 @@ class ReplyConfig(Settings):
         self._require_counts(0, "agent_turns")
         self._require_amounts("temperature", "sandbox_timeout")
         self._require_above_zero("kv_cache_gb")
+        for name, given in ("tools", self.tools), ("environments", self.environments):
+            if isinstance(given, str) or not isinstance(given, Sequence | Mapping):
+                raise ValueError(f"{name} must be a list, got {given!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewardConfig(Settings):
-    rewards: Sequence[Reward] | Mapping[str, Reward]
+    rewards: Sequence[Reward] | Mapping[str, Reward] = ()
     """exact_match, math, unit_tests, judge, FILE.py:FUNCTION or MODULE:FUNCTION; in Python also the function itself."""
     reward_weights: Mapping[str, float] = field(default_factory=dict)
     """Weights by reward, for rows that name no reward. By default 1 each."""
@@ -352,6 +359,7 @@ class SamplingConfig(TrainingConfig, ReplyConfig):
         TrainingConfig.FREE
         | {"eval_prompts", "eval_samples", "kv_cache_gb", "fp8_kv_cache", "fp8_sampler", "engine", "servers"}
         | {"server_tensor_parallel", "server_gpus", "server_args", "weight_transfer"}
+        | {"tools", "environments"}  # they count by the prompts that they give, so a faulty one can be mended
     )
 
     def __post_init__(self) -> None:

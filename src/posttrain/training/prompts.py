@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from posttrain.agents import DEFAULT_TOOLS, AgentConfig, Episode, Tool, tool_schemas
-from posttrain.chat import DeepSeekFormat
+from posttrain.agents import DEFAULT_TOOLS, AgentConfig, AnyTool, Episode, Toolbox, tool_schemas
 from posttrain.columns import TableRow, known_weights, weights_in
 from posttrain.data import Sample
 from posttrain.rewards import is_judging_row, judging_task, math
@@ -114,7 +113,8 @@ class Trajectory:
         """Only sampled tokens are trained. The field "logprobs" has the sampler's log-probabilities."""
         job, truncated = self.job, self.turns[-1].finish_reason == "length"
         scores = {"reward": self.reward, "rewards": self.rewards, "error": self.error}
-        metadata = _metadata(job, self.length, truncated) | scores | metadata
+        observed = {"prompt_length": len(self.turns[0].request.prompt_ids)}  # an environment may have added to it
+        metadata = _metadata(job, self.length, truncated) | observed | scores | metadata
         labels = {"teachers": job.prompt.teachers, "group": job.group, "reward": self.reward}
         return to_sample(job.id, self.turns, metadata=metadata, **labels)
 
@@ -131,24 +131,32 @@ class Prompts(Dataset[Prompt]):
         frozen: Mapping[str, str | Path],
         weights: Mapping[str, float],
         system_prompts: Mapping[str, str],
-        tools: Sequence[Tool],
+        tools: Sequence[AnyTool],
         rewarded: bool,
         completions: bool,
         checks_math: bool,
     ) -> None:
         super().__init__(config, frozen)
-        self.tools, self._weights, self._system_prompts, self._rewarded = tools, weights, system_prompts, rewarded
+        self._weights, self._system_prompts, self._rewarded = weights, system_prompts, rewarded
+        own = [*config.tools, *(() if tools is DEFAULT_TOOLS else tools)]
+        self.tools = Toolbox(own or None, config.environments)
+        self._turns = config.agent_turns or (AgentConfig.max_turns if own or config.environments else 0)
         self._completions, self._checks_math = completions, checks_math
         fixed = config.max_new_tokens or self.stored.get("max_new_tokens")
         on_gpu = config.device != "cpu" if config.device else torch.cuda.is_available()
         self.reply_limit: int = fixed or _REPLY_LIMITS[on_gpu][0]
         self.settings["max_new_tokens"], self._is_limit_open = self.reply_limit, not fixed
         self.agents = AgentConfig(
-            max_turns=max(1, config.agent_turns),
+            max_turns=max(1, self._turns),
             substrate=config.sandbox_substrate,
             image=config.sandbox_image,
             command_timeout=config.sandbox_timeout,
         )
+        if self._turns:  # a format whose calls cannot be read is refused here
+            self.chat.stop_ids_with_tools  # noqa: B018
+            self.settings["agent_turns"] = self._turns
+        if config.environments:  # by name, so that a faulty one can be mended
+            self.settings["environments"] = sorted(self.tools.environments)
 
     def posed(self, number: int, seed: str) -> Prompt:
         """A judging row shows its responses in a new order for each seed, so that their places teach nothing."""
@@ -224,7 +232,7 @@ class Prompts(Dataset[Prompt]):
         if self._is_version_1(is_held_out):
             columns = given | {"prompt": given.get("prompt")}
         else:
-            columns = self.shapes.for_sampling(given)
+            columns = self.shapes.for_sampling(given, is_observed=bool(self.tools.environments))
         if source.is_named and source.name in self._weights:
             columns = columns | {"teacher": source.name}
         prompt = _answerable(cells.with_system_column(columns, cells.text_or_messages(columns["prompt"], "prompt")))
@@ -273,7 +281,7 @@ class Prompts(Dataset[Prompt]):
     def _key(self, source: Source, is_held_out: bool) -> list[Any]:
         own = [self._weights, self._system_prompts, self._rewarded, self._completions, self._checks_math, is_held_out]
         own += [source.is_named and source.name in self._weights and source.name, self.config.max_new_tokens]
-        agents = [tool_schemas(self.tools), self.agents] if self.config.agent_turns else []
+        agents = [self.tools.description, self.agents] if self._turns else []
         return [*super()._key(source, is_held_out), *own, *agents]
 
     def _first_text(self) -> tuple[str, str]:
@@ -296,7 +304,7 @@ class Prompts(Dataset[Prompt]):
     def _tokens(self, row: Row, with_own_completion: bool, seed: str = "") -> tuple[_Tokens, str | None]:
         """And why they were truncated, if they were. Raises Overlong for a row that is too long and may not be."""
         is_agent, (row, _) = self._is_agent(row), self._judging(row, seed)
-        tools = tool_schemas(self.tools) if is_agent else row.tools
+        tools = tool_schemas(self.tools.of_row(row.columns)) if is_agent else row.tools
         weights = teachers_of(row.columns, self._weights) if self._weights else {}
         teachers = {name: weight for name, weight in sorted(weights.items()) if weight}
         ids = self.checked(self.chat.prompt(row.prompt, tools, row.effort))
@@ -343,17 +351,16 @@ class Prompts(Dataset[Prompt]):
         }
 
     def _is_agent(self, row: Row) -> bool:
-        if not self.config.agent_turns or (self._rewarded and is_judging_row(row.columns)):
+        if not self._turns or (self._rewarded and is_judging_row(row.columns)):
             return False
         if (choice := str(row.columns.get("agent", True)).strip().lower()) in ("false", "0"):
             return False
         if choice not in ("true", "1"):
             raise ValueError(f"agent must be true or false, got {row.columns['agent']!r}")
-        if not isinstance(self.chat, DeepSeekFormat):
-            raise ValueError("an agent needs the deepseek-v4 chat format; `posttrain add-tokens` prepares a model")
         if isinstance(row.prompt, str) or row.tools:
             raise ValueError('an agent\'s prompt is messages, with no tools of its own; or give the row "agent": false')
-        self.agents.check(row.columns)
+        if self.tools.needs_sandbox:
+            self.agents.check(row.columns)
         return True
 
     def _completion(self, row: Row, tools: Any, teachers: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray]:
@@ -380,7 +387,7 @@ def read_prompts(
     teacher_weights: Mapping[str, float] | None = None,
     teacher_system_prompts: Mapping[str, str] | None = None,
     reference: str | Path | None = None,
-    tools: Sequence[Tool] = DEFAULT_TOOLS,
+    tools: Sequence[AnyTool] = DEFAULT_TOOLS,
     completions: bool = False,
     rewarded: bool = False,
     held_out_split: bool = False,
@@ -388,8 +395,10 @@ def read_prompts(
 ) -> Prompts:
     """`config.prompts` and `config.eval_prompts`.
 
-    A source's name, or a row's "teacher", chooses among `teachers`; a `reference` scores every row. `tools`
-    are an agent's. With `completions`, a row's own is tokenized too. With `rewarded`, a row's other columns count as
+    A source's name, or a row's "teacher", chooses among `teachers`; a `reference` scores every row. `tools` are
+    an agent's, beside the config's.
+
+    With `completions`, a row's own is tokenized too. With `rewarded`, a row's other columns count as
     its content, and a judging row becomes a prompt to judge. With `held_out_split`, a data set in `config.prompts`
     gives its validation or test split, as one in `config.eval_prompts` does. `rewards` are those that will score
     the rows, by default the config's.
