@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from posttrain.rows import sources
 from posttrain.rows.sources import find_sources
 from tests.rows.support import prompt_rows, write_jsonl
 
@@ -80,11 +81,69 @@ def test_configs_and_splits(place):
     assert prompts(f"{place}ultrachat[:1]", held_out=True) == ["test_sft 0"]
     assert prompts(f"a={place}ultrachat:train_gen[1:]") == ["train_gen 1"]
     assert prompts(f"{place}MATH-500") == ["only"]
-    with pytest.raises(ValueError, match=r"math: add :CONFIG to the name, with one of algebra, geometry$"):
-        prompts(f"{place}math")
+    assert prompts(f"{place}math") == ["algebra train", "geometry train"]
+    assert prompts(f"{place}math:test") == ["algebra test", "geometry test"]
+    assert prompts(f"{place}gsm8k:all:test") == ["main test", "socratic test"]
+    assert find_sources(f"{place}math")[0].choice == "config algebra + geometry, split train"
+    with pytest.raises(ValueError, match="calculus"):
+        prompts(f"{place}math:calculus:test")
     with pytest.raises(ValueError, match=r"no config or split 'dev'; its splits are train, test$"):
         prompts(f"{place}gsm8k:dev")
     assert re.search(r"gsm8k.*main.*train.*row 1$", prompt_rows(f"{place}gsm8k")[0].place)
+
+
+def test_many_configs_are_read_together_only_when_asked(place, monkeypatch):
+    monkeypatch.setattr(sources, "_MOST_CONFIGS", 1)
+    with pytest.raises(ValueError, match=r"math: add :CONFIG to the name, with all or one of algebra, geometry$"):
+        prompts(f"{place}math")
+    assert prompts(f"{place}math:all") == ["algebra train", "geometry train"]
+
+
+def test_a_folder_without_a_card_has_configs_and_splits_by_its_names(tmp_path):
+    for name in "main/train", "main/test", "socratic/train", "chat/train_sft", "chat/train_gen", "chat/test_sft":
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name}])
+    assert prompts(f"{tmp_path}:main") == ["main/train"]
+    assert prompts(f"{tmp_path}:main:test") == prompts(f"{tmp_path}:main", held_out=True) == ["main/test"]
+    assert prompts(tmp_path / "chat") == ["chat/train_sft"]
+    assert prompts(f"{tmp_path}/chat:train_gen") == ["chat/train_gen"]
+
+
+@pytest.mark.parametrize("name", ["lr=1", "12:30", "set[v1]", "a=b:c[1:2]"])
+def test_a_path_may_have_the_signs_that_a_source_is_written_with(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / name / "train[1].jsonl", [{"prompt": "a"}, {"prompt": "b"}])
+    write_jsonl(tmp_path / name / "test-0.jsonl", [{"prompt": "c"}])
+    write_jsonl(tmp_path / "set1" / "test-0.jsonl", [{"prompt": "what a glob would match"}])
+    assert prompts(f"{name}:test") == prompts(f"{name}/test-[0-3].jsonl") == prompts(f"x={name}/te*") == ["c"]
+    assert prompts(f"{name}/train[1].jsonl[1:]") == prompts(f"{name}/*[1].jsonl[1:]") == ["b"]
+    assert [(row.source, row.prompt) for row in prompt_rows(f"x={name}:train[:1]")] == [("x", "a")]
+    datasets.Dataset.from_list([{"prompt": "d"}]).save_to_disk("saved")
+    assert prompts((tmp_path / "saved").rename(tmp_path / name / "saved")) == ["d"]
+
+
+@pytest.mark.parametrize("secret", ["me:hunter2@", "me:hun@ter2@", "KEY:hun/ter2@", "hunter2@"])
+def test_a_source_is_named_without_its_credentials(monkeypatch, secret):
+    monkeypatch.setattr(sources, "_downloaded", lambda url: ())
+    (source,) = find_sources(f"memory://{secret}set/a.jsonl?signature={'hunter2' * 50}[:5]")
+    assert source.name == source.where == "memory://set/a.jsonl[:5]"
+    assert find_sources("hf://datasets/org/set@main/a.json")[0].name == "hf://datasets/org/set@main/a.json"
+
+
+def test_both_of_arrows_formats(tmp_path):
+    table = pa.Table.from_pylist([{"prompt": "a"}, {"prompt": "b"}])
+    for open_writer in pa.ipc.new_file, pa.ipc.new_stream:
+        with open_writer(tmp_path / "a.arrow", table.schema) as writer:
+            writer.write_table(table, max_chunksize=1)
+        (tmp_path / "a.arrow.gz").write_bytes(gzip.compress((tmp_path / "a.arrow").read_bytes()))
+        assert prompts(tmp_path / "a.arrow") == prompts(tmp_path / "a.arrow.gz") == ["a", "b"]
+
+
+def test_an_archive_of_several_files_is_not_read_in_part(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.jsonl.zip", "w") as archive:
+        for name in "ab":
+            archive.writestr(f"{name}.jsonl", '{"prompt": "a"}')
+    with pytest.raises(ValueError, match="several entries"):
+        prompts(tmp_path / "a.jsonl.zip")
 
 
 def test_a_hub_that_cannot_be_reached_gives_one_line(monkeypatch):
@@ -102,7 +161,7 @@ def test_a_data_sets_script_is_never_run(tmp_path, sets):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst", "lz4", "zip"])
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst", "zstd", "lz4", "zip"])
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
 def test_compressed_files(tmp_path, kind, suffix):
     write_parquet(tmp_path / "plain", "a", "é")

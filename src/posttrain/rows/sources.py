@@ -8,21 +8,22 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-
-import xxhash
 
 from posttrain.rows.tables import File, Placed, count_rows, file_kind, read_file, read_table
 
 _NAMED = re.compile(r"([^=/\\:]+)=(.+)", re.DOTALL)
 _SLICED = re.compile(r"(.+)\[(\d*):(\d*)\]")
 _HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?:@([^:]+))?")
-_CREDENTIALS = re.compile(r"(?<=://)[^/@]*@|\?.*")
+# A URL's user and password, which may hold a slash or an @, and its query, which may be a signature.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/:@]*:(?!\d+/)[^@]*)?[^/?]*@|\?.*")
 _MAIN_CONFIGS = ("default", "main", "all")
-_TRAINING_SPLITS = ("train", "train_sft")
-_HELD_OUT_SPLITS = ("validation", "test", "test_sft")
+_MOST_CONFIGS = 10  # that are read together unasked. MATH's subjects are seven, and Wikipedia's languages hundreds
+_TRAINING_SPLITS = ("train_sft", "train")
+_HELD_OUT_SPLITS = ("validation", "test_sft", "test")
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,11 @@ class Source:
 
     def digest(self) -> str | None:
         """Of its content and its places. None for rows that cannot be read twice, or that have no JSON form."""
-        digest = xxhash.xxh3_128(
-            repr((self.prefix, self.start, self.stop, getattr(self.table, "_fingerprint", ""))).encode()
-        )
+        about = self.prefix, self.start, self.stop, getattr(self.table, "_fingerprint", "")
+        digest = hashlib.sha256(repr(about).encode())
         for file in self.files:
             with file.path.open("rb") as stream:
-                content = hashlib.file_digest(stream, xxhash.xxh3_128).digest()
+                content = hashlib.file_digest(stream, "sha256").digest()
             digest.update(os.fsencode(file.label) + content)
         if not self.files:
             if not isinstance(self.table, Sized):
@@ -74,7 +74,7 @@ class Source:
                     digest.update(json.dumps(row).encode())
             except (TypeError, ValueError, RecursionError):
                 return None
-        return digest.hexdigest()
+        return digest.hexdigest()[:32]
 
 
 def find_sources(given: Any, held_out: bool = False) -> list[Source]:
@@ -127,16 +127,21 @@ def _stored_files(table: Any) -> tuple[File, ...]:
 
 
 def _written_source(text: str, held_out: bool) -> Source:
-    """[NAME=]WHERE[:CONFIG][:SPLIT][[START:STOP]]. A path that exists is taken as it is."""
-    is_path = _is_path(text)
-    if not is_path and (named := _NAMED.fullmatch(text)) and not _matches(text):
-        return _with_name(_written_source(named[2], held_out), named[1])
-    if not is_path and (sliced := _SLICED.fullmatch(text)):
+    """[NAME=]WHERE[:CONFIG][:SPLIT][[START:STOP]]. A path that exists is taken as it is, whatever signs it has."""
+    if not _is_path(text) and (sliced := _SLICED.fullmatch(text)):
         start, stop = int(sliced[2] or 0), int(sliced[3]) if sliced[3] else None
         source = _written_source(sliced[1], held_out)
-        shown = f"{source.where}[{sliced[2]}:{sliced[3]}]"
-        return replace(source, name=shown, where=shown, start=start, stop=stop)
+        where = f"{source.where}[{sliced[2]}:{sliced[3]}]"
+        return replace(source, name=source.name if source.is_named else where, where=where, start=start, stop=stop)
+    if (named := _NAMED.fullmatch(text)) and not (_is_path(_where_and_words(text)[0]) or _matches(text)):
+        return _with_name(_written_source(named[2], held_out), named[1])
     return _located(Source(_shown(text), _shown(text)), text, held_out)
+
+
+def _where_and_words(text: str) -> list[str]:
+    """The words are a config and a split. A path's own colons stay in it."""
+    readings = (text.rsplit(":", count) for count in range(3))
+    return next((parts for parts in readings if _is_path(parts[0])), text.split(":"))
 
 
 def _shown(text: str) -> str:
@@ -146,7 +151,7 @@ def _shown(text: str) -> str:
 def _located(source: Source, text: str, held_out: bool) -> Source:
     if "://" in text:
         return replace(source, files=_downloaded(text))
-    where, *words = [text] if _is_path(text) else text.split(":")
+    where, *words = _where_and_words(text)
     path = Path(where).expanduser()
     if len(words) > 2 or not all([where, *words]):
         raise ValueError("expected a file, a glob, or a folder or hub name with at most :CONFIG:SPLIT after it")
@@ -162,17 +167,25 @@ def _located(source: Source, text: str, held_out: bool) -> Source:
         raise ValueError("no file matches it" if glob.escape(text) != text else "no such file or folder")
     import datasets
 
-    builder, split = _builder(hub[1], words, revision=hub[2])
-    tables = datasets.load_dataset(hub[1], builder.config.name, revision=hub[2])
-    return _table(replace(source, hub_name=hub[1]), tables, where, builder.config.name, split, held_out)
+    builders, split = _builders(hub[1], words, revision=hub[2])
+    configs = {
+        builder.config.name: datasets.load_dataset(hub[1], builder.config.name, revision=hub[2]) for builder in builders
+    }
+    return _table(replace(source, hub_name=hub[1]), configs, where, split, held_out)
 
 
 def _is_path(text: str) -> bool:
-    return bool(text) and Path(text).expanduser().exists()
+    """pathlib would raise for a name that is too long, as a signed URL may be."""
+    return os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
 
 
 def _matches(pattern: str) -> list[Path]:
-    paths = map(Path, glob.glob(str(Path(pattern).expanduser()), recursive=True))  # noqa: PTH207
+    """Brackets stand for themselves in the folders that exist, and wherever that gives a match."""
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111
+    root = next(filter(os.path.isdir, path.parents), Path())
+    rest = os.path.relpath(path, root)
+    find = partial(glob.glob, root_dir=root, recursive=True)
+    paths = (root / name for name in find(rest.replace("[", "[[]")) or find(rest))
     return sorted(path for path in paths if path.is_file())
 
 
@@ -192,26 +205,28 @@ def _folder(source: Source, folder: Path, words: Sequence[str], held_out: bool) 
     """`datasets` says which files make up which split. We read them, so that an error can name its line."""
     import datasets
 
-    root, card, config = str(folder.resolve()), folder / "README.md", "default"
-    has_configs = card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE)
-    if has_configs:
-        builder, split = _builder(root, words)
-        config, splits = builder.config.name, dict(builder.config.data_files)
+    root, card = str(folder.resolve()), folder / "README.md"
+    if card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
+        builders, split = _builders(root, words)
+        configs = {builder.config.name: builder.config.data_files for builder in builders}
+    elif words and (folder / words[0]).is_dir():  # it holds a config, or a split
+        inner = _folder(source, folder / words[0], words[1:], held_out)
+        return replace(inner, choice=", ".join(filter(None, [words[0], inner.choice])))
     elif len(words) > 1:
-        raise ValueError("the folder has no configs; name a subfolder, or only a split")
+        raise ValueError(f"the folder has no config or subfolder {words[0]!r}")
     else:
         split = words[0] if words else None
         if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
             stored = datasets.load_from_disk(root)
             tables = stored if _has_splits(stored) else {"train": stored}
-            return _table(source, tables, str(folder), config, split, held_out)
-        splits = _splits_by_file_name(root)
-    split = _split(list(splits), split, held_out)
-    paths = sorted(folder / os.path.relpath(path, root) for path in splits[split])
-    return replace(source, files=_files(paths), choice=_choice(config, split, len(splits)))
+            return _table(source, {"default": tables}, str(folder), split, held_out)
+        configs = {"default": _splits_by_file_name(root, split)}
+    parts, choice = _chosen(configs, split, held_out)
+    paths = sorted(folder / os.path.relpath(path, root) for part in parts for path in part)
+    return replace(source, files=_files(paths), choice=choice)
 
 
-def _splits_by_file_name(root: str) -> dict[str, list[str]]:
+def _splits_by_file_name(root: str, wanted: str | None) -> dict[str, list[str]]:
     """Files whose names speak of no split are for training, unless others are named for that."""
     from datasets.data_files import get_data_patterns, resolve_pattern
 
@@ -225,36 +240,51 @@ def _splits_by_file_name(root: str) -> dict[str, list[str]]:
     if not (everything := found(["**"])):
         raise ValueError("the folder has no .jsonl, .json, .csv, .tsv, .parquet or .arrow files")
     named = {str(split): found(patterns) for split, patterns in get_data_patterns(glob.escape(root)).items()}
+    for split in {"train_sft", "test_sft", wanted or ""} - {"", *named}:  # to `datasets`, train_gen.jsonl is train
+        named[split] = [path for path in everything if re.search(rf"/{re.escape(split)}[-./]", path.removeprefix(root))]
     splits = {split: paths for split, paths in named.items() if paths}
     others = sorted(set(everything).difference(*splits.values()))
     return splits | {"train": others} if others and splits.keys().isdisjoint(_TRAINING_SPLITS) else splits
 
 
-def _builder(path: str, words: Sequence[str], revision: str | None = None) -> tuple[Any, str | None]:
-    """For the config that the words name, or the main one; and the split that they name."""
+def _builders(path: str, words: Sequence[str], revision: str | None = None) -> tuple[list[Any], str | None]:
+    """For the config that the words name, or the main one, or else for all; and the split that they name."""
     import datasets
 
-    if len(words) == 2:
-        return datasets.load_dataset_builder(path, words[0], revision=revision), words[1]
-    if words:
-        with suppress(ValueError):  # it is no config, so it is a split
-            return datasets.load_dataset_builder(path, words[0], revision=revision), None
-    split = words[0] if words else None
-    with suppress(ValueError):  # it has no default
-        return datasets.load_dataset_builder(path, revision=revision), split
+    load = partial(datasets.load_dataset_builder, path, revision=revision)
+    config, split = [*words, None, None][:2]
+    try:
+        return [load(config)], split
+    except ValueError:  # it has no such config, or no default
+        if config not in (None, "all"):
+            if split:
+                raise
+            return _builders(path, [], revision)[0], config
     configs = datasets.get_dataset_config_names(path, revision=revision)
-    if not (main := next((config for config in _MAIN_CONFIGS if config in configs), None)):
-        raise ValueError(f"add :CONFIG to the name, with one of {', '.join(configs)}")
-    return datasets.load_dataset_builder(path, main, revision=revision), split
+    if config is None and (main := [name for name in _MAIN_CONFIGS if name in configs]):
+        return [load(main[0])], split
+    if config is None and len(configs) > _MOST_CONFIGS:
+        raise ValueError(f"add :CONFIG to the name, with all or one of {', '.join(configs)}")
+    return list(map(load, configs)), split
 
 
-def _table(
-    source: Source, tables: Mapping[str, Any], where: str, config: str, split: str | None, held_out: bool
-) -> Source:
-    table = tables[split := _split(list(tables), split, held_out)]
-    choice = _choice(config, split, len(tables))
+def _table(source: Source, configs: Mapping[str, Any], where: str, split: str | None, held_out: bool) -> Source:
+    import datasets
+
+    tables, choice = _chosen(configs, split, held_out)
+    table = datasets.concatenate_datasets(tables) if len(tables) > 1 else tables[0]
     prefix = f"{where} ({choice}), " if choice else f"{where}, "
     return replace(source, files=_stored_files(table), table=table, choice=choice, prefix=prefix)
+
+
+def _chosen(configs: Mapping[str, Mapping[str, Any]], wanted: str | None, held_out: bool) -> tuple[list[Any], str]:
+    """One split of each config that has it, and a few words on that choice."""
+    names = list(dict.fromkeys(name for splits in configs.values() for name in splits))
+    split = _split(names, wanted, held_out)
+    parts = {config: splits[split] for config, splits in configs.items() if split in splits}
+    words = [f"config {' + '.join(parts)}"] if list(parts) != ["default"] else []
+    words += [f"split {split}"] if names != ["train"] else []
+    return list(parts.values()), ", ".join(words)
 
 
 def _split(splits: Sequence[str], wanted: str | None, held_out: bool) -> str:
@@ -263,11 +293,6 @@ def _split(splits: Sequence[str], wanted: str | None, held_out: bool) -> str:
         return str(wanted or (usual or splits)[0])
     problem = "add :SPLIT to the name" if wanted is None else f"it has no config or split {wanted!r}"
     raise ValueError(f"{problem}; its splits are {', '.join(splits)}")
-
-
-def _choice(config: str, split: str, splits: int) -> str:
-    parts = [f"config {config}"] * (config != "default") + [f"split {split}"] * (splits > 1 or split != "train")
-    return ", ".join(parts)
 
 
 @contextmanager

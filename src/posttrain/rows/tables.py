@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -20,10 +21,9 @@ from posttrain.columns import TOO_DEEP, CsvCell, TableRow, check_depth
 Placed = Iterator[tuple[str, Any]]
 
 _KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
-_ARROW_CODECS, _FSSPEC_CODECS = (
-    {".zst": "zstd", ".lz4": "lz4"},
-    {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"},
-)
+_ARROW_CODECS = {".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
+_FSSPEC_CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
+_ARROW_FILE = b"ARROW1"
 _BATCH_ROWS = 1024
 _LONGEST_CELL = 2**31 - 1
 # The columns that are written out for the model to read, where a stray null would show.
@@ -95,6 +95,11 @@ def count_rows(file: File) -> int | None:
 @contextmanager
 def _opened(file: File) -> Iterator[Any]:
     suffix = PurePath(file.label).suffix.lower()
+    if suffix == ".zip":
+        with zipfile.ZipFile(file.path) as archive:
+            names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+        if len(names) > 1:  # fsspec would read only the first
+            raise ValueError(f"{file.label}: the archive has several entries; unpack it, and give the folder")
     with file.path.open("rb") as stream:
         if suffix in _ARROW_CODECS:
             yield pa.CompressedInputStream(stream, _ARROW_CODECS[suffix])
@@ -103,12 +108,14 @@ def _opened(file: File) -> Iterator[Any]:
 
 
 def _read_batches(stream: Any, kind: str) -> Iterator[Any]:
+    source = stream if stream.seekable() else pa.BufferReader(stream.read())
     if kind == ".parquet":
-        batches = pq.ParquetFile(stream if stream.seekable() else pa.BufferReader(stream.read())).iter_batches(
-            _BATCH_ROWS
-        )
-    else:
-        batches = pa.ipc.open_stream(stream)
+        batches = pq.ParquetFile(source).iter_batches(_BATCH_ROWS)
+    else:  # Arrow has two formats: `datasets` writes streams, and pandas and polars write files
+        is_file = source.read(len(_ARROW_FILE)) == _ARROW_FILE
+        source.seek(0)
+        reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
     for batch in batches:
         columns = [_as_written(column) for column in batch.columns]
         rows = pa.RecordBatch.from_arrays(columns, batch.schema.names).to_pylist(maps_as_pydicts="strict")
