@@ -54,6 +54,9 @@ SHAPES = {
     "TRL preference": ({"prompt": Q, "chosen": CHAT[3:], "rejected": CHAT[1:2]}, ASKED, "A", None),
     "TRL implicit prompt": ({"chosen": CHAT[2:], "rejected": conversation("Q", "B")}, ASKED, "A", None),
     "TRL text": ({"prompt": "Q", "chosen": " A", "rejected": " B"}, "Q", " A", None),
+    "TRL implicit text": ({"chosen": "Q is blue", "rejected": "Q is black"}, "Q is", " blue", None),
+    "a conversation's id": ({"prompt": "Q", "completion": " A", "conversation": "c-17"}, "Q", " A", None),
+    "JSON as output": ({"instruction": "Q", "output": json.dumps(Q)}, ASKED, json.dumps(Q), None),
     "verl": (VERL | {"extra_info": {"index": 0, "answer": "A\n#### 72"}}, ASKED, "A\n#### 72", "72"),
 }
 

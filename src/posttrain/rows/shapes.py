@@ -1,6 +1,7 @@
 """Finds the prompt, the reply and the gold answer where public data sets keep them, and gives them our columns."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -72,7 +73,7 @@ class Shapes:
             return self._with_shared_prompt(row, completions)
         (column,), is_mapped = completions, "completion" in self.columns and _has(row, self.columns["completion"])
         others = TableRow({name: value for name, value in row.items() if name not in _CONVERSATIONS}, row.original)
-        if row.get("label") is False and "completion" in row:
+        if str(row.get("label")).lower() == "false" and "completion" in row:
             raise Unusable("the label calls the completion undesirable", refused_from=None)
         if self.template is None and not is_mapped and (messages := _conversation(row)) is not None:
             if any(map(is_trained, messages)):
@@ -88,7 +89,10 @@ class Shapes:
         is_plain = isinstance(prompt, str) and self.template is None
         names = ("completion",) if is_mapped else ("completion", "chosen") if is_plain else _REPLIES
         if (reply := _first(row, names) if is_mapped or reply is None else reply) is not None:
-            return others | {"prompt": prompt, "completion": _as_text(reply)}
+            reply = _as_text(reply)
+            if isinstance(prompt, list) and "chosen" not in row:  # an output that reads like messages is still text
+                reply = cells.as_messages("assistant", reply)
+            return others | {"prompt": prompt, "completion": reply}
         if _has_any(row, names):
             raise Unusable("the reply is empty")
         hint = "; --column question=prompt makes it a user's message" if _first(row, _REPLIES) is not None else ""
@@ -102,7 +106,7 @@ class Shapes:
         """A mapping applies to the rows that have its column, so that sources of several shapes can be mixed."""
         values = {column_name(ours): _at(row, theirs) for ours, theirs in self.columns.items() if _has(row, theirs)}
         if not values:
-            return row
+            return _with_explicit_prompt(row)
         original = {name: value for name, value in row.original.items() if column_name(name) not in values} | values
         hidden = {*values, *["prompt"] * ("messages" in values)}
         if asked := next((name for name in ("question", "prompt") if name in values), None):
@@ -164,6 +168,17 @@ class Shapes:
         return row | {"prompt": self._prompt_and_reply(row)[0]}
 
 
+def _with_explicit_prompt(row: TableRow) -> TableRow:
+    """TRL's pairs may be two whole texts. The words that they share at the start are then the prompt."""
+    pair = {name: row.get(name) for name in ("chosen", "rejected")}
+    texts = [text for text in pair.values() if isinstance(text, str) and isinstance(from_cell(text, "["), str)]
+    if len(texts) < 2 or not row.keys().isdisjoint(_PROMPTS):
+        return row
+    if not (shared := re.match(r"(.*\S)\s", os.path.commonprefix(texts), re.DOTALL)):  # noqa: RUF071
+        return row
+    return row | {"prompt": shared[1]} | {name: text[len(shared[1]) :] for name, text in zip(pair, texts, strict=True)}
+
+
 def _own_prompt(row: TableRow, is_templated: bool) -> tuple[str | Messages | None, Messages | None]:
     prompt = cells.text_or_messages(row["prompt"], "prompt") if "prompt" in row else None
     if isinstance(prompt, list) and not _whole_conversation(row, "chosen"):
@@ -202,7 +217,9 @@ def _exchange(turn: Any) -> Messages:
 
 
 def _conversation(row: Row) -> Messages | None:
-    name = next((name for name in _CONVERSATIONS if name in row), "data" if row.keys() <= {"id", "data"} else "")
+    # Beside a prompt, such a column may hold only an id or a count.
+    names = [name for name in _CONVERSATIONS if name in row and ("prompt" not in row or _may_be_list(row[name]))]
+    name = names[0] if names else "data" if row.keys() <= {"id", "data"} else ""
     turns = from_cell(row.get(name), "[")
     if turns == []:
         raise Unusable("the conversation is empty")
@@ -215,6 +232,10 @@ def _conversation(row: Row) -> Messages | None:
         raise ValueError("the conversation is not a JSON list of messages")
     # ShareGPT's long conversations are cut into parts, many of which begin with a reply to nothing.
     return messages[next((at for at, message in enumerate(messages) if not is_trained(message)), len(messages)) :]
+
+
+def _may_be_list(cell: Any) -> bool:
+    return cell.lstrip().startswith("[") if isinstance(cell, str) else isinstance(cell, list | tuple)
 
 
 def _whole_conversation(row: Row, name: str) -> Messages | None:
