@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +9,15 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from posttrain.recipes import EvalConfig, Stopped, distill, evaluate, grpo
+from posttrain.models.loading.model import load_model
+from posttrain.recipes import EvalConfig, Stopped, distill, evaluate, evaluation, grpo
 from posttrain.rollout import LocalEngine
 from posttrain.training import read_metrics
 from posttrain.training.replies import read_replies
 from tests.ranks import on_ranks
 from tests.recipes.conftest import PROMPTS
 from tests.recipes.support import signal_at
+from tests.rows.support import write_jsonl
 from tests.teachers.support import VOCAB, load
 
 TEXTS = ["one two", "three", "four, and a longer one", "5"]
@@ -95,6 +98,18 @@ def test_a_stopped_evaluation_resumes_and_samples_nothing_twice(eval_config, mon
     assert kept(eval_config()) == kept(eval_config("whole"))
 
 
+def test_a_finished_model_is_not_loaded_again_unless_its_files_change(eval_config, models, tmp_path, monkeypatch):
+    config, loads = eval_config(models=[shutil.copytree(models["student"], tmp_path / "model")]), []
+    monkeypatch.setattr(evaluation, "load_model", lambda *arguments: loads.append(1) or load_model(*arguments))
+    assert evaluate(config) == evaluate(config) and len(loads) == 1
+    with (tmp_path / "model" / "model.safetensors").open("r+b") as file:
+        header = int.from_bytes(file.read(8), "little")
+        file.seek(8 + header)  # the digest of a model leaves out the start of each tensor
+        file.write(bytes(4))
+    evaluate(config)
+    assert len(loads) == 2
+
+
 def test_a_folder_is_used_again_only_for_the_same_tokens(eval_config, models, steps):
     config = eval_config(models=[models["student"]], samples=1)
     evaluate(config)
@@ -139,7 +154,7 @@ def test_distill_reports_its_accuracy_beside_each_teachers_and_eval_takes_its_ch
     run = config(steps=2, eval_prompts=held_out, rewards=[is_even], eval_samples=2, checkpoint_every=1, **greedy)
     distill(run)
     last, said = read_metrics(run.out)[-1], capsys.readouterr().err
-    assert "pass@2" in said and "teacher/b/maj@2" in said
+    assert "pass@2" in said and "after step 2, teacher b: pass@1" in said
     names = [run.out, run.out / "checkpoints/step-000001", run.student]
     final, _, start = evaluate(eval_config("students", models=names, **greedy)).values()
     assert (last["eval_pass@1"], read_metrics(run.out)[0]["initial_eval_pass@1"]) == (final["pass@1"], start["pass@1"])
@@ -148,6 +163,12 @@ def test_distill_reports_its_accuracy_beside_each_teachers_and_eval_takes_its_ch
         assert last[f"eval_teacher/{name}/pass@1"] == own["pass@1"]
     distill(without := config("without", steps=2, **greedy))
     assert all(map(torch.equal, load(run.out / "model").parameters(), load(without.out / "model").parameters()))
+
+
+def test_the_card_names_each_teachers_score_on_each_source(config, tmp_path):
+    held_out = [write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name}]) for name in ("easy", "hard")]
+    card = (distill(config(steps=1, eval_prompts=held_out, rewards=[is_even])) / "README.md").read_text()
+    assert "`teacher/b/pass@1/hard.jsonl`" in card and "`pass@1/easy.jsonl`" in card and str(tmp_path) not in card
 
 
 def test_grpo_reports_pass_at_k(grpo_config):

@@ -4,8 +4,9 @@ import gc
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from rich.progress import Progress
 from transformers import TrainerState
 
 from posttrain import rollout
-from posttrain.agents import DEFAULT_TOOLS, Tool
+from posttrain.agents import DEFAULT_TOOLS, AnyTool
 from posttrain.disk import write_atomically
 from posttrain.memory import GIB, free_bytes, return_cached_memory
 from posttrain.models.loading.model import load_model
@@ -30,11 +31,12 @@ from posttrain.training.record import command, versions, without_secrets
 from posttrain.training.replies import FOLDER, Reply, Speller, write_replies
 from posttrain.training.run_folder import RunFolder, remove
 from posttrain.training.token_logs import TokenLogs
+from posttrain.training.tokenized import is_main
 
 _CACHE_SHARE = 0.85  # of what the weights leave; the rest is for a pass's activations and logits
 
 
-def evaluate(config: EvalConfig, *, tools: Sequence[Tool] = DEFAULT_TOOLS) -> dict[str, dict[str, Any]]:
+def evaluate(config: EvalConfig, *, tools: Sequence[AnyTool] = DEFAULT_TOOLS) -> dict[str, dict[str, Any]]:
     inputs, results = read(config, tools), dict[str, Any]()
     first = next(iter(inputs.values()))[0]
     # A token log is named for all that decides its tokens, so a folder may be used again with any settings.
@@ -65,15 +67,20 @@ def evaluate(config: EvalConfig, *, tools: Sequence[Tool] = DEFAULT_TOOLS) -> di
     return results
 
 
-def read(config: EvalConfig, tools: Sequence[Tool] = DEFAULT_TOOLS) -> dict[str, tuple[Prompts, Rewards]]:
+def read(config: EvalConfig, tools: Sequence[AnyTool] = DEFAULT_TOOLS) -> dict[str, tuple[Prompts, Rewards]]:
     """By model. All are read before any is loaded, so that a mistake in the last costs no time."""
     shared = {setting.name for setting in fields(SamplingConfig)} & {setting.name for setting in fields(config)}
     settings, inputs = {name: getattr(config, name) for name in shared}, {}
     for model in config.models:
+        name = without_secrets(str(model))
+        if is_main() and len(config.models) > 1:  # each has a template and a context of its own
+            say(f"for {name}:")
         sampling = SamplingConfig(student=model, **settings)
         prompts = read_prompts(sampling, tools=tools, rewarded=True, held_out_split=True, rewards=config.rewards)
         rewards = Rewards(prompts, config.rewards, config.reward_weights, timeout=config.reward_timeout)
-        inputs[without_secrets(str(model))] = prompts, rewards
+        inputs[name] = prompts, rewards
+    if is_main() and len({len(prompts.items) for prompts, _ in inputs.values()}) > 1:
+        say("warning: the models skip different rows; with --overlong truncate, all are scored on the same prompts")
     return inputs
 
 
@@ -107,9 +114,6 @@ def teachers_accuracy(run: Run, rollouts: Rollouts, rewards: Rewards) -> dict[st
 def _sample(config: EvalConfig, logs: TokenLogs, rewards: Rewards) -> list[Trajectory]:
     """This rank's. They are scored again at each start, so that a reward may be mended."""
     prompts, world, width = logs.prompts, logs.world, support_width(config.top_k, config.top_p)
-    model = load_model(prompts.student, compute_dtype(prompts.config, world.device), world.device)
-    fp8: dict[str, Any] = {"fp8_kv_cache": config.fp8_kv_cache, "fp8_weights": config.fp8_sampler}
-    engine = rollout.LocalEngine(model, prompts.vocabulary.size, memory_gb=_cache_gb(config, model), **fp8)
 
     def play_and_score(client: rollout.RolloutClient, jobs: Sequence[Job]) -> list[Trajectory]:
         ended, console = dict[str, Trajectory](), Console(stderr=True)
@@ -131,10 +135,34 @@ def _sample(config: EvalConfig, logs: TokenLogs, rewards: Rewards) -> list[Traje
     for number in range(len(prompts.items)):
         id = f"seed{config.seed}-prompt{number:07}"
         groups[number] = group_jobs(prompts, id, number, size, width, config.top_p)[: config.samples]
-    settings = prompts.config.fixed_settings(world.device.type) | prompts.settings | fp8
+    settings = prompts.config.fixed_settings(world.device.type) | prompts.settings
     settings |= {"rewards": None, "top_k": width, "top_p": config.top_p}
+    settings |= {"fp8_kv_cache": config.fp8_kv_cache, "fp8_weights": config.fp8_sampler}
+    # The digest of a model covers only a sample of its weights, which two fine-tunes of a few layers may share.
+    settings["files"] = world.gather([[checkpoint.fingerprint for checkpoint in prompts.student.checkpoints]])[0]
     log = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    engine: Any = _LazyEngine(partial(_load_engine, config, prompts, world))
     return logs.play(log, engine, world.size, groups, play_and_score)
+
+
+class _LazyEngine:
+    """Is made at the first request that the token log cannot answer, so a finished model is not loaded again."""
+
+    def __init__(self, make: Callable[[], rollout.Engine]) -> None:
+        self._make = cache(make)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._make(), name)
+
+    def close(self) -> None:
+        if self._make.cache_info().currsize:
+            self._make().close()
+
+
+def _load_engine(config: EvalConfig, prompts: Prompts, world: World) -> rollout.Engine:
+    model = load_model(prompts.student, compute_dtype(prompts.config, world.device), world.device)
+    fp8: dict[str, Any] = {"fp8_kv_cache": config.fp8_kv_cache, "fp8_weights": config.fp8_sampler}
+    return rollout.LocalEngine(model, prompts.vocabulary.size, memory_gb=_cache_gb(config, model), **fp8)
 
 
 def _cache_gb(config: EvalConfig, model: Any) -> float | None:
@@ -155,7 +183,7 @@ def _keep_replies(path: Path, logs: TokenLogs, stem: str, trajectories: Sequence
         about = {"place": without_secrets(job.prompt.place), "group": job.group, "error": error}
         scores = {"reward": trajectory.reward, "rewards": trajectory.rewards}
         truncated = trajectory.turns[-1].finish_reason == "length"
-        ids = job.request.prompt_ids, trajectory.response_ids
+        ids = trajectory.turns[0].request.prompt_ids, trajectory.response_ids
         replies.append(vars(speller.reply(job.id, *ids, truncated=truncated, **about, **scores)))
     gathered = sorted(logs.world.gather(replies), key=lambda reply: reply["id"])
     logs.world.on_main(write_replies, path, stem, (Reply(**reply) for reply in gathered))

@@ -94,13 +94,17 @@ def _parse(line: str) -> dict[str, Any] | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
+def split_metric(name: str) -> tuple[str, ...]:
+    """An accuracy's name as "teacher/NAME", the figure and the source. A part that it lacks is empty."""
+    return match.groups("") if (match := _ACCURACY.fullmatch(name)) else ("", name, "")
+
+
 def _say_results(when: str, row: Mapping[str, float]) -> None:
     """The accuracies on one source, or of one teacher, get a line of their own."""
     lines: dict[str, list[str]] = {}
     for name, value in row.items():
         if name.startswith("eval_"):
-            name = name.removeprefix("eval_")
-            teacher, metric, source = match.groups("") if (match := _ACCURACY.fullmatch(name)) else ("", name, "")
+            teacher, metric, source = split_metric(name.removeprefix("eval_"))
             subject = ", ".join(filter(None, ["held out", when, teacher.replace("/", " ", 1), source]))
             lines.setdefault(subject, []).append(f"{metric} {value:.4g}")
     for subject, results in lines.items():

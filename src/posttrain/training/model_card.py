@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from posttrain.models.loading.spec import ModelSpec
-from posttrain.training.metrics import read_metrics
+from posttrain.training.metrics import read_metrics, split_metric
 from posttrain.training.record import read_record
 
 CARD = "README.md"
@@ -81,9 +81,9 @@ def _results(rows: list[dict[str, Any]], step: int) -> list[str]:
 
 
 def _metric(name: str) -> str:
-    """What follows its first slash may be the path of a source."""
-    metric, slash, source = name.removeprefix("eval_").partition("/")
-    return metric + (slash and slash + _public(source))
+    """What follows an accuracy may be the path of a source."""
+    teacher, metric, source = split_metric(name.removeprefix("eval_"))
+    return "/".join(filter(None, [teacher, metric, source and _public(source)]))
 
 
 def _public(name: str) -> str:
