@@ -34,7 +34,7 @@ class SampleSlice(Sample):
         """Each rank gets an equal stretch of the trained tokens, and one of the others."""
         mask, owners = sample.loss_mask.cpu().numpy(), np.empty(len(sample), np.int16)
         for chosen in (mask, ~mask):
-            count = np.count_nonzero(chosen)
+            count = int(chosen.sum())
             owners[chosen] = np.arange(count) * ranks // max(1, count)
         return cls.of(sample, owners, rank)
 

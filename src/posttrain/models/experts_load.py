@@ -94,6 +94,8 @@ class ExpertsLoad:
         each layer, as a mean over the layers and over the `step_tokens` of all ranks.
         """
         chosen, logits, self._chosen, self._logits = self._chosen, self._logits, {}, {}
+        last = max(path.max(initial=0) for path in paths)
+        chosen = {layer: experts for layer, experts in chosen.items() if len(experts) > last}  # it routes all tokens
         if self._strength and (len(chosen) < len(self._layers) or (self._coefficient and len(logits) < len(chosen))):
             raise ValueError(f"load_balancing cannot see how {type(self._model).__name__} routes its tokens")
         if not chosen:
@@ -103,7 +105,8 @@ class ExpertsLoad:
         tokens, samples = to_device(torch.from_numpy(pairs), device)
         losses = []
         for layer, experts in chosen.items():
-            cells = (samples[:, None] * layer.size + experts[tokens]).flatten()
+            # On CUDA, a router's id for "no expert" would otherwise end the process.
+            cells = (samples[:, None] * layer.size + experts[tokens].clamp(0, layer.size - 1)).flatten()
             counts = cells.new_zeros(count * layer.size).index_add_(0, cells, torch.ones_like(cells)).view(count, -1)
             self._counts[layer] = counts.sum(0) + self._counts.get(layer, 0)
             if self._coefficient:
@@ -122,12 +125,14 @@ class ExpertsLoad:
     def end_step(self, sum_over_ranks: Callable[[Sequence[float]], list[float]], expert_ranks: int) -> dict[str, float]:
         """Move the biases, and return the step's metrics. 1 is an even load."""
         counts, losses, self._counts, self._losses = self._counts, self._losses, {}, []
-        if not counts:
+        if not self._layers:
             return {}
-        totals = torch.tensor(sum_over_ranks(torch.cat(list(counts.values())).tolist()), dtype=torch.float64)
-        if not totals.any():
+        sizes, device = [layer.size for layer in self._layers], next(self._model.parameters()).device
+        own = [counts.get(layer, torch.zeros(layer.size, dtype=torch.long, device=device)) for layer in self._layers]
+        totals = torch.tensor(sum_over_ranks(torch.cat(own).tolist()), dtype=torch.float64)
+        loads = {layer: load for layer, load in zip(self._layers, totals.split(sizes), strict=True) if load.any()}
+        if not loads:
             return {}
-        loads = dict(zip(counts, totals.split([layer.size for layer in counts]), strict=True))
         state = self._model.state_dict() if self._biases else {}
         for layer, name in self._biases.items():
             _add(state[name], self._strength * _BIAS_STEP * (loads[layer].mean() - loads[layer]).sign())

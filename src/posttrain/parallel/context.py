@@ -75,11 +75,11 @@ def pool_samples(samples: Sequence[Sample], group: dist.ProcessGroup, device: to
         return slices
     lengths = gather_integers(torch.tensor([len(sample) for sample in samples]), group, device)
     # A token and its place in the loss mask travel as one number.
-    own = [2 * sample.token_ids.long().cpu() + sample.loss_mask.cpu() for sample in samples]
-    tokens = gather_integers(torch.cat(own) if own else torch.zeros(0), group, device)
+    coded = [2 * sample.token_ids.long().cpu() + sample.loss_mask.cpu() for sample in samples]
+    tokens = gather_integers(torch.cat(coded) if coded else torch.zeros(0), group, device)
     for rank in range(group.size()):
-        for index, coded in enumerate(tokens[rank].split(lengths[rank].tolist())):
-            whole = Sample(f"{index} of context rank {rank}", (coded >> 1).int(), (coded & 1).bool())
+        for index, values in enumerate(tokens[rank].split(lengths[rank].tolist())):
+            whole = Sample(f"{index} of context rank {rank}", (values >> 1).int(), (values & 1).bool())
             if rank == group.rank():
                 whole = replace(samples[index], token_ids=whole.token_ids, loss_mask=whole.loss_mask)
             slices.append(SampleSlice.of(whole, np.full(len(whole), rank, np.int16), group.rank()))

@@ -95,13 +95,14 @@ class Part(NamedTuple):
     @classmethod
     def all_of(cls, groups: Iterable[WeightGroup], spec: ModelSpec, model: Any) -> dict[object, "Part"]:
         """By their keys."""
-        experts, count, parts = experts_of(model), _expert_count(model) * divides_experts(spec, model, 1), {}
+        experts, count = experts_of(model), _expert_count(model) * divides_experts(spec, model, 1)
+        parts: dict[object, Part] = {}
         for group in groups:
             span, templates = group.checkpoint.span, group.templates.items()
             joined = 2 * max((span(rule.sources) for rule in group.rules if len(rule.sources) > 1), default=0)
             in_experts = sum(template.nbytes for name, template in templates if name.rpartition(".")[0] in experts)
             parts[group.key] = cls(group.nbytes, span(group.sources), joined, in_experts / max(1, group.nbytes), count)
-        return dict(parts)
+        return parts
 
     def own(self, ranks: int) -> float:
         """The share of it that a rank reads, of so many that divide the experts."""
@@ -264,7 +265,7 @@ def _experts_per_token(model: Any) -> int:
 
 def _routed_values(model: nn.Module) -> int:
     """The inputs and outputs of both matmuls, for a gated activation."""
-    dense = (experts.down_proj.shape[1:] for experts in model.modules() if is_experts(experts))
+    dense = (experts.down_proj.shape[1:] for experts in experts_of(model).values() if is_experts(experts))
     return _experts_per_token(model) * max((2 * sum(shape) + min(shape) for shape in dense), default=0)
 
 

@@ -23,7 +23,7 @@ def grpo_of_samples(
     objective: GRPOObjective,
     weight: float,
     context: dist.ProcessGroup | None,
-    **distribution: Any,
+    **options: Any,
 ) -> GRPOOutput:
     """`fused_grpo` with each sample's metadata "advantage". Of a sample in slices, one rank reports it as masked."""
     token_ids, counts = trained(samples, hidden.device), [sample.trained_tokens for sample in samples]
@@ -33,7 +33,7 @@ def grpo_of_samples(
 
     def loss(advantages: Tensor, objective: GRPOObjective) -> GRPOOutput:
         arguments = token_ids, counts, advantages, old, reference, objective
-        return fused_grpo(hidden, head, *arguments, sequence_weight=weights, **distribution)
+        return fused_grpo(hidden, head, *arguments, sequence_weight=weights, **options)
 
     if context is None or not isinstance(samples[0], SampleSlice) or old is None or objective.delta is None:
         return loss(advantages, objective)
@@ -41,7 +41,7 @@ def grpo_of_samples(
     sequences = torch.arange(len(samples)).repeat_interleave(torch.tensor(counts))
     tokens = (advantages < 0)[sequences].nonzero().squeeze(1)
     sequences, tokens = (to_device(values, hidden.device) for values in (sequences[tokens], tokens))
-    own = {name: value[tokens] if isinstance(value, Tensor) else value for name, value in distribution.items()}
+    own: dict[str, Any] = {name: value[tokens] if torch.is_tensor(value) else value for name, value in options.items()}
     with torch.no_grad():
         gaps = old[tokens] - fused_log_probs(hidden[tokens], head, token_ids[tokens], **own)
     drift = gaps.new_zeros(len(samples)).index_add_(0, sequences, gaps)

@@ -268,7 +268,7 @@ class Job:
         sequences = self._decoded_together()
         prefill = min((GPU_DEFAULTS if self.on_gpu else CPU_DEFAULTS)[1], sequences * longest)
         if self.on_gpu:  # two sets of fp32 outputs, of heads that together may be twice as wide as the model
-            attention = 16 * (prefill + sequences) * student.width
+            attention: float = 16 * (prefill + sequences) * student.width
         else:  # a chunk of a long prompt attends through a mask, to keys and values that are gathered for it
             seen = student.attention.keys_in_sight(longest, prefill)
             attention = seen * (11 * min(prefill, longest) + 3 * student.width * self.dtype.itemsize)

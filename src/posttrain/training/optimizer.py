@@ -108,7 +108,7 @@ class Optimizer:
 
     def _clip(self) -> float:
         """Returns the norm before. Experts may lie on a mesh of their own, and torch takes one mesh at a time."""
-        by_mesh = defaultdict(list)
+        by_mesh: dict[object, list[Any]] = defaultdict(list)
         for weight in self._parameters.values():
             by_mesh[getattr(weight, "device_mesh", None)].append(weight)
         norms = [nn.utils.get_total_norm([weight.grad for weight in weights]) for weights in by_mesh.values()]

@@ -106,7 +106,7 @@ class Policy:
         self.layout = layout_of(config, world.size)
         mesh = Mesh(self.layout, world.device, self.dtype) if world.distributed else None
         self.context = mesh.context if mesh else None  # the ranks that split this one's micro-batches with it
-        self.experts_mesh = mesh.experts if mesh else None
+        self.experts_mesh: Any = mesh.experts if mesh else None
 
         def prepare_layer(model: nn.Module, layer: nn.Module) -> None:
             choose_trained(model, layer, config)
@@ -125,6 +125,8 @@ class Policy:
         self._root = _Root(self.model)
         if mesh:
             mesh.shard_root(self._root)
+        if self.layout != Layout(world.size):  # one may load for longer than the mesh's own groups would wait
+            world.barrier()
         self.experts_load = ExpertsLoad(self.model, config.load_balancing, self.context)
         self._trains_indexer = config.qat and _has_indexer(self.model)
         self.backbone: Backbone = self._without_gradients(partial(Backbone, self.model, world.device))

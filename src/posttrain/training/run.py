@@ -276,7 +276,7 @@ class Run:
             self.replies.write(self.step + 1)
         seconds = self._seconds.pop(self.step)
         self.step += 1
-        if grad_norm:
+        if grad_norm or self.config.load_balancing:
             self._changed_step = self.step
         self._sums, self._row, self._losses = Counter(), {}, []
         self.gauges["peak_memory_gb"] = self.world.max(peak_bytes(self.world.device)) / GIB
