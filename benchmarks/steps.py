@@ -89,7 +89,7 @@ def configure(case, folder, device, batch_size):
     if case.recipe == "grpo":
         return recipes.GRPOConfig(rewards=[checksum], **settings)
     teacher = save_random_model(folder / "teacher", case.shape, device, seed=1)
-    return recipes.DistillConfig(teachers={"teacher": teacher}, **settings)
+    return recipes.DistillConfig(teachers={"teacher": teacher}, **{"max_staleness": 0} | settings)
 
 
 def tightened(config):

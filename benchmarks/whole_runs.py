@@ -41,7 +41,7 @@ def ours(config):
     before = harness.process_mib("VmRSS")
     getattr(recipes, config.RECIPE)(config)
     # With replies carried over, the first step samples for later ones, so leaving it out would flatter us.
-    return _outcome(read_metrics(config.out)[0 if getattr(config, "max_staleness", 0) else 1 :], before)
+    return _outcome(read_metrics(config.out)[1 if getattr(config, "max_staleness", 0) == 0 else 0 :], before)
 
 
 def trl(config):

@@ -14,7 +14,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from posttrain.recipes import distill, grpo
+from posttrain.recipes import distill, dry_run, grpo
 from posttrain.rollout import LocalEngine, Tokens
 from posttrain.training import Halted, Rollouts, Stopped, Trajectory, open_run, read_prompts
 from posttrain.training.policy import Policy
@@ -23,7 +23,7 @@ from tests.ranks import PROCESSES, on_ranks
 from tests.recipes.conftest import PROMPTS, vowels
 from tests.recipes.support import assert_same_run, column, signal_at, trained_logits
 from tests.rollout.toy import ToyEngine
-from tests.saved_models import TOKENS, save_tiny
+from tests.saved_models import TOKENS, edit_json, save_tiny
 from tests.teachers.support import load
 
 END = 2
@@ -285,3 +285,16 @@ def test_servers_sample_on_while_the_trainer_works(config, tailed, monkeypatch):
     assert_once_and_in_time(run)
     assert trained(run)[min(trained(run))][0] > 0  # the first step did not wait for the first reply
     assert sum(column(run, "tokens")) == 6 * 30 + 22 * 3
+
+
+def test_distill_carries_long_replies_by_default_and_an_older_run_stays_on_policy(config, tailed):
+    options = {"student": tailed["student"], "max_new_tokens": 64, "batch_size": 2, "steps": 2}
+    distill(new := config("new", **options))
+    assert column(new, "staleness_max") == [0, 1]
+    for changes in ({"max_new_tokens": 63}, {"steps_per_rollout": 2}):
+        assert dry_run(config(**options | changes)).settings.max_staleness == 0
+
+    distill(old := config("old", **options, max_staleness=0))
+    edit_json(old.out / "run.json", lambda record: (record["settings"].pop("max_staleness"), record.update(format=2)))
+    distill(old := config("old", **options | {"steps": 4}))
+    assert all(step == version for step, version, _ in trained(old).values()) and len(trained(old)) == 8

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from posttrain.training.config import (
     OPEN,
@@ -23,6 +23,8 @@ __all__ = ["DistillConfig", "EvalConfig", "GRPOConfig", "SFTConfig"]
 
 # The report gives no values. These cost a reply that fills its window a fifth, a tenth or a fiftieth of a right answer.
 EFFORT_PENALTIES = {"none": 0.2, "high": 0.1, "max": 0.02}
+_STALENESS = 2
+_SHORTEST_TAIL = 64  # tokens; replies with a lower limit keep no step waiting for long
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,8 @@ class DistillConfig(SamplingConfig, RewardConfig):
     """Weights for rows that name no teacher. By default each of K teachers has 1/K."""
     teacher_system_prompts: Mapping[str, str] = field(default_factory=dict)
     """A system prompt that one teacher reads and the student does not."""
+    max_staleness: int | None = None  # type: ignore[assignment]
+    """The most steps between a reply's first token and its training; 0 is on-policy. By default 2, for long replies."""
     kl_temperature: float = 1.0
     """Divides the student's and the teachers' logits in the loss."""
     kl_direction: Literal["reverse", "forward", "jsd"] = "reverse"
@@ -74,6 +78,11 @@ class DistillConfig(SamplingConfig, RewardConfig):
         for name in self.teacher_system_prompts:
             if name not in self.teachers:
                 raise ValueError(f"there is a system prompt for {name!r}, which is not a teacher")
+
+    def schedule_defaults(self, steps: int) -> dict[str, Any]:
+        carries = self.steps_per_rollout == 1 and (self.max_new_tokens or math.inf) >= _SHORTEST_TAIL
+        staleness = {"max_staleness": _STALENESS if carries else 0} if self.max_staleness is None else {}
+        return super().schedule_defaults(steps) | staleness
 
     @property
     def beta_of_jsd(self) -> float:

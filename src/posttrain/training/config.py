@@ -311,7 +311,7 @@ class TrainingConfig(ChatConfig, DeviceConfig):
             raise ValueError("qat trains the quantized weights themselves, so it cannot be combined with lora_rank")
 
     def schedule_defaults(self, steps: int) -> dict[str, Any]:
-        """For a new run of so many steps: lr and lr_warmup_steps, where they are not given."""
+        """For a new run of so many steps: the settings that are not given, such as lr."""
         defaults = {
             "lr": round(self.DEFAULT_LR * (10 if self.lora_rank else 1), 12),
             "lr_warmup_steps": self.default_warmup(steps),
@@ -366,7 +366,7 @@ class SamplingConfig(TrainingConfig, ReplyConfig):
         super().__post_init__()
         self._require_counts(1, "steps_per_rollout", "eval_samples", "server_tensor_parallel")
         self._require_counts(0, "max_staleness", "server_gpus")
-        if 0 < self.max_staleness < (age := self.steps_per_rollout - 1):
+        if 0 < (self.max_staleness or 0) < (age := self.steps_per_rollout - 1):
             raise ValueError(f"steps_per_rollout alone makes replies {age} steps old, which is more than max_staleness")
         if self.engine == "local" and (self.servers or self.weight_transfer):
             raise ValueError("servers and weight_transfer need the engine vllm or sglang")
