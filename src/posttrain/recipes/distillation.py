@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posttrain.agents import DEFAULT_TOOLS, Tool
+from posttrain.agents import DEFAULT_TOOLS, AnyTool
 from posttrain.data import Sample
 from posttrain.losses import Head, fused_jsd, fused_log_probs
 from posttrain.recipes.configs import DistillConfig
@@ -21,7 +21,7 @@ _NEXT_TO_NOTHING = 1e-4
 
 
 def distill(
-    config: DistillConfig, *, engine: Any = None, tools: Sequence[Tool] = DEFAULT_TOOLS, optimizer: Any = None
+    config: DistillConfig, *, engine: Any = None, tools: Sequence[AnyTool] = DEFAULT_TOOLS, optimizer: Any = None
 ) -> Path:
     prompts = read(config, tools)
     options: dict[str, Any] = {"timeout": config.reward_timeout, "held_out_only": True}
@@ -50,7 +50,7 @@ def distill(
     return run.out / "model"
 
 
-def read(config: DistillConfig, tools: Sequence[Tool] = DEFAULT_TOOLS) -> Prompts:
+def read(config: DistillConfig, tools: Sequence[AnyTool] = DEFAULT_TOOLS) -> Prompts:
     return read_prompts(
         config,
         teachers=config.teachers,

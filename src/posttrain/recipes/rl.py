@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posttrain.agents import DEFAULT_TOOLS, Tool
+from posttrain.agents import DEFAULT_TOOLS, AnyTool
 from posttrain.data import Sample
 from posttrain.losses import GRPOObjective, Head, group_advantages
 from posttrain.recipes.configs import GRPOConfig
@@ -37,7 +37,7 @@ _LARGEST_ADVANTAGE = 1e15  # the square of its gradient must fit in fp32
 
 
 def grpo(
-    config: GRPOConfig, *, engine: Any = None, tools: Sequence[Tool] = DEFAULT_TOOLS, optimizer: Any = None
+    config: GRPOConfig, *, engine: Any = None, tools: Sequence[AnyTool] = DEFAULT_TOOLS, optimizer: Any = None
 ) -> Path:
     prompts, rewards = read(config, tools)
     with open_run(config, prompts, optimizer) as run:
@@ -78,7 +78,7 @@ def grpo(
     return run.out / "model"
 
 
-def read(config: GRPOConfig, tools: Sequence[Tool] = DEFAULT_TOOLS) -> tuple[Prompts, Rewards]:
+def read(config: GRPOConfig, tools: Sequence[AnyTool] = DEFAULT_TOOLS) -> tuple[Prompts, Rewards]:
     reference = (config.reference or config.student) if config.beta else None
     prompts = read_prompts(config, reference=reference, tools=tools, rewarded=True)
     judge = JudgeConfig(config.judge_votes, max_new_tokens=config.judge_new_tokens, top_k=config.support_width)

@@ -43,6 +43,7 @@ class Carrier:
         self._record: dict[str, Any] = {}  # of the latest rollout batch
         self._groups: dict[int, list[Job]] = {}  # those that are open or being trained
         self._ended: dict[str, list[Trajectory]] = {}  # this rank's, by group, so that none is played twice
+        self._early: dict[str, dict[str, Trajectory]] = {}  # of groups that are not whole yet, with their environments
         self._ahead = run.background.enter_context(ExitStack())
 
     def take(self, step: int, engine: Engine, ranks: int, overlaps: bool) -> Groups:
@@ -168,6 +169,9 @@ class Carrier:
             self._ended |= {job.group: [] for job in jobs}
             for trajectory in trajectories:
                 self._ended[trajectory.job.group].append(trajectory)
+            for group in {job.group for job in jobs} & self._early.keys():
+                members = [*self._ended[group], *self._early.pop(group).values()]
+                self._ended[group] = sorted(members, key=lambda member: member.job.id)
 
     def _sample_ahead(self, client: RolloutClient, jobs: Sequence[Job]) -> None:
         with suppress(Exception):  # the next rollout resumes these jobs, and raises what still fails
@@ -175,13 +179,12 @@ class Carrier:
 
     def _keeper(self, on_whole_group: Callable[[str], None] = lambda group: None) -> Callable[[Trajectory], None]:
         """A function that collects trajectories, and keeps each group once it is whole."""
-        groups: dict[str, list[Trajectory]] = {}
 
         def keep(trajectory: Trajectory) -> None:
-            group = groups.setdefault(trajectory.job.group, [])
-            group.append(trajectory)
+            group = self._early.setdefault(trajectory.job.group, {})
+            group[trajectory.job.id] = trajectory
             if len(group) == self._group_size:
-                self._ended[trajectory.job.group] = sorted(group, key=lambda member: member.job.id)
+                self._ended[trajectory.job.group] = [group[id] for id in sorted(self._early.pop(trajectory.job.group))]
                 on_whole_group(trajectory.job.group)
 
         return keep
@@ -191,7 +194,7 @@ class Carrier:
         return {number: self._groups[number] for number in numbers}
 
     def _unfinished(self, jobs: Sequence[Job]) -> list[Job]:
-        return [job for job in jobs if job.group not in self._ended]
+        return [job for job in jobs if job.group not in self._ended and job.id not in self._early.get(job.group, ())]
 
     def _lengths(self, numbers: Sequence[int]) -> list[tuple[int, int]]:
         """Of the longest trajectory, for each of these groups that has ended on this rank."""

@@ -21,7 +21,7 @@ from posttrain.training.run import Batch, Run
 Generate = Callable[[list[Request]], list[Rollout]]
 Metadata = Mapping[str, Any]  # a sample's
 
-_JUDGE = "judge"
+_JUDGE, _ENVIRONMENT = "judge", "environment"
 _MOST_FAULTS = 10
 _FAILED_STEPS = 5
 _CONSTANT_STEPS = 30  # on a hard task every reply may fairly be wrong for a while
@@ -51,6 +51,12 @@ class Rewards:
         self._judge = judge or JudgeConfig()
         tests = replace(unit_tests, sandbox=prompts.agents)  # so that single replies are tested where agents run
         self._rewards = {name: tests if reward is unit_tests else reward for name, reward in _by_name(rewards).items()}
+        if any(environment.has_reward for environment in prompts.tools.environments.values()):
+            if _ENVIRONMENT in self._rewards:
+                raise ValueError(f"{_ENVIRONMENT!r} is the name of an environment's own reward; rename the other")
+            self._rewards[_ENVIRONMENT] = _environment_reward
+        if not self._rewards and prompts.tools.environments:
+            raise ValueError("give at least one --reward REWARD, since no environment has a get_reward")
         if held_out_only:
             self._check_rows([prompts.items[number].row for number in prompts.held_out])
         else:
@@ -73,7 +79,7 @@ class Rewards:
         lost = {id: episode.error for id, episode in episodes.items() if episode and episode.error}
         attempts = [self._attempt(trajectory) for trajectory in trajectories if trajectory.job.id not in lost]
         scores = self._scorer(generate).score(attempts, state)
-        if errors := [*(f"the sandbox of {id} failed: {error}" for id, error in lost.items()), *scores.errors]:
+        if errors := [*(f"episode {id} failed: {error}" for id, error in lost.items()), *scores.errors]:
             say(f"warning: {errors[0]}" + (f" (and {len(errors) - 1} more)" if errors[1:] else ""))
         scored: dict[str, list[Any]] = {id: [None, {}, errors[0]] for id in lost}
         for place, (attempt, total) in enumerate(zip(attempts, scores.totals, strict=True)):
@@ -205,7 +211,7 @@ class Rewards:
             ids = turn.token_ids[: -1 if turn.finish_reason == "stop" else None]
             return replace(attempt, completion=tokenizer.decode(ids, clean_up_tokenization_spaces=False))
         try:
-            message, reasoning_tokens = self._prompts.chat.reply(turn.token_ids, row.effort)
+            message, reasoning_tokens = self._prompts.chat.reply(turn.token_ids, row.effort, tools=[])
         except ValueError:  # reasoning that never ends, or a broken call, is the student's fault and is no answer
             return attempt
         return replace(
@@ -243,6 +249,11 @@ def reward_metrics(samples: Sequence[Metadata]) -> dict[str, float]:
     failed = sum(sample["reward"] is None for sample in samples)
     spread = {"reward_std": pstdev(values["reward"])} if values else {}
     return {name: fmean(own) for name, own in values.items()} | spread | {"failed_rewards": failed}
+
+
+def _environment_reward(completions: Sequence[Any], environment_reward: list[float | None]) -> list[float | None]:
+    """In TRL's form, where None means that it does not apply."""
+    return environment_reward
 
 
 def _parsed_message(tokenizer: Any, turn: Rollout) -> dict[str, Any] | None:
