@@ -169,6 +169,7 @@ def train(rank, *configs):
         sft(config)
 
 
+@pytest.mark.sweep
 def test_two_ranks_give_what_one_does(sft_config, models):
     cases = {"plain": {"batch_size": 3, "eval_data": CONVERSATIONS[:1]}, "qat": {"student": models["moe"], "qat": True}}
     on_ranks(2, train, *(sft_config(f"two {name}", **options) for name, options in cases.items()))

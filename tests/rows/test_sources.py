@@ -104,6 +104,9 @@ def test_a_folder_without_a_card_has_configs_and_splits_by_its_names(tmp_path):
         write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name}])
     assert prompts(f"{tmp_path}:main") == ["main/train"]
     assert prompts(f"{tmp_path}:main:test") == prompts(f"{tmp_path}:main", held_out=True) == ["main/test"]
+    for name in "by split/test/test-0", "by split/test/extra":
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name}])
+    assert len(prompts(f"{tmp_path}/by split:test")) == 2
     assert prompts(tmp_path / "chat") == ["chat/train_sft"]
     assert prompts(f"{tmp_path}/chat:train_gen") == ["chat/train_gen"]
 

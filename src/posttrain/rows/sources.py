@@ -209,7 +209,7 @@ def _folder(source: Source, folder: Path, words: Sequence[str], held_out: bool) 
     if card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
         builders, split = _builders(root, words)
         configs = {builder.config.name: builder.config.data_files for builder in builders}
-    elif words and (folder / words[0]).is_dir():  # it holds a config, or a split
+    elif words and words[0] not in _TRAINING_SPLITS + _HELD_OUT_SPLITS and (folder / words[0]).is_dir():
         inner = _folder(source, folder / words[0], words[1:], held_out)
         return replace(inner, choice=", ".join(filter(None, [words[0], inner.choice])))
     elif len(words) > 1:
