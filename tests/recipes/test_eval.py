@@ -142,9 +142,13 @@ def test_bad_input_is_refused_before_anything_is_sampled(eval_config, models, st
         evaluate(eval_config(rewards=[lambda completion: 1 / 0]))
 
 
+def evaluate_on_a_rank(rank, config):
+    return evaluate(config)
+
+
 @pytest.mark.sweep
 def test_two_ranks_give_one_ranks_results(eval_config):
-    on_ranks(2, evaluate, eval_config())
+    on_ranks(2, evaluate_on_a_rank, eval_config())
     assert json.loads((eval_config().out / "results.json").read_text()) == evaluate(eval_config("alone"))
 
 

@@ -10,6 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.progress import Progress
 from transformers import TrainerState
@@ -160,9 +161,10 @@ class _LazyEngine:
 
 
 def _load_engine(config: EvalConfig, prompts: Prompts, world: World) -> rollout.Engine:
-    model = load_model(prompts.student, compute_dtype(prompts.config, world.device), world.device)
     fp8: dict[str, Any] = {"fp8_kv_cache": config.fp8_kv_cache, "fp8_weights": config.fp8_sampler}
-    return rollout.LocalEngine(model, prompts.vocabulary.size, memory_gb=_cache_gb(config, model), **fp8)
+    with torch.accelerator.device_index(world.device.index):  # an agent's first request comes on another thread
+        model = load_model(prompts.student, compute_dtype(prompts.config, world.device), world.device)
+        return rollout.LocalEngine(model, prompts.vocabulary.size, memory_gb=_cache_gb(config, model), **fp8)
 
 
 def _cache_gb(config: EvalConfig, model: Any) -> float | None:
@@ -180,10 +182,17 @@ def _keep_replies(path: Path, logs: TokenLogs, stem: str, trajectories: Sequence
     speller, replies = Speller(logs.prompts.tokenizer), []
     for trajectory in trajectories:
         job, error = trajectory.job, trajectory.error and without_secrets(trajectory.error)
-        about = {"place": without_secrets(job.prompt.place), "group": job.group, "error": error}
-        scores = {"reward": trajectory.reward, "rewards": trajectory.rewards}
-        truncated = trajectory.turns[-1].finish_reason == "length"
-        ids = trajectory.turns[0].request.prompt_ids, trajectory.response_ids
-        replies.append(vars(speller.reply(job.id, *ids, truncated=truncated, **about, **scores)))
+        reply = speller.reply(
+            job.id,
+            trajectory.turns[0].request.prompt_ids,
+            trajectory.response_ids,
+            place=without_secrets(job.prompt.place),
+            group=job.group,
+            reward=trajectory.reward,
+            rewards=trajectory.rewards,
+            truncated=trajectory.turns[-1].finish_reason == "length",
+            error=error,
+        )
+        replies.append(vars(reply))
     gathered = sorted(logs.world.gather(replies), key=lambda reply: reply["id"])
     logs.world.on_main(write_replies, path, stem, (Reply(**reply) for reply in gathered))

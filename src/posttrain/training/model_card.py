@@ -28,12 +28,13 @@ def write_card(folder: Path, run: Path, form: str, step: int, source: ModelSpec)
     record = read_record(run) or {}
     names, settings = record.get("names", {}), record["settings"]
     recipe, base = settings.get("recipe"), source.checkpoints[0].hub_name
+    inherited: dict[str, Any] = {"pipeline_tag": "text-generation"} | _inherited(source)
     front = ModelCardData(
         base_model=base,
         datasets=names.get("hub_data") or None,
         library_name="peft" if form == "adapter" else "transformers",
         tags=["posttrain", *[recipe] * (recipe in _METHODS), *["mxfp4"] * (form == "model-mxfp4")],
-        **{"pipeline_tag": "text-generation"} | _inherited(source),
+        **inherited,
     )
     student, kind = (
         base or _public(names.get("student", source.source)),
