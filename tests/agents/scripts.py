@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 from posttrain.agents import AgentConfig, Task, run_agents
 from posttrain.rollout import RolloutClient
@@ -49,3 +50,18 @@ def play(folder, *replies, tasks=None, engine=None, tools=None, **config):
 
 def results(episode):
     return [message["content"] for message in episode.messages if message["role"] == "tool"]
+
+
+def as_servers(engine, is_late):
+    """They sample on while a run trains. A request gets no tokens for as long as `is_late(id)`."""
+    step = engine.step
+
+    def step_the_others():
+        late = {id: engine.running.pop(id) for id in list(engine.running) if is_late(id)}
+        time.sleep(0.01 * (not engine.running))
+        tokens = step()
+        engine.running |= late
+        return tokens
+
+    engine.step, engine.update_weights = step_the_others, lambda folder, version: None
+    return engine

@@ -4,7 +4,7 @@ from posttrain import rollout, sandbox
 from posttrain.agents import run_agents, tool_schemas
 from posttrain.recipes import GRPOConfig, grpo
 from posttrain.rollout import RolloutClient
-from tests.agents.scripts import bash, follow, play, results, task
+from tests.agents.scripts import as_servers, bash, follow, play, results, task
 from tests.agents.test_recipes import settings  # noqa: F401
 from tests.recipes.conftest import seen  # noqa: F401
 from tests.recipes.support import column
@@ -36,7 +36,7 @@ def test_episodes_are_carried_past_checkpoints(settings, tmp_path, monkeypatch, 
 
     engine = ScriptedEngine(script, burst=4)
     if on_servers:
-        engine.update_weights = lambda folder, version: None
+        as_servers(engine, lambda id: int(id[:12]) == 0 and id.endswith("turn-1") and not seen)
     else:
         monkeypatch.setattr(rollout, "LocalEngine", lambda *_, **__: engine)
     rows = [{"prompt": [{"role": "user", "content": "Count"}], "tests": "assert open('count').read() == 'x\\n'"}]

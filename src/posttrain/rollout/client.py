@@ -50,7 +50,7 @@ class RolloutClient:
         self._holder: int | None = None  # the thread whose turn it is
         self._preempted = self._closed = False
         self._worker = ThreadPoolExecutor(1, "rollout")  # starts its thread at the first asyncio call
-        self._async_step: Future[None] | None = None
+        self._waiting: dict[Future[None], Call] = {}  # asyncio's calls; only the worker touches it
         with ExitStack() as stack:
             self._log = stack.enter_context(WriteAheadLog(wal_dir, sync_interval))
             stack.callback(engine.close)
@@ -195,11 +195,10 @@ class RolloutClient:
                     yield event
                 if ended:
                     break
-                # All tasks wait for one shared step, so that a new call never queues behind a step for each of them.
                 if not call.ended:
-                    if self._async_step is None or self._async_step.done():
-                        self._async_step = self._worker.submit(self._step_for_tasks)
-                    await asyncio.shield(asyncio.wrap_future(self._async_step))
+                    has_news: Future[None] = Future()
+                    self._worker.submit(self._add_waiting, has_news, call)
+                    await asyncio.wrap_future(has_news)
             if call.error is not None:
                 raise call.error
         finally:
@@ -224,9 +223,34 @@ class RolloutClient:
             if not self._preempted and not (call and (call.ended or call.events)):
                 self._dispatcher.step()
 
+    def _add_waiting(self, has_news: Future[None], call: Call) -> None:
+        self._waiting[has_news] = call
+        if len(self._waiting) == 1:
+            self._queue_step()
+
+    def _queue_step(self) -> None:
+        """Behind the worker's other jobs, so that new calls join the step."""
+        try:
+            self._worker.submit(self._step_for_tasks)
+        except RuntimeError:  # the client is closed, which has ended every call
+            self._wake_tasks()
+
     def _step_for_tasks(self) -> None:
-        with suppress(Exception):  # each call gets the error, after the tokens that it has yet to hand out
-            self._step()
+        """Steps follow each other while any task waits, however busy the event loop is with the others."""
+        if self._wake_tasks():
+            with suppress(BaseException):  # each call gets the error, after the tokens that it has yet to hand out
+                self._step()
+        if self._wake_tasks():
+            self._queue_step()
+
+    def _wake_tasks(self) -> bool:
+        """Whether any still waits."""
+        for has_news, call in list(self._waiting.items()):
+            if call.ended or call.events or has_news.cancelled():
+                del self._waiting[has_news]
+                if has_news.set_running_or_notify_cancel():
+                    has_news.set_result(None)
+        return bool(self._waiting)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
