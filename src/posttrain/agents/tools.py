@@ -53,7 +53,7 @@ class Tool:
             kinds = properties[name].get("type", list(_JSON_TYPES))
             kinds = [kinds] if isinstance(kinds, str) else kinds
             kinds = [*kinds, "null"] if properties[name].get("nullable") else kinds
-            if not any(type(value) in _JSON_TYPES[kind] for kind in kinds):
+            if not any(type(value) in _JSON_TYPES.get(kind, ()) for kind in kinds):
                 raise ValueError(f"the argument {name!r} of {self.name} must be of type {' or '.join(kinds)}")
 
 

@@ -73,6 +73,8 @@ class DistillConfig(SamplingConfig, RewardConfig):
             raise ValueError(f"jsd_beta must be from 0 to 1, and needs kl_direction jsd; got {self.jsd_beta!r}")
         if not isinstance(self.teachers, Mapping) or not self.teachers:
             raise ValueError("teachers must map at least one name to a model")
+        if self.environments and self.teacher_warmup_steps:
+            raise ValueError("a warm-up trains single replies, which would lack an environment's observations")
         if self.rewards and self.eval_prompts is None:
             raise ValueError("rewards score the replies to held-out prompts, so they need eval_prompts")
         for name in self.teacher_system_prompts:

@@ -55,6 +55,13 @@ def play_as_teacher(teacher: str, client: RolloutClient, jobs: Sequence[Job]) ->
     return [Trajectory(job, [turn]) for job, turn in zip(jobs, client.generate(requests), strict=True)]
 
 
+def answer_as_teacher(prompts: Prompts, teacher: str, client: RolloutClient, jobs: Sequence[Job]) -> list[Trajectory]:
+    """As `play_as_teacher`, but an agent's prompt gets a whole episode."""
+    plain, agents = _by_kind(jobs)
+    read = [job._replace(prompt=prompts.read_by(teacher, job.prompt)) for job in agents.values()]
+    return play_as_teacher(teacher, client, list(plain.values())) + play(prompts, client, read)
+
+
 def _by_kind(jobs: Sequence[Job]) -> list[dict[str, Job]]:
     return [{job.id: job for job in jobs if job.prompt.is_agent == is_agent} for is_agent in (False, True)]
 

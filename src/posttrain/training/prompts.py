@@ -192,6 +192,13 @@ class Prompts(Dataset[Prompt]):
         token_ids, loss_mask = sample.token_ids[start:], sample.loss_mask[start:]
         return Sample(sample.id, torch.cat([before, token_ids]), torch.cat([before < 0, loss_mask]))
 
+    def read_by(self, teacher: str, prompt: Prompt) -> Prompt:
+        """As that teacher reads it, with as much room after it."""
+        if (ids := prompt.teacher_ids.get(teacher)) is None:
+            return prompt
+        row = replace(prompt.row, prompt=self._teacher_prompts(prompt.row, prompt.teachers)[teacher])
+        return replace(prompt, row=row, token_ids=ids, longest=prompt.longest + len(ids) - len(prompt.token_ids))
+
     def encode(self, row: Row, with_own_completion: bool = False, seed: str = "") -> Prompt:
         with at_place(row.place):
             return self._prompt(row, self._tokens(row, with_own_completion, seed)[0], seed)

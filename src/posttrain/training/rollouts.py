@@ -13,7 +13,7 @@ from posttrain.models.routing import has_routing
 from posttrain.rollout import Engine, RolloutClient
 from posttrain.training.carrying import Carrier, batches_carried
 from posttrain.training.config import SamplingConfig, support_width
-from posttrain.training.jobs import Play, group_jobs, play, play_as_teacher
+from posttrain.training.jobs import Play, answer_as_teacher, group_jobs, play, play_as_teacher
 from posttrain.training.metrics import say
 from posttrain.training.prompts import Job, Prompts, Trajectory
 from posttrain.training.rewards import Rewards, trainer_state
@@ -121,7 +121,7 @@ class Rollouts:
         scored = partial(self._scored, rewards or self._rewards, step, False)
         if teacher is not None:
             own = [job for job in jobs if teacher in job.prompt.teachers]
-            return self._from_teacher(log, teacher, own, scored(partial(play_as_teacher, teacher)))
+            return self._from_teacher(log, teacher, own, scored(partial(answer_as_teacher, self._prompts, teacher)))
         if not jobs:
             return []
         with self._student() as (engine, ranks):
