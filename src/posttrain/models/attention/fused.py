@@ -123,4 +123,5 @@ def _block_mask(run: Run, window: int | None, device: torch.device) -> Any:
         for chosen in (partial, full)
         for table in (chosen.sum(1), np.argsort(~chosen, 1, kind="stable"))
     ]
-    return BlockMask.from_kv_blocks(*tables, mask_mod=is_visible, seq_lengths=(len(last), int(ends[-1])))
+    options: dict[str, Any] = {"mask_mod": is_visible, "seq_lengths": (len(last), int(ends[-1]))}
+    return BlockMask.from_kv_blocks(*tables, **options)

@@ -197,7 +197,8 @@ def _resume(process: psutil.Process) -> None:
 def processes(agent: int) -> list[psutil.Process]:
     """A container's, with each parent before its children."""
     with suppress(psutil.NoSuchProcess):
-        return [first := psutil.Process(agent), *first.children(recursive=True)]
+        first = psutil.Process(agent)
+        return [first, *first.children(recursive=True)]
     return []
 
 
