@@ -1,7 +1,14 @@
 """Rewards: plain functions, verifiers, a length penalty and a generative judge. Importing this loads no torch."""
 
 from posttrain.rewards.functions import Attempt, load_reward
-from posttrain.rewards.judge.prompt import is_judging_row, judging_reward, judging_task, verdict_line
+from posttrain.rewards.judge.prompt import (
+    is_judging_row,
+    judging_messages,
+    judging_reward,
+    judging_task,
+    parse_verdict,
+    verdict_line,
+)
 from posttrain.rewards.judge.voting import Judge, JudgeConfig
 from posttrain.rewards.math.text import final_answer, final_box
 from posttrain.rewards.scorer import LengthPenalty, Scorer, Scores
@@ -24,10 +31,12 @@ __all__ = [
     "final_answer",
     "final_box",
     "is_judging_row",
+    "judging_messages",
     "judging_reward",
     "judging_task",
     "load_reward",
     "math",
+    "parse_verdict",
     "unit_tests",
     "verdict_line",
 ]

@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -104,5 +104,11 @@ def _alarm(seconds: float | None) -> Iterator[None]:
 def event_loop(process_id: int) -> asyncio.AbstractEventLoop:
     """One for the life of a process, because the HTTP clients of rewards and tools are bound to their first loop."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+
+    def run() -> None:
+        while True:  # a task that raises one of these hands it to its caller, but also stops the loop
+            with suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    threading.Thread(target=run, name="rewards", daemon=True).start()
     return loop

@@ -150,7 +150,7 @@ class Judge:
     def _read(self, rollout: Rollout, texts: list[str]) -> list[int]:
         if rollout.finish_reason != "stop":  # "1" may be the start of "10"
             raise ValueError(f"the judgement was cut off at {self.config.max_new_tokens} tokens")
-        reply = self._chat.reply(rollout.token_ids, effort=self.config.effort)
+        reply = self._chat.reply(rollout.token_ids, self.config.effort, tools=[])  # it may quote an agent's call
         return prompt.parse_verdict(reply.message["content"], texts)
 
 
