@@ -5,6 +5,7 @@ virtual memory calls on a GPU, and through `madvise` on a CPU.
 """
 
 import ctypes
+import logging
 import math
 import mmap
 import weakref
@@ -18,10 +19,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_log = logging.getLogger(__name__)
+
 _ALIGNMENT = 512  # that of torch's CUDA allocator
 
 # From cuda.h.
-_PINNED, _ON_DEVICE, _READ_WRITE, _OUT_OF_MEMORY, _HAS_VIRTUAL_MEMORY = 1, 1, 3, 2, 102
+_PINNED, _ON_DEVICE, _READ_WRITE, _OUT_OF_MEMORY = 1, 1, 3, 2
 
 # torch's statistics leave this memory out. Bytes by device.
 _mapped: Counter[torch.device] = Counter()
@@ -34,6 +37,7 @@ class Arena:
     def __init__(self, device: torch.device) -> None:
         self._device = torch.empty(0, device=device).device  # with its index
         self._range: _HostRange | _DeviceRange | None = None
+        self._can_map = self._device.type == "cpu" or (self._device.type == "cuda" and torch.version.cuda is not None)
 
     def allocate(self, specs: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[Tensor]:
         """`torch.empty` for each shape and dtype. Their memory is freed with the last of them.
@@ -42,15 +46,27 @@ class Arena:
         """
         device, sizes = self._device, [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
         *starts, total = accumulate((_round_up(size, _ALIGNMENT) for size in sizes), initial=0)
-        if not total or not (device.type == "cpu" or _has_virtual_memory(device)):
+        if (memory := self._map(total) if total and self._can_map else None) is None:
             return [torch.empty(tuple(shape), dtype=dtype, device=device) for shape, dtype in specs]
-        if self._range is None or self._range.is_mapped() or self._range.size < total:
-            self._range = _HostRange(total) if device.type == "cpu" else _DeviceRange(total, device)
-        memory = self._range.map(total)
         return [
             memory[start : start + size].view(dtype).view(tuple(shape)).detach()
             for start, size, (shape, dtype) in zip(starts, sizes, specs, strict=True)
         ]
+
+    def _map(self, size: int) -> Tensor | None:
+        """None if the driver refuses, as it does on some virtual GPUs."""
+        try:
+            if self._range is None or self._range.is_mapped() or self._range.size < size:
+                self._range = _HostRange(size) if self._device.type == "cpu" else _DeviceRange(size, self._device)
+            return self._range.map(size)
+        except _DriverError as error:
+            _log.warning("CUDA graphs may have to be captured again for each rollout, because %s", str(error))
+            self._can_map = False
+            return None
+
+
+class _DriverError(RuntimeError):
+    pass
 
 
 def peak_with_arenas(device: torch.device) -> int:
@@ -98,6 +114,7 @@ class _DeviceRange:
     def __init__(self, size: int, device: torch.device) -> None:
         self._device, self._properties = device, _Properties(_PINNED, 0, _ON_DEVICE, device.index)
         granularity, address = ctypes.c_size_t(), ctypes.c_uint64()
+        torch.cuda.synchronize(device)  # which starts the driver
         _call("cuMemGetAllocationGranularity", ctypes.byref(granularity), ctypes.byref(self._properties), 0)
         self._granularity, self.size, self._is_mapped = granularity.value, _round_up(size, granularity.value), False
         _call("cuMemAddressReserve", ctypes.byref(address), self.size, 0, 0, 0)
@@ -106,6 +123,7 @@ class _DeviceRange:
 
     def map(self, size: int) -> Tensor:
         device, size, handle = self._device, _round_up(size, self._granularity), ctypes.c_uint64()
+        torch.cuda.synchronize(device)  # which gives this thread the driver's context
         torch.cuda.empty_cache()  # the driver cannot take what torch has set aside
         _call("cuMemCreate", ctypes.byref(handle), size, ctypes.byref(self._properties), 0)
         try:
@@ -130,20 +148,10 @@ class _DeviceRange:
         _mapped[self._device] -= size
 
 
-def _has_virtual_memory(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.version.cuda is None:
-        return False
-    torch.cuda.synchronize(device)  # which starts the driver
-    answer = ctypes.c_int()
-    _call("cuDeviceGetAttribute", ctypes.byref(answer), _HAS_VIRTUAL_MEMORY, device.index)
-    return bool(answer.value)
-
-
 @cache
 def _driver() -> ctypes.CDLL:
     driver = ctypes.CDLL("libcuda.so.1")
     pointer, number, wide = ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64
-    driver.cuDeviceGetAttribute.argtypes = pointer, number, number
     driver.cuMemGetAllocationGranularity.argtypes = pointer, pointer, number
     driver.cuMemAddressReserve.argtypes = pointer, wide, wide, wide, wide
     driver.cuMemAddressFree.argtypes = driver.cuMemUnmap.argtypes = wide, wide
@@ -158,7 +166,7 @@ def _call(name: str, *arguments: object) -> None:
     if (status := getattr(_driver(), name)(*arguments)) == _OUT_OF_MEMORY:
         raise torch.OutOfMemoryError(f"CUDA out of memory in {name}")
     if status:
-        raise RuntimeError(f"the CUDA driver's {name} failed with error {status}")
+        raise _DriverError(f"the CUDA driver's {name} failed with error {status}")
 
 
 def _round_up(size: int, step: int) -> int:

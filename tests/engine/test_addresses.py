@@ -61,7 +61,7 @@ class FakeDriver:
         self.held, self._ranges, self._header = Counter(), {}, header
         for name in [name for name in dir(self) if name.startswith("cu")]:
             parameters = re.search(rf"CUDAAPI {name}\((.*)\);", header)[1].split(",")
-            is_narrow = [re.search(r"CUdevice |_attribute |_flags ", parameter) for parameter in parameters]
+            is_narrow = [re.search(r"_flags ", parameter) for parameter in parameters]
             prototype = ctypes.CFUNCTYPE(ctypes.c_int, *(ctypes.c_int if n else ctypes.c_uint64 for n in is_narrow))
             setattr(self, name, prototype(getattr(self, name)))
 
@@ -74,11 +74,6 @@ class FakeDriver:
     def _is_plain(self, properties):
         kind, place = self._constant("CU_MEM_ALLOCATION_TYPE_PINNED"), self._constant("CU_MEM_LOCATION_TYPE_DEVICE")
         return struct.unpack("iiiiPQ", ctypes.string_at(properties, 32)) == (kind, 0, place, 3, 0, 0)
-
-    def cuDeviceGetAttribute(self, value, attribute, device):
-        wanted = self._constant("CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED")
-        ctypes.c_int.from_address(value).value = (attribute, device) == (wanted, 3)
-        return 0
 
     def cuMemGetAllocationGranularity(self, step, properties, option):
         ctypes.c_uint64.from_address(step).value = 2 * MIB
@@ -118,10 +113,17 @@ class FakeDriver:
         return self._status(address in self._ranges)
 
 
-def test_the_driver_is_called_as_its_header_says(monkeypatch):
+@pytest.fixture
+def on_fake_driver(monkeypatch):
+    """The driver, a maker of arenas on it, and a function that gives the MiB which are reserved, created and mapped."""
     if not (header := Path(triton.__file__).parent / "backends/nvidia/include/cuda.h").exists():
         pytest.skip("needs Triton's copy of cuda.h")
-    driver, arena, device = FakeDriver(header.read_text()), Arena(torch.device("cpu")), torch.device("cuda", 3)
+    driver = FakeDriver(header.read_text())
+
+    def make_arena():
+        arena = Arena(torch.device("cpu"))
+        arena._device = torch.device("cuda", 3)
+        return arena
 
     def as_tensor(mapping, device):
         interface = mapping.__cuda_array_interface__ | {"version": 3}
@@ -133,15 +135,32 @@ def test_the_driver_is_called_as_its_header_says(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
     monkeypatch.setattr(addresses, "_driver", addresses._driver.__wrapped__)
     monkeypatch.setattr(torch, "as_tensor", as_tensor)
-    monkeypatch.setattr(torch.version, "cuda", "12.8")
     for name in ("synchronize", "empty_cache", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
-    arena._device = device
+    return driver, make_arena, held
+
+
+def test_the_driver_is_called_as_its_header_says(on_fake_driver):
+    _, make_arena, held = on_fake_driver
+    arena = make_arena()
     check_addresses_return_unless_in_use(arena)
     tensors = arena.allocate(SPECS)
     assert held() == [4, 0, 4]
     del tensors
     with pytest.raises(torch.OutOfMemoryError):
         arena.allocate([((5 << 30,), torch.uint8)])
+    del arena
+    assert held() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("call", ["cuMemGetAllocationGranularity", "cuMemAddressReserve", "cuMemMap", "cuMemSetAccess"])
+def test_torch_allocates_where_the_driver_refuses(call, on_fake_driver, monkeypatch, caplog):
+    (driver, make_arena, held), empty = on_fake_driver, torch.empty
+    arena = make_arena()
+    setattr(driver, call, lambda *_: driver._constant("CUDA_ERROR_NOT_SUPPORTED"))
+    monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: empty(shape, dtype=dtype))
+    for _ in range(2):
+        assert [(tensor.shape, tensor.dtype) for tensor in arena.allocate(SPECS)] == SPECS
+    assert caplog.text.count(f"{call} failed with error 801") == 1
     del arena
     assert held() == [0, 0, 0]

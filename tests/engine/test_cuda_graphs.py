@@ -1,13 +1,84 @@
-"""Graphs on a real GPU. test_device_loop.py replays recordings of the same passes on a CPU."""
+"""Graphs on a real GPU, and their capture on stand-ins. test_device_loop.py replays recordings of passes on a CPU."""
+
+import gc
+import itertools
+import warnings
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from posttrain.addresses import Arena
+from posttrain.models.decoding import graphs
 from posttrain.rollout.local import LocalEngine
 from posttrain.rollout.request import Request
 from tests.engine.driving import Transcript, assert_sampled_from, mixed_requests, prompt, run
 from tests.tiny_models import tiny_model
+
+
+class Stream(NamedTuple):
+    device: torch.device
+    number: int
+
+    def wait_stream(self, other):
+        pass
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """Stands in for torch.cuda. Gets each capture's stream, and whether garbage could be collected during it."""
+    numbers, seen = itertools.cycle([0, 0, 0, 1]), []  # other users of torch's pool take streams in between
+
+    @contextmanager
+    def graph(graph, pool, stream, capture_error_mode):
+        seen.append((stream.number, gc.isenabled()))
+        yield
+
+    monkeypatch.setattr(graphs, "_stream_owners", {})
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream(device, next(numbers)))
+    monkeypatch.setattr(torch.cuda, "graph", graph)
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, nullcontext)
+    for name in ("CUDAGraph", "current_stream", "graph_pool_handle", "get_sync_debug_mode", "set_sync_debug_mode"):
+        monkeypatch.setattr(torch.cuda, name, Mock())
+    return seen
+
+
+def new_graphs():
+    return graphs.Graphs(torch.device("cpu"), True, graphs.GraphCounts())
+
+
+def test_graphs_that_may_be_deleted_apart_are_captured_on_different_streams(captures):
+    student = new_graphs()
+    for key in range(2):
+        student.run(key, list)
+        new_graphs().run(key, list)
+    assert captures == [(0, False), (1, False)] * 2 and gc.isenabled()
+
+
+@pytest.mark.parametrize(("waits", "is_captured"), [(1, True), (2, False)])
+def test_only_a_wait_that_repeats_rules_out_graphs(waits, is_captured, captures):
+    calls = itertools.count()
+
+    def step():
+        if next(calls) < waits:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+        return "output"
+
+    assert (own := new_graphs()).run("key", step) == "output"
+    assert own.enabled == bool(captures) == is_captured
+
+
+@pytest.mark.gpu
+def test_graphs_outlive_another_engines():
+    model, requests = tiny_model("llama").cuda(), mixed_requests()
+    tokens = run(engine := LocalEngine(model), requests).tokens
+    run(LocalEngine(model), requests)
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert run(engine, requests).tokens == tokens and not engine.statistics.graph_failures
 
 
 @pytest.mark.gpu

@@ -1,12 +1,15 @@
 """Passes as CUDA graphs: one launch instead of hundreds. They are kept for as long as they are right."""
 
+import gc
 import logging
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +22,9 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 _FIRST_INPUTS = 1 << 18
+_POOLED_STREAMS = 32  # torch hands out the same ones in turn
+
+_stream_owners: dict[torch.cuda.Stream, "weakref.ref[_Memory]"] = {}
 
 
 @dataclass(kw_only=True)
@@ -36,6 +42,19 @@ class _Memory:
     @cached_property
     def pool(self) -> Any:
         return torch.cuda.graph_pool_handle()
+
+    @cached_property
+    def stream(self) -> torch.cuda.Stream:
+        """To capture on. No other live graphs have it: deleting a graph frees the cuBLAS workspace of its stream.
+
+        Earlier streams come first, since some versions of torch keep that workspace for good.
+        """
+        earlier = [stream for stream in _stream_owners if stream.device == self.device]
+        for stream in chain(earlier, (torch.cuda.Stream(self.device) for _ in range(_POOLED_STREAMS))):
+            if stream not in _stream_owners or _stream_owners[stream]() is None:
+                _stream_owners[stream] = weakref.ref(self)
+                return stream
+        raise RuntimeError("other engines' graphs hold all CUDA streams")
 
 
 class Graphs:
@@ -122,21 +141,23 @@ class _Trace(TorchDispatchMode):
 
 def capture(step: Callable[[], T], memory: _Memory) -> Callable[[], T]:
     """A function that repeats the idempotent `step` as a graph. Raises RuntimeError with the cause if there is none."""
-    device = memory.device
-    with torch.cuda.device(device), _without_autocast_cache():
-        stream, graph = _capture_stream(device), torch.cuda.CUDAGraph()
+    with torch.cuda.device(memory.device), _without_autocast_cache():
+        stream, graph = memory.stream, torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         try:
             # Around the capture too, which does not switch back to the caller's stream when it fails.
             with torch.cuda.stream(stream):
-                _warm_up(step)
-                with torch.cuda.graph(graph, memory.pool, stream, capture_error_mode="thread_local"):
+                # The first run may wait for what happens once, as when torch.compile tunes a kernel.
+                if _find_wait(step) and (place := _find_wait(step)):
+                    raise RuntimeError(f"the model waits for the GPU at {place}")
+                capturing = torch.cuda.graph(graph, memory.pool, stream, capture_error_mode="thread_local")
+                with _without_garbage_collection(), capturing:
                     output = step()
         finally:
             torch.cuda.current_stream().wait_stream(stream)
 
     def replay() -> T:
-        with torch.cuda.device(device):
+        with torch.cuda.device(memory.device):  # which also keeps the stream taken while the graph lives
             graph.replay()
         return output
 
@@ -155,14 +176,20 @@ def _without_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(was_enabled)
 
 
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all captures, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It might free another engine's graphs or arenas, and both are illegal during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
-def _warm_up(step: Callable[[], object]) -> None:
-    """Compile the step's kernels, and find a wait for the GPU before it can spoil a capture."""
+def _find_wait(step: Callable[[], object]) -> str | None:
+    """Run the step, which compiles its kernels. Gives the place of a wait for the GPU, which would spoil a capture."""
     mode = torch.cuda.get_sync_debug_mode()
     waits: dict[int, str] = {}  # each thread's first
 
@@ -177,5 +204,4 @@ def _warm_up(step: Callable[[], object]) -> None:
             step()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    if place := waits.get(threading.get_ident()):
-        raise RuntimeError(f"the model waits for the GPU at {place}")
+    return waits.get(threading.get_ident())
