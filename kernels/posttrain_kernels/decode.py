@@ -257,7 +257,8 @@ def _tiling(queries: int, width: int, dtype: torch.dtype, is_fp8: bool) -> dict[
     is_fp32 = dtype == torch.float32 and not is_interpreted  # which has no registers to spill
     most_queries = _LEAST_SIDE if is_fp32 or width > 256 else 128 if width <= 128 else 64
     query_block = min(max(triton.next_power_of_2(queries), _LEAST_SIDE), most_queries)
-    is_crowded = width > 128 or (query_block > 64 and (is_fp8 or not cuda_capability_geq(9)))
+    is_roomy = cuda_capability_geq(9) and not cuda_capability_geq(12)  # others may have 99 KB of shared memory
+    is_crowded = width > 128 or (query_block > 64 and (is_fp8 or not is_roomy))
     # fp16 lacks the range for weights times scales, and the interpreter cannot multiply bf16.
     dot = tl.float16 if dtype == torch.float16 and not is_fp8 else tl.bfloat16
     return {
@@ -265,7 +266,7 @@ def _tiling(queries: int, width: int, dtype: torch.dtype, is_fp8: bool) -> dict[
         "TOKEN_BLOCK": 16 if is_fp32 or width > 256 else 32 if is_crowded else 64,
         "DOT": tl.float32 if is_fp32 or is_interpreted else dot,
         "num_warps": 4 if width <= 128 and query_block <= 32 and not is_fp32 else 8,
-        "num_stages": 2 if is_fp32 or width > 256 else 5,
+        "num_stages": 2 if is_fp32 or width > 256 else 3 if width > 128 and not is_roomy else 5,
     }
 
 

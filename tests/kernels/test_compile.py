@@ -40,6 +40,13 @@ def test_kernels_fit_the_gpu(scenario, capability):
         assert kernel["vector_loads"] > 0, kernel
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("capability", [89, 120])
+def test_decoding_fits_the_shared_memory_of_smaller_gpus(capability):
+    command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", "tests.engine.kernel_launches", str(capability)]
+    assert max(kernel["shared"] for kernel in json.loads(subprocess.check_output(command, cwd=ROOT))) <= 99 << 10
+
+
 def test_every_kernel_is_in_a_scenario():
     defined = {
         f"posttrain_kernels.{path.stem}.{name}"
