@@ -44,7 +44,7 @@ def idle_engine(model, counts=None, **options):
         patch.object(torch, "is_autocast_enabled", lambda *_: False),  # it does not know the meta device
     ):
         engine = local_engine.LocalEngine(model, max_batch_size=256, prefill_tokens=4096, **options)
-        engine._graphs.enabled = True
+        engine._graphs.enabled = options.get("cuda_graphs", True)
         yield engine
 
 
@@ -86,6 +86,19 @@ class Transfers(TorchDispatchMode):
         if source.type == "meta" and target.type == "cpu":
             return torch.ones(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
         return function(*args, **kwargs)
+
+
+class Kernels(TorchDispatchMode):
+    """Counts the operators that would launch a kernel."""
+
+    def __init__(self, counts):
+        super().__init__()
+        self._counts = counts
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.__name__
+        self._counts["other launches"] += not (function.is_view or "empty" in name or "view" in name)
+        return function(*args, **kwargs or {})
 
 
 def count_steps(model, rollouts, **options):

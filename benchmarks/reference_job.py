@@ -2,6 +2,9 @@
 
 The job distils one 8B teacher into Qwen3-8B on eight H100s: 512 prompts of 500 tokens a step, with replies uniform in
 4k to 16k tokens. The counts come from the real code and need no GPU. The seconds are arithmetic, never measured.
+
+Drafts are assumed to be accepted as on a small model's short replies. The seconds leave out communication between
+ranks, waiting for the slowest rank, the optimizer, and moving weights to the sampler and from the host.
 """
 
 import os
@@ -12,6 +15,7 @@ import time
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -25,6 +29,7 @@ from benchmarks.backbone import layer_traffic
 from benchmarks.fused_kl import bytes_moved
 from benchmarks.random_models import QWEN3_8B, random_model, toy
 from posttrain.memory import GIB
+from posttrain.models.decoding import fp8
 from posttrain.models.decoding.pages import PAGE, PagePool, pages_for
 from posttrain.recipes import DistillConfig, dry_run
 from posttrain.rollout import Request
@@ -38,6 +43,7 @@ RANKS, REPLIES, PROMPT, SHORTEST, LONGEST = 8, 64, 500, 4096, 16384  # replies o
 
 # Assumed, for an H100: 80% of its bandwidth, and the usual rates of cuBLAS and of fused attention.
 BYTES_A_SECOND, MATMUL_FLOPS, FP8_MATMUL_FLOPS, ATTENTION_FLOPS = 0.8 * 3.35e12, 650e12, 1100e12, 350e12
+KERNEL_SECONDS = 2e-6  # that each kernel of a graph takes, however little it does
 # By the number of drafts: `benchmarks.real_replies acceptance` at temperature 1, for replies without a group.
 TOKENS_A_PASS = [1.0, 1.22, 1.30, 1.33]
 
@@ -73,13 +79,36 @@ def requests_of(count, prompt_tokens, new_tokens):
     return [Request(str(index), chance.choices(range(300), k=prompt_tokens), new_tokens) for index in range(count)]
 
 
+def meta_model(layers):
+    with torch.device("meta"):
+        config = AutoConfig.for_model(**QWEN3_8B | {"num_hidden_layers": layers})
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+@cache
+def count_kernels(fp8_kv_cache=False, fp8_weights=False):
+    """Of a decoding pass, from models of one and of two layers. A norm is one kernel, as on a GPU."""
+    totals, options = [], {"fp8_kv_cache": fp8_kv_cache, "fp8_weights": fp8_weights, "cuda_graphs": False}
+    for model in map(meta_model, (1, 2)):
+        with (
+            patch.object(torch, "rms_norm", lambda states, *_: states.clone()),
+            patch.object(fp8, "has_fp8_matmul", lambda _: True),
+            no_gpu.Transfers(counts := Counter()),
+            no_gpu.Kernels(counts),
+            no_gpu.idle_engine(model, counts, memory_gb=1, **options) as engine,
+        ):
+            engine.submit(*requests_of(1, 4, 32))
+            for _ in range(3):
+                counts.clear()
+                engine.step()
+        totals.append(counts["other launches"])
+    return totals[0] + (_LAYERS - 1) * (totals[1] - totals[0])
+
+
 def count_transfers():
     """The most in any step of a second rollout, in which rows join and leave. Its first step is apart."""
-    config = AutoConfig.for_model(**QWEN3_8B | {"num_hidden_layers": 1})
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     requests = [replace(request, max_new_tokens=8 + int(request.id) % 3) for request in requests_of(64, 120, 1)]
-    (_, (_, *steps)), _ = no_gpu.count_steps(model, [requests] * 2, memory_gb=1)
+    (_, (_, *steps)), _ = no_gpu.count_steps(meta_model(1), [requests] * 2, memory_gb=1)
     return {name: max(step[name] for step in steps) for name in ("uploads", "waits", "graph launches", "captures")}
 
 
@@ -219,19 +248,22 @@ def main():
     sizes = {"elementwise GB of a layer": layer_bytes / 1e9, f"GB of the KL for {_KL_TOKENS} tokens": kl_bytes / 1e9}
     report.table("Training", [sizes])
 
-    caches, training = {fp8: planned_cache(fp8) for fp8 in (False, True)}, estimate_training(layer_bytes, kl_bytes)
+    caches = {fp8_sampler: planned_cache(fp8_sampler) for fp8_sampler in (False, True)}
+    training = estimate_training(layer_bytes, kl_bytes)
     counts, estimates = [], []
     for setting in SETTINGS:
-        cache = caches[setting.fp8_sampler]
-        step = count_rollouts(setting, cache, steps=4 if options.quick else 12)
-        counted = {"passes": step["passes"], "evictions": step["evictions"], "tokens prefilled": step["prefilled"]}
-        counts.append(
-            setting._asdict() | {"cache GiB": cache / GIB} | counted | {"TB read": step["cache_bytes"] / 1e12}
-        )
-        seconds = {"rollout": step["seconds"]} | training
+        cache_bytes, kernels = caches[setting.fp8_sampler], count_kernels(setting.fp8_kv_cache, setting.fp8_sampler)
+        step = count_rollouts(setting, cache_bytes, steps=4 if options.quick else 12)
+        counted = {"cache GiB": cache_bytes / GIB, "passes": step["passes"], "kernels a pass": kernels}
+        counted |= {"evictions": step["evictions"], "tokens prefilled": step["prefilled"]}
+        counts.append(setting._asdict() | counted | {"TB read": step["cache_bytes"] / 1e12})
+        seconds = {"rollout": step["seconds"] + step["passes"] * kernels * KERNEL_SECONDS} | training
         estimates.append(setting._asdict() | seconds | {"in all": sum(seconds.values())})
-    report.table("One rank's rollouts in a step, by the real scheduler and memory plan", counts)
-    report.table("ESTIMATE of a step's seconds on eight H100s, not measured; the goal is 260", estimates)
+    report.table("One rank's rollouts in a step, by the real scheduler and plan; drafts' acceptance is assumed", counts)
+    report.table(
+        "ESTIMATE of a step's seconds on eight H100s, not measured and without communication; the goal is 260",
+        estimates,
+    )
 
 
 if __name__ == "__main__":

@@ -17,6 +17,12 @@ def test_an_fp8_cache_and_carried_replies_take_under_ten_thousand_passes():
     assert count_rollouts(Setting(1, draft_tokens=0, fp8_kv_cache=True), 50 * GIB, steps=4)["passes"] < 10_000
 
 
+@pytest.mark.sweep
+def test_a_layer_decodes_in_about_two_dozen_kernels_and_fp8_weights_add_one_a_matmul():
+    plain = reference_job.count_kernels()
+    assert 20 * 36 < plain < 30 * 36 and reference_job.count_kernels(fp8_weights=True) == plain + 7 * 36
+
+
 def test_the_count_of_passes_agrees_with_the_engine(monkeypatch):
     """At a small size, in a cache that forces evictions. The engine loses a pass whenever a row's end overtakes it."""
     for name, value in {"PROMPT": 100, "SHORTEST": 700, "LONGEST": 700}.items():
