@@ -38,7 +38,7 @@ _TEMPLATE_TOKENS = 32
 # Between the sampler's log-probabilities and the trainer's. Rounding to bf16 gives far less, and a wrong cache more.
 _LARGEST_GAP = 0.25
 _COLUMNS = ["step", "tokens", "loss", "grad_norm", "logprob_gap", "peak_memory_gb", "planned_memory_gb"]
-_COLUMNS += ["graphs_captured", "graph_failures"]
+_COLUMNS += ["graphs_captured", "graph_failures", "staleness_max"]
 
 
 class Case(NamedTuple):
@@ -58,6 +58,9 @@ CASES = {
     "distill-moe-qat": Case("distill", QWEN3_30B_A3B | {"num_hidden_layers": 2}, 16384, 2048, {"qat": True}),
     "resume": Case(
         "distill", QWEN3_8B | _NARROW, 2048, 128, {"offload_optimizer": True, "teacher_memory_gb": 0}, resumes=True
+    ),
+    "distill-carried": Case(
+        "distill", QWEN3_8B | _NARROW, 2048, 256, {"steps": 4, "max_staleness": 1, "fp8_kv_cache": True}
     ),
     "distill-jsd-muon": Case(
         "distill", QWEN3_30B_A3B | {"num_hidden_layers": 1}, 2048, 128, {"kl_direction": "jsd", "optimizer": "muon"}
@@ -164,8 +167,8 @@ def watching_the_path():
         yield kernels, sharded
 
 
-def faults(steps, kernels, sharded, device):
-    if [metrics["step"] for metrics in steps] != list(range(1, STEPS + 1)):
+def faults(config, steps, kernels, sharded, device):
+    if [metrics["step"] for metrics in steps] != list(range(1, config.steps + 1)):
         yield f"the metrics hold {len(steps)} steps"
     if not all(0 < metrics["grad_norm"] < math.inf for metrics in steps):
         yield "a step had no gradient"
@@ -174,6 +177,8 @@ def faults(steps, kernels, sharded, device):
     sampled = [metrics for metrics in steps if "graphs_captured" in metrics and device.type == "cuda"]
     if any(metrics["graph_failures"] or not metrics["graphs_captured"] for metrics in sampled):
         yield "decoding ran without CUDA graphs"
+    if getattr(config, "max_staleness", 0) and not any(metrics["staleness_max"] for metrics in steps):
+        yield "no reply was carried over"
     if sharded != {True}:
         yield "the weights were not sharded"
     if use_triton(device) and not kernels:
@@ -209,7 +214,7 @@ def main():
             "seconds starting and saving": time.perf_counter() - prepared - sum(step["seconds"] for step in steps),
             "GiB exported": sum(path.stat().st_size for path in config.out.glob("model*/*.safetensors")) / GIB,
             "kernels": ", ".join(sorted(kernels)),
-            "failure": "; ".join(faults(steps, kernels, sharded, device)) or None,
+            "failure": "; ".join(faults(config, steps, kernels, sharded, device)) or None,
         }
         report.row("The whole run", summary)
 

@@ -29,6 +29,7 @@ ITEMS = [
     Item("deepseek-v4", 60, "benchmarks.deepseek_v4", "", "--toy"),
     Item("trainers", 40, "benchmarks.trainers", "--kind trainer", "--kind trainer --toy", True),
     Item("resume", 45, "benchmarks.steps", "resume", "resume --toy"),
+    Item("distill-carried", 45, "benchmarks.steps", "distill-carried", "distill-carried --toy"),
     Item("distill-jsd-muon", 60, "benchmarks.steps", "distill-jsd-muon", "distill-jsd-muon --toy"),
     Item("grpo-moe-lora", 45, "benchmarks.steps", "grpo-moe-lora", "grpo-moe-lora --toy"),
     Item("sft", 30, "benchmarks.steps", "sft", "sft --toy"),
