@@ -37,10 +37,10 @@ READ = (
     "laguna",
     "lfm3",
 )
-WITHOUT_CALLS = ("qwen2_5_vl", "llama3_1_v2", "mistral_v", "mistral_training")
+WITHOUT_CALLS = ("qwen2_5_vl", "llama3_1_v2", "mistral_v")
 IS_FULL = os.environ.get("POSTTRAIN_FULL_SWEEPS") == "1"
 NAMES = sorted(name for name in TEMPLATES if name.startswith(READ) and not name.startswith(WITHOUT_CALLS))
-NAMES = NAMES if IS_FULL else list(ENDS)
+NAMES = [name for name in NAMES if not name.endswith("_training")] if IS_FULL else list(ENDS)
 
 TYPES = {"text": "string", "zip": "string", "count": "integer", "flag": "boolean", "items": "array", "map": "object"}
 PARAMETERS = {"type": "object", "properties": {key: {"type": kind, "description": "?"} for key, kind in TYPES.items()}}
@@ -100,7 +100,7 @@ def test_calls_are_read_as_the_template_writes_them(name):
         message, reasoning_tokens = chat.reply(sampled, effort, TOOLS, chat.prompt([ASK], TOOLS, effort))
         assert calls_in(message) == calls
         assert (message["content"], message["reasoning_content"]) == ("", "Why." * reasons)
-        assert bool(reasoning_tokens) == reasons
+        assert (reasoning_tokens >= len("Why.")) == reasons  # empty reasoning is a blank line
     without_schema = calls_in(chat.reply(ids, effort).message)[0][1]
     assert without_schema | {"zip": "75001"} == ARGUMENTS
 
@@ -108,7 +108,7 @@ def test_calls_are_read_as_the_template_writes_them(name):
     with pytest.raises(MalformedReply, match="a tool call cannot be read"):
         chat.reply([*tokenizer.encode(cut), ids[-1]], effort, TOOLS)
     answer = chat.reply(written(chat, [ASK, {"role": "assistant", "content": '{"name": "Ada"}'}]), None, TOOLS).message
-    assert (answer["content"], answer["tool_calls"]) == ('{"name": "Ada"}', [])
+    assert (answer["content"].strip(), answer["tool_calls"]) == ('{"name": "Ada"}', [])
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -18,6 +18,7 @@ from posttrain.agents.session import Session, forget_environment
 from posttrain.agents.tools import AnyTool, Environments, Function, Tool, Toolbox, tool_schemas
 from posttrain.chat import ChatFormat, MalformedReply
 from posttrain.chat.messages import text_of
+from posttrain.columns import check_depth
 from posttrain.rewards.calling import event_loop
 from posttrain.rewards.shortening import shorten
 from posttrain.rewards.workspace import Workspace, collect_changes, record_files
@@ -218,6 +219,7 @@ class _Player:
                 raise ValueError(f"a reply may make at most {config.max_calls_per_turn} calls, so this one was not run")
             if tool is None:
                 raise ValueError(f"there is no tool {call['name']!r}; the tools are {', '.join(self._tools)}")
+            check_depth(arguments)
             tool.check(arguments)
         except ValueError as error:
             return self._shortened(f"Error: {error}")

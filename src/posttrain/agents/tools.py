@@ -142,7 +142,9 @@ class Toolbox:
         if isinstance(environments, Mapping):
             self.environments = {name: Environment(factory) for name, factory in environments.items()}
         else:
-            made = list(map(Environment, environments if isinstance(environments, list | tuple) else [environments]))
+            is_one = isinstance(environments, str) or not isinstance(environments, Sequence)
+            factories: Any = [environments] if is_one else environments
+            made = list(map(Environment, factories))
             self.environments = {environment.name: environment for environment in made}
             if len(self.environments) < len(made):
                 raise ValueError("two environments have the same name")
