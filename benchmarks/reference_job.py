@@ -253,7 +253,7 @@ def main():
     counts, estimates = [], []
     for setting in SETTINGS:
         cache_bytes, kernels = caches[setting.fp8_sampler], count_kernels(setting.fp8_kv_cache, setting.fp8_sampler)
-        step = count_rollouts(setting, cache_bytes, steps=3 if options.quick else 12)
+        step = count_rollouts(setting, cache_bytes, steps=4 if options.quick else 12)
         counted = {"cache GiB": cache_bytes / GIB, "passes": step["passes"], "kernels a pass": kernels}
         counted |= {"evictions": step["evictions"], "tokens prefilled": step["prefilled"]}
         counts.append(setting._asdict() | counted | {"TB read": step["cache_bytes"] / 1e12})
