@@ -54,7 +54,13 @@ def assert_equals_each_sample_alone(model, plain, trains_indexer=False, device="
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"layer_types": [SLIDING], "sliding_window": 2}, {"compress_rates": {SPARSE: 3, HEAVY: 7}, "index_topk": 64}],
+    [
+        {},
+        {"layer_types": [SLIDING], "sliding_window": 2},
+        {"compress_rates": {SPARSE: 3, HEAVY: 7}, "index_topk": 64},
+        {"layer_types": [SPARSE, HEAVY], "compress_rates": {SPARSE: 1, HEAVY: 1}, "sliding_window": 1, "index_topk": 1},
+        {"layer_types": [HEAVY, SPARSE], "compress_rates": {SPARSE: 8, HEAVY: 128}, "index_head_dim": 24, "hc_mult": 1},
+    ],
 )
 def test_a_packed_row_equals_transformers(options, hardware):
     model = small_model(**options).to(hardware)
