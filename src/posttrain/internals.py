@@ -90,18 +90,24 @@ def compile_error() -> type[Exception]:
 
 def call_compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Compiled for any size but each tensor's last. Where that fails, torch says why and the function runs as it is."""
+    if has_dispatch_mode():  # such as a FLOP counter. torch would give the function up for the rest of the process
+        return function(*arguments, **options)
     compiled = _compiled(function)
     for argument in arguments:
         if isinstance(argument, Tensor) and argument.ndim:
             torch._dynamo.mark_static(argument, argument.ndim - 1)
     # One function serves several widths and dtypes, with and without gradients.
-    with torch._dynamo.config.patch(recompile_limit=64, specialize_float=True, suppress_errors=True):
+    with (
+        torch._dynamo.config.patch(recompile_limit=64, specialize_float=True, suppress_errors=True),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # later there would be no way back
+    ):
         return compiled(*arguments, **options)
 
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+    # A GPU would fuse the two reductions of a norm's backward pass, a fusion that has given wrong gradients.
+    return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})
 
 
 def flash_forward(query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Sequence[Tensor]:

@@ -88,7 +88,7 @@ def test_compiled_layers_match_under_checkpointing_and_a_new_length_compiles_not
 ):
     graphs, compile = [], torch.compile
 
-    def counting(graph, inputs):
+    def counting(graph, inputs, options):
         compiled = torch._dynamo.lookup_backend(backend)(graph, inputs)
         graphs.append(graph)
         return compiled
@@ -103,3 +103,35 @@ def test_compiled_layers_match_under_checkpointing_and_a_new_length_compiles_not
         torch.testing.assert_close(states_and_gradients(fused, lengths), expected, atol=1e-4, rtol=1e-4)
         counts.append(len(graphs))
     assert 4 <= counts[0] == counts[1] <= 12
+
+
+@pytest.mark.sweep
+def test_a_call_under_a_dispatch_mode_does_not_stop_later_ones_from_being_compiled(monkeypatch):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def function(values):
+        return values + torch.compiler.is_compiling()
+
+    monkeypatch.setattr(internals, "_compiled", lambda function: torch.compile(function, backend="eager"))
+    with FlopCounterMode(display=False):
+        assert not internals.call_compiled(function, torch.zeros(2)).any()
+    assert internals.call_compiled(function, torch.zeros(2)).all()
+
+
+@pytest.mark.sweep
+def test_a_function_whose_backward_pass_does_not_compile_runs_as_it_is(monkeypatch):
+    from torch._inductor import compile_fx
+
+    mixes_reductions = []
+
+    def compile_only_forward(graph, inputs, is_backward=False, **_):
+        mixes_reductions.append(torch._inductor.config.triton.mix_order_reduction)
+        if is_backward:
+            raise RuntimeError("out of resource: shared memory")
+        return torch._functorch.aot_autograd.make_boxed_func(graph)
+
+    monkeypatch.setitem(vars(compile_fx), "_compile_fx_inner", compile_only_forward)
+    values = torch.randn(5, 8, requires_grad=True)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        internals.call_compiled(lambda values: values.square().sum(1), values).sum().backward()
+    assert torch.equal(values.grad, 2 * values) and mixes_reductions == [False, False]
