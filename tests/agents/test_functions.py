@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sqlite3
+import sys
 import threading
 from functools import cache, wraps
 from typing import Literal
@@ -215,6 +216,9 @@ def test_each_episode_has_its_own_environment_which_scores_it(tmp_path):
     scorer = Scorer({"trl": lambda environments, **_: [len(instance.added) for instance in environments]})
     assert scorer.score([episode.attempt("g") for episode in episodes]).totals == [2, 2]
 
+    trl = Scorer({"trl": lambda completions: [completions[0][0]["tool_calls"][0]["function"]["arguments"]["amount"]]})
+    assert trl.score([episodes[0].attempt("g")]).totals == [2]
+
     CALLS.clear()
     again = play(tmp_path, ADDING, count=2, row=ROW, environments=Connected)
     assert not CALLS and [episode.reward for episode in again] == [1, 1]
@@ -262,6 +266,7 @@ def die_in_the_second_call(folder):
     play(folder, ADDING, row=ROW, environments=Counter)
 
 
+@pytest.mark.sweep
 def test_a_call_that_a_kill_cut_short_is_not_made_again(tmp_path):
     process = PROCESSES.Process(target=die_in_the_second_call, args=(tmp_path,))
     process.start()
@@ -307,3 +312,9 @@ def test_notes_of_a_later_format_are_refused(tmp_path, monkeypatch):
 def test_bad_tools_are_refused_before_anything_is_sampled(tmp_path, options, error):
     with pytest.raises(ValueError, match=error):
         play(tmp_path, [], **options)
+
+
+def test_an_exit_reaches_the_caller_and_leaves_the_event_loop_running(tmp_path):
+    with pytest.raises(SystemExit):
+        play(tmp_path, [], [divide], on_end=lambda _: sys.exit())
+    assert play(tmp_path, [], [divide])[0].completion == "Done."

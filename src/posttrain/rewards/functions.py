@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from functools import partial, reduce
@@ -238,7 +239,13 @@ def _trl_completion(attempt: Attempt) -> Any:
         return _whole_text(attempt)
     if attempt.parsed_message is not None:
         return [attempt.parsed_message]
-    return attempt.replies if attempt.messages else [{"role": "assistant", "content": _whole_text(attempt)}]
+    if not attempt.messages:
+        return [{"role": "assistant", "content": _whole_text(attempt)}]
+    replies = deepcopy(attempt.replies)
+    for function in (call["function"] for reply in replies for call in reply.get("tool_calls", ())):
+        with suppress(ValueError):  # it is nested too deeply
+            function["arguments"] = from_cell(function.get("arguments"), "{")  # in TRL, an object and not its JSON
+    return replies
 
 
 def _verl_columns(row: Row) -> dict[str, Any]:
