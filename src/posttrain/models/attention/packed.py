@@ -4,6 +4,7 @@ It costs the sum of the samples' squares, and builds no mask for the row.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from posttrain.prefetch import to_device
 
 # Queries taken at a time where a mask or the scores must be written out.
 _BLOCK = 512
+_LARGEST_SHARED_MASK = 1 << 22  # values
 # Each sample attends to a copy of its keys and values. The copies that exist at one time may be this many rows long.
 _MOST_COPIED = 2
 
@@ -135,6 +137,17 @@ def _attend_block(
     query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], window: int, variant: Variant
 ) -> Tensor:
     key, value = _joined(keys, 2), _joined(values, 2)
-    earlier = key.shape[2] - query.shape[2]
-    visible = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_(earlier).triu_(earlier - window + 1)
-    return attend(query, key, value, query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf), variant)
+    is_shared = query.is_cpu and query.shape[2] * key.shape[2] <= _LARGEST_SHARED_MASK
+    mask = (_shared_mask if is_shared else _mask)(query.shape[2], key.shape[2], window, query.dtype, query.device)
+    return attend(query, key, value, mask, variant)
+
+
+@torch.inference_mode(False)  # it may be used again in training
+def _mask(queries: int, keys: int, window: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    earlier = keys - queries
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(earlier).triu_(earlier - window + 1)
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+# A window's blocks all have one mask. Made anew for each, it would leave a gap in the heap behind every block's output.
+_shared_mask = lru_cache(maxsize=2)(_mask)
