@@ -112,6 +112,7 @@ def test_every_kind_of_attention_and_of_experts(sft_config, tmp_path):
         run("sinks and biases", "gpt_oss", [4, 2], 0.1),
         run("latent attention", "deepseek_v3", [2, 4], 50),
         run("compressed attention", "deepseek_v4", [4, 2], 50),
+        run("heads that differ by layer", "gemma4_text", [2, 2]),
         run("learnt positions", "gpt2", [4]),
         run("wrapped", "qwen3_vl_moe", [1, 2]),
         run("recurrent", "qwen3_next", [1, 2]),

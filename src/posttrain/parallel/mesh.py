@@ -69,7 +69,7 @@ class Mesh:
 
 def _is_of_use(record: logging.LogRecord) -> bool:
     """torch warns on every rank that a gather over two dimensions takes two collectives. No pass makes one."""
-    return "flatten mesh dimensions" not in record.getMessage()
+    return " sequential all_" not in record.getMessage()
 
 
 def _fill_layer(sharded_apart: set[int], layer: nn.Module, _: object, output: Any) -> None:

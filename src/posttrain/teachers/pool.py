@@ -231,6 +231,7 @@ class TeacherPool:
             resident: dict[object, list[Tensor]] = {part.key: loader.take() for _, part in parts}
         for teacher in self._teachers.values():
             teacher.keep(resident)
+        self._agree([0], dist.ReduceOp.MAX)  # one rank may read for longer than a mesh's own groups would wait
         parts = [
             (name, part)
             for name, teacher in self._teachers.items()

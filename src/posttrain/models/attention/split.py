@@ -24,6 +24,11 @@ from posttrain.parallel.context import Split
 
 def traded_values(config: Any, tokens: int, ranks: int) -> float:
     """What a layer keeps for the backward pass beyond its share of a row: repeated key heads, and one more output."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    return max(_traded_by_layer(layer, tokens, ranks) for layer in layers)
+
+
+def _traded_by_layer(config: Any, tokens: int, ranks: int) -> float:
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     sets = math.gcd(heads, ranks)
