@@ -43,6 +43,8 @@ def test_no_other_module_names_a_private_part():
         if re.search(r"^\s*(import|from) (torch|transformers)", text, re.MULTILINE):
             found[path.relative_to(SOURCE).as_posix()] = foreign_private_names(ast.parse(text))
     assert "_pytree" in found.pop("internals.py")
+    of_trl = {"_ChunkedLogProbFunction", "_chunked_divergence_loss", "_compute_loss", "_metrics"}
+    assert found.pop("integrations/trainers.py") == {*of_trl, "_get_per_token_logps_and_entropies"}
     assert not {path: names for path, names in found.items() if names}
 
 
