@@ -26,7 +26,17 @@ BENCHMARKS = [
     "quick",
 ]
 BENCHMARKS += ["recipes", "memory_plan", "teachers", "wal", "kills", "data", "sandbox", "images", "scaling"]
-BENCHMARKS += ["backbone", "deepseek_v4", "rootless", "restart", "trainers", "reference_job", "carry_over", "agents"]
+BENCHMARKS += [
+    "backbone",
+    "deepseek_v4",
+    "rootless",
+    "restart",
+    "trainers",
+    "reference_job",
+    "carry_over",
+    "agents",
+    "long_sample",
+]
 CHECK_SECONDS = 540  # so that it ends by itself where a command gets ten minutes
 REHEARSAL_SECONDS = 1800
 

@@ -137,7 +137,7 @@ def _attend_block(
     query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], window: int, variant: Variant
 ) -> Tensor:
     key, value = _joined(keys, 2), _joined(values, 2)
-    is_shared = query.is_cpu and query.shape[2] * key.shape[2] <= _LARGEST_SHARED_MASK
+    is_shared = type(query) is Tensor and query.is_cpu and query.shape[2] * key.shape[2] <= _LARGEST_SHARED_MASK
     mask = (_shared_mask if is_shared else _mask)(query.shape[2], key.shape[2], window, query.dtype, query.device)
     return attend(query, key, value, mask, variant)
 
