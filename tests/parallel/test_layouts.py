@@ -113,6 +113,7 @@ def test_every_kind_of_attention_and_of_experts(sft_config, tmp_path):
         run("latent attention", "deepseek_v3", [2, 4], 50),
         run("compressed attention", "deepseek_v4", [4, 2], 50),
         run("heads that differ by layer", "gemma4_text", [2, 2]),
+        run("shared keys", "gemma4_text", [2], num_hidden_layers=4, num_kv_shared_layers=2),
         run("learnt positions", "gpt2", [4]),
         run("wrapped", "qwen3_vl_moe", [1, 2]),
         run("recurrent", "qwen3_next", [1, 2]),

@@ -252,7 +252,7 @@ def _teachers(config: TrainingConfig, dataset: Dataset[Any], dtype: torch.dtype)
 
 def _check_split(model: Any, config: TrainingConfig) -> None:
     if config.context_parallel > 1 and not may_split(model):
-        raise ValueError(f"--context-parallel cannot split {type(model).__name__}: not all its layers are attention")
+        raise ValueError(f"--context-parallel cannot split {type(model).__name__}, which cannot take a packed row")
 
 
 def _expert_count(model: nn.Module) -> int:

@@ -107,9 +107,12 @@ def _forward(model: Any, token_ids: Tensor, positions: Tensor, row: Segments | _
     config = model.config.get_text_config()
     if (own := exact_implementation(config)) in _NAMES:
         internals.set_attention_implementation(config, _NAMES[own])
+    inputs: dict[str, Any] = {"position_ids": positions[None], "use_cache": False}
+    if getattr(config, "num_kv_shared_layers", 0):  # given a count of logits, even 0, Gemma would slice their masks
+        inputs["logits_to_keep"] = slice(None)
     token = _ROW.set(row)
     try:
-        return last_hidden_states(model, token_ids[None], position_ids=positions[None], use_cache=False).squeeze(0)
+        return last_hidden_states(model, token_ids[None], **inputs).squeeze(0)
     finally:
         _ROW.reset(token)
 
