@@ -6,6 +6,7 @@ Ray chooses a new name's node, and says which nodes live.
 import asyncio
 import contextlib
 import math
+import os
 import secrets
 import sqlite3
 import time
@@ -48,7 +49,10 @@ PRAGMA user_version = {FORMAT_VERSION};
 
 
 class NodeEdge:
-    """It also listens on the node's socket. If a local client has started an edge there before, that one serves."""
+    """It also listens on the node's socket. If a local client has started an edge there before, that one serves.
+
+    Without root, a local edge always does: an actor has threads, so it cannot enter a user namespace.
+    """
 
     def __init__(self) -> None:
         self._home = home_path()
@@ -65,7 +69,7 @@ class NodeEdge:
     async def answer(self, request: bytes) -> bytes:
         while True:
             if self._server is None or self._server.done.done():
-                if (claimed := claim(make_home(self._home))) is None:
+                if os.geteuid() or (claimed := claim(make_home(self._home))) is None:
                     return bytes(await LocalLink(Asyncio(), self._home).exchange(request))
                 self._server = Server(self._home, *claimed)
             server = self._server
