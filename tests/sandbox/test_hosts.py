@@ -1,5 +1,6 @@
 """Containers on other hosts than the one that runs the tests: without root, with cgroup v2, with a current runc."""
 
+import importlib.util
 import json
 import os
 import re
@@ -74,6 +75,50 @@ def test_a_current_runc_with_and_without_root(folder, current_runc, monkeypatch)
     (by_root,) = seen(run_program("through_an_edge", ""))
     assert by_root == WORKS | {"uid": 0, "greedy": 137, "greedy call": 137, "disk is full": True}
     assert by_user.items() >= WORKS.items()
+
+
+BETWEEN_STEPS = """
+import shutil, time
+from posttrain.sandbox import Sandbox, stop_edge
+from posttrain.sandbox.home import home_path
+try:
+    Sandbox.open().close()
+    time.sleep(2)
+    disk = shutil.disk_usage(home_path())
+    print(any(home_path().glob("run/container/shared/*")) or disk.free < disk.total / 10)
+finally:
+    stop_edge()
+print(any(home_path().glob("run/container/shared/*")))
+"""
+
+
+@pytest.mark.sweep
+def test_a_users_images_stay_unpacked_until_the_edge_exits(folder, monkeypatch):
+    monkeypatch.setenv("POSTTRAIN_SANDBOX_WAIVE", "memory_bytes,cpus,disk_bytes")
+    assert run_program("as_user", folder, "-c", BETWEEN_STEPS).split() == ["True", "False"]
+
+
+ON_A_RAY_NODE = """
+import asyncio
+from posttrain.sandbox import AsyncSandbox, stop_edge
+from posttrain.sandbox.cluster import NodeEdge
+from posttrain.sandbox.wire import PROTOCOL_VERSION, pack
+async def main():
+    await NodeEdge().answer(pack([PROTOCOL_VERSION, "room", {}]))  # whichever edge serves this has the home
+    async with await AsyncSandbox.open() as box:
+        print((await box.exec("id -u")).stdout.decode())
+try:
+    asyncio.run(main())
+finally:
+    stop_edge()
+"""
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+def test_a_ray_node_without_root_runs_containers(folder, monkeypatch):
+    monkeypatch.setenv("POSTTRAIN_SANDBOX_WAIVE", "memory_bytes,cpus,disk_bytes")
+    assert run_program("as_user", folder, "-c", ON_A_RAY_NODE).split() == ["0"]
 
 
 def guest_settings(folder):

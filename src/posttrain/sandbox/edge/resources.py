@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import importlib
 import os
+import shutil
 import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from posttrain.sandbox.home import images_path
 from posttrain.sandbox.images import ImageStore
 from posttrain.sandbox.spec import MIB, Spec
 from posttrain.sandbox.substrates.base import Instance, Substrate
+from posttrain.sandbox.substrates.rootless import is_rootless
 
 _CLASSES = {
     "function": "FunctionSubstrate",
@@ -25,6 +27,7 @@ _CLASSES = {
 }
 _UNMOUNT_SECONDS = 1.0
 _POLL_SECONDS = 0.05
+_LEAST_FREE_DISK = 0.1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -61,7 +64,7 @@ class Substrates:
 
     def rest(self, live_kinds: set[str]) -> None:
         """Soon after the last container has gone, unmount the layers that they shared. Function pools stay warm."""
-        if self._containers_starting or "container" in live_kinds:
+        if self._containers_starting or "container" in live_kinds or self._keeps_unpacked_layers():
             self._containers_used = time.monotonic()
         elif "container" in self._loaded and time.monotonic() - self._containers_used > _UNMOUNT_SECONDS:
             self._unmounting = asyncio.create_task(self._loaded.pop("container").close())
@@ -75,6 +78,14 @@ class Substrates:
         await self._unmounted()
         for substrate in self._loaded.values():
             await substrate.close()
+
+    def _keeps_unpacked_layers(self) -> bool:
+        """Without root, each step of a run would otherwise unpack its images again."""
+        with contextlib.suppress(FileNotFoundError):  # the home may have been deleted
+            if "container" in self._loaded and is_rootless():
+                disk = shutil.disk_usage(self._folder)
+                return disk.free > _LEAST_FREE_DISK * disk.total
+        return False
 
     async def _unmounted(self) -> None:
         if self._unmounting is not None and not self._unmounting.done():

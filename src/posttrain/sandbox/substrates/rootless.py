@@ -68,7 +68,7 @@ def _become_root() -> None:
 
 
 def _first_subordinate_id(kind: str) -> int | None:
-    with suppress(FileNotFoundError, KeyError):
+    with suppress(OSError, KeyError):
         owners = str(os.geteuid()), pwd.getpwuid(os.geteuid()).pw_name
         ranges = re.findall(r"^([^:\n]+):(\d+):", Path(f"/etc/sub{kind}").read_text(), re.MULTILINE)
         return next((int(first) for owner, first in ranges if owner in owners), None)
