@@ -24,7 +24,7 @@ KINDS = {"What is {} times {}?": "*", "Add {} and {}.": "+", "What is the remain
 KINDS |= {"Multiply {} by {}.": "*", "What is {} minus {}?": "-"}
 
 
-async def run_python(sandbox, timeout, code):
+async def run_python(sandbox, timeout, code=""):
     result = await sandbox.exec(["python", "-c", code], timeout)
     return (result.stdout + result.stderr).decode(errors="replace").strip().rpartition("\n")[2]
 

@@ -318,3 +318,16 @@ def test_an_exit_reaches_the_caller_and_leaves_the_event_loop_running(tmp_path):
     with pytest.raises(SystemExit):
         play(tmp_path, [], [divide], on_end=lambda _: sys.exit())
     assert play(tmp_path, [], [divide])[0].completion == "Done."
+
+
+def test_a_list_needs_no_type_for_its_items(tmp_path):
+    def total(numbers: list):
+        """Adds.
+
+        Args:
+            numbers: What to add.
+        """
+        return sum(numbers)
+
+    (episode,) = play(tmp_path, [call("total", numbers=[1, 2])], [total])
+    assert results(episode) == ["3"]

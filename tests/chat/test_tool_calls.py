@@ -191,6 +191,12 @@ def test_a_broken_call_is_malformed(name, text):
         read(name, text)
 
 
+def test_quoted_text_stays_text_where_any_value_or_none_will_do():
+    parameters = {"type": "object", "properties": {"count": {"nullable": True}}}
+    tools = [{"type": "function", "function": {"name": "ping", "parameters": parameters}}]
+    assert calls_in(read("qwen2_5", CALL, tools=tools)) == [("ping", {"count": "7"})]
+
+
 def test_only_the_token_opens_a_call_and_only_where_there_are_tools():
     _, chat = load("qwen2_5")
     spelt = chat.reply(chat.completion(CALL)).message

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_type_hints
 
 from posttrain.columns import Row
 from posttrain.rewards.functions import load_callable
@@ -191,6 +191,9 @@ def _function(function: Any, is_method: bool = False) -> Function:
         raise ValueError(
             f"the tool {function.__name__} needs type hints, and a docstring with each parameter under Args: {error}"
         ) from error
+    for name, described in schema["parameters"]["properties"].items():
+        if get_type_hints(function)[name] in (list, tuple):  # which transformers 5.17 calls objects
+            described["type"] = "array"
     return Function(
         schema.pop("name"), schema.pop("description"), schema.pop("parameters"), function, is_method, schema
     )

@@ -131,7 +131,7 @@ class ToolCalls:
 def _typed(value: Any, schema: Mapping[str, Any], is_unquoted: bool) -> Any:
     """Text becomes the value that it spells, in JSON or Python, where the schema or the format leaves that open."""
     kinds = _types(schema)
-    if not isinstance(value, str) or not (is_unquoted or kinds):
+    if not isinstance(value, str) or not (is_unquoted or kinds - {"null"}):
         return value
     if "string" in kinds:
         return None if is_unquoted and "null" in kinds and value in ("null", "None") else value
