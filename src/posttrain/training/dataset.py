@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
@@ -25,7 +24,7 @@ from posttrain.rows.tables import column_name, table_row
 from posttrain.training.config import ChatConfig, TrainingConfig
 from posttrain.training.distributed import first_value
 from posttrain.training.exporting import model_folder
-from posttrain.training.metrics import check_tracker, say
+from posttrain.training.metrics import check_tracker, printable, say
 from posttrain.training.record import RECORD, read_record
 from posttrain.training.shuffle import shuffled_index, weighted_turn
 from posttrain.training.tokenized import Cached, Encoded, InMemory, Item, Note, is_main, tokenize
@@ -33,7 +32,6 @@ from posttrain.training.tokenized import Cached, Encoded, InMemory, Item, Note, 
 _ROWS_VERSION = 2  # runs of version 1 read only our own columns, and listed the order of any number of rows
 _FEW_OVERLONG = 0.1  # the share of a source's rows that overlong "auto" skips
 _SHOWN_CHARACTERS = 2000
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 T = TypeVar("T")  # a row as tokens, with its `place` and the `longest` that one micro-batch must hold of it
 C = TypeVar("C", bound=TrainingConfig)
@@ -183,7 +181,7 @@ class Dataset(Generic[T]):
             half = _SHOWN_CHARACTERS // 2
             text = f"{text[:half]}[... {len(text) - 2 * half:,} characters ...]{text[-half:]}"
         shown = "\n".join([*lines, f"{title}, as the model sees it:", text.rstrip("\n"), "-" * 40])
-        return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], shown)
+        return printable(shown)
 
     def shuffled(self, start: int, count: int) -> list[tuple[str, int]]:
         """A fresh id and an item's number for `count` places from `start` on, in epochs of ever new order.
