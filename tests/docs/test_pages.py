@@ -46,8 +46,14 @@ def follow(page, folder, environment):
                 main(words + SHORTER.get(words[0], []))
 
 
+def case(page):
+    """Real models take half a minute a page, so only the README's run every time."""
+    is_slow = page.name != "README.md" and any("HuggingFaceTB/" in block.code for block in code_of(page))
+    return pytest.param(page, marks=[pytest.mark.sweep] * is_slow, id=page.name)
+
+
 @pytest.mark.download
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if code_of(page)])
 def test_the_code_runs(page, tmp_path, tmp_path_factory):
     code = "".join(block.code for block in code_of(page))
     for name in set(re.findall(r"(?:HuggingFaceTB|ibm-granite)/[\w.-]+", code)):

@@ -101,6 +101,7 @@ def test_dry_run_then_train_then_report(flags, config, capsys):
         main(["report", str(config().out / "model")])
 
 
+@pytest.mark.sweep
 def test_a_dead_server_gives_one_line(flags, monkeypatch):
     monkeypatch.setattr(rollout, "VLLMEngine", partial(rollout.VLLMEngine, retries=1, backoff=0))
     with socket.socket() as deaf:

@@ -217,7 +217,7 @@ def test_qat_trains_the_indexer(config, tmp_path):
 def test_a_loss_that_is_not_finite_stops_before_the_update(config, monkeypatch):
     distill(short := config("short", steps=1))
     update = Run.optim_step
-    monkeypatch.setattr(Run, "optim_step", lambda run: update(run, {"loss": torch.nan} if run.step else {}))
+    monkeypatch.setattr(Run, "optim_step", lambda run, _: update(run, {"loss": torch.nan} if run.step else {}))
     with pytest.raises(FloatingPointError, match="step 2: the loss is nan"):
         distill(config("broken"))
     distill(stopped := config("broken", steps=1))

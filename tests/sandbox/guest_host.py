@@ -17,7 +17,7 @@ _INIT = """
 mkdir /new && mount -t virtiofs -o ro host /new
 mount -t ext4 /dev/vda /new/mnt
 for name in dev proc sys; do mount --move /$name /new/$name; done
-mkdir -p /new/dev/shm /new/dev/pts
+mkdir -m 1777 /new/dev/shm
 mount -t tmpfs run /new/run
 mount -t cgroup2 cgroup /new/sys/fs/cgroup
 cd /new/sys/fs/cgroup

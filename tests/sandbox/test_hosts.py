@@ -30,7 +30,8 @@ def folder(monkeypatch):
     require_containers()
     for name in ("HOME", "IMAGES", "WAIVE"):
         monkeypatch.delenv(f"POSTTRAIN_SANDBOX_{name}", raising=False)
-    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    for name in ("XDG_STATE_HOME", "PYTEST_ADDOPTS"):
+        monkeypatch.delenv(name, raising=False)
     with tempfile.TemporaryDirectory() as path:
         yield Path(path)
 

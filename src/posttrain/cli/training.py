@@ -108,6 +108,8 @@ def to_config(flags: Any) -> Any:
             else:
                 value = list(value) if convert is None else _mapping(f"--{flag}", value, convert)
         settings[name] = value
+    if flags.config_class.RECIPE in ("grpo", "eval") and not (settings["rewards"] or settings["environments"]):
+        raise ValueError("give at least one --reward REWARD, or an environment that has its own")
     return flags.config_class(**settings)
 
 

@@ -138,7 +138,6 @@ class GRPOConfig(SamplingConfig, RewardConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_reward(self)
         self._require_counts(2, "group_size")
         self._require_counts(1, "top_k", "judge_votes", "judge_new_tokens", "reward_patience")
         self._require_amounts("clip_low", "clip_high", "beta", "reference_memory_gb")
@@ -208,13 +207,7 @@ class EvalConfig(ChatConfig, DeviceConfig, ReplyConfig, RewardConfig):
         self._require_counts(1, "samples", "top_k")
         self._require("above 0 and at most 1", lambda value: 0 < value <= 1, "top_p")
         self._require("finite", math.isfinite, "pass_threshold")
-        _require_reward(self)
         if isinstance(self.models, str | Path) or not self.models:
             raise ValueError("models must be a list of at least one")
         if len(set(map(str, self.models))) < len(self.models):
             raise ValueError("a model is named twice")
-
-
-def _require_reward(config: GRPOConfig | EvalConfig) -> None:
-    if not config.rewards and not config.environments:
-        raise ValueError("give at least one --reward REWARD, or an environment that has its own")

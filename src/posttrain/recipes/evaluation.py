@@ -34,6 +34,8 @@ from posttrain.training.run_folder import RunFolder, remove
 from posttrain.training.token_logs import TokenLogs
 from posttrain.training.tokenized import is_main
 
+__all__ = ["accuracy", "evaluate", "held_out_accuracy", "read", "teachers_accuracy"]
+
 _CACHE_SHARE = 0.85  # of what the weights leave; the rest is for a pass's activations and logits
 
 

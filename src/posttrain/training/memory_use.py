@@ -198,7 +198,7 @@ class Job:
     @property
     def _steps_under_way(self) -> int:
         """Whose replies may be sampled at the same time."""
-        return max(self.steps_per_rollout, getattr(self.config, "max_staleness", 0) + 1)
+        return max(self.steps_per_rollout, (getattr(self.config, "max_staleness", 0) or 0) + 1)
 
     @cached_property
     def _largest_read(self) -> float:

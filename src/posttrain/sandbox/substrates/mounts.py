@@ -39,7 +39,7 @@ def mount_disk(file: Path, target: Path) -> None:
         linux.mount(device, str(target), "ext4", _INERT | linux.NOATIME, "nobarrier,noinit_itable")
 
 
-def mount_overlay(lowers: Sequence[Path], disk: Path | None, target: Path, is_rootless: bool) -> None:
+def mount_overlay(lowers: Sequence[Path], disk: Path | None, target: Path, is_rootless: bool = False) -> None:
     """`lowers` is lowest first. Changes go to `disk`/upper as whole files, which is what a layer can hold."""
     with ExitStack() as stack:
 
