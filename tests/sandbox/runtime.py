@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import re
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,8 @@ from posttrain.sandbox.images import ImageStore
 from posttrain.sandbox.spec import Command, Limits, Spec, waived_limits
 from posttrain.sandbox.substrates.container import ContainerSubstrate
 from posttrain.sandbox.substrates.function import FunctionSubstrate
+
+TMPFS_HAS_ATTRIBUTES = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 6)
 
 
 class Blocking:

@@ -7,7 +7,7 @@ from posttrain.sandbox.errors import SandboxLost
 from posttrain.sandbox.spec import MIB, Command
 from posttrain.sandbox.substrates import function
 from tests.sandbox.layouts import layout
-from tests.sandbox.runtime import leftovers, temporary_host
+from tests.sandbox.runtime import TMPFS_HAS_ATTRIBUTES, leftovers, temporary_host
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ CHANGES = [
     "open('/etc/passwd', 'r+').write('x')",
     "os.remove('/etc/group')",
     "os.chmod('/', 0o700)",
-    "os.setxattr('/', 'user.litter', b'')",
+    *["os.setxattr('/', 'user.litter', b'')"] * TMPFS_HAS_ATTRIBUTES,
     "open('/dev/shm/file', 'w')",
     "os.chmod('/dev/shm', 0o700)",
     "os.chmod('/dev/pts/ptmx', 0)",

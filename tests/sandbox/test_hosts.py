@@ -16,6 +16,7 @@ from posttrain.sandbox.spec import waived_limits
 from tests.programs import require_program
 from tests.sandbox.edges import require_containers, run_program
 from tests.sandbox.guest_host import DELEGATE, run_in_guest
+from tests.sandbox.runtime import TMPFS_HAS_ATTRIBUTES
 
 WORKS = {"fork": ["file", "kept"], "interfaces": ["lo"], "has memory": True, "forks fail": True, "sum": 5}
 WORKS |= {"usable": ["function", "container"]}
@@ -64,8 +65,7 @@ def test_a_user_without_cgroups_is_refused_until_those_limits_are_waived(folder)
 
 @pytest.mark.sweep
 def test_all_that_holds_for_roots_containers_holds_for_a_users(folder, monkeypatch):
-    is_old = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 6)
-    monkeypatch.setenv("POSTTRAIN_SANDBOX_WAIVE", "memory_bytes,cpus" + ",disk_bytes" * is_old)
+    monkeypatch.setenv("POSTTRAIN_SANDBOX_WAIVE", "memory_bytes,cpus" + ",disk_bytes" * (not TMPFS_HAS_ATTRIBUTES))
     assert " passed" in run_program("as_user", folder, "--in-namespace", *PYTEST, *CONTAINER_TESTS, timeout=600)
 
 
